@@ -1,0 +1,14 @@
+//! The storage node, and the client for one such node.
+//!
+//! This crate is internal and may change in any release. Programs should use `geminga-client`.
+
+mod client;
+pub mod disk;
+mod protocol;
+pub mod records;
+mod service;
+pub mod store;
+
+pub use client::BookieClient;
+pub use protocol::{BookieError, BookieProtocol, Entry, Found, Missing, ReadRange, SegmentKey, Status, Usage};
+pub use service::{Bookie, BookieConfig, StartError};

@@ -1,0 +1,265 @@
+//! Why bytes are still there, and proof of those that went. Times are milliseconds since the Unix epoch.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{AppliedPolicies, Cause};
+use crate::Position;
+
+/// What keeps bytes on disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub enum HoldReason {
+    /// Deletion is paused.
+    DeletionPaused,
+    /// The broker's clock jumped, or disagrees with its peers'.
+    DoubtfulClock,
+    /// A subscription has not acknowledged them.
+    Subscription,
+    /// They are within the retention limits.
+    Retention,
+    /// No retention is set, and they are recent.
+    Grace,
+    /// A connected reader has not read them, and they are recent.
+    Reader,
+    /// They are acknowledged, but that is not yet stored.
+    CursorNotDurable,
+    /// They are unreadable, and the delete delay is running.
+    DeleteDelay,
+    /// They are unreadable, and a bookie that holds them does not answer.
+    UnreachableBookie,
+    /// They are unreadable, and about to be erased.
+    PendingReclaim,
+    /// A reason that this program does not know.
+    #[serde(other)]
+    Unknown,
+}
+
+impl HoldReason {
+    /// The name in JSON and metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::DeletionPaused => "deletion_paused",
+            Self::DoubtfulClock => "doubtful_clock",
+            Self::Subscription => "subscription",
+            Self::Retention => "retention",
+            Self::Grace => "grace",
+            Self::Reader => "reader",
+            Self::CursorNotDurable => "cursor_not_durable",
+            Self::DeleteDelay => "delete_delay",
+            Self::UnreachableBookie => "unreachable_bookie",
+            Self::PendingReclaim => "pending_reclaim",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl fmt::Display for HoldReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// One thing that holds data. Holds overlap, so their sizes do not add up.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Hold {
+    /// Its kind.
+    pub reason: HoldReason,
+    /// The subscription, reader or bookie, or the level that sets the policy.
+    pub name: Option<String>,
+    /// How many messages it holds.
+    pub messages: u64,
+    /// Their size, counting one copy.
+    pub bytes: u64,
+    /// When it lets go of its oldest message by itself, if it ever does.
+    pub releases_at: Option<u64>,
+    /// The oldest entry that it holds, where that is readable.
+    pub oldest: Option<Mark>,
+    /// The reason in plain words.
+    pub detail: String,
+    /// The command that would free the data.
+    pub command: Option<String>,
+}
+
+/// An entry, with the topic's running totals up to and including it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Mark {
+    /// Where it is stored.
+    pub position: Position,
+    /// Its number in the topic, from 1.
+    pub sequence: u64,
+    /// When the broker appended it.
+    pub time: u64,
+    /// The messages published so far.
+    pub messages: u64,
+    /// The bytes published so far.
+    pub bytes: u64,
+}
+
+/// How far one bookie has followed the fence.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct HolderMarks {
+    /// The bookie.
+    pub bookie: String,
+    /// The sequence number through which it is known to refuse reads.
+    pub adopted: u64,
+    /// The sequence number through which it has confirmed that the bytes are gone.
+    pub reclaimed: u64,
+}
+
+/// A topic's four marks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Marks {
+    /// The last committed entry.
+    pub end: Option<Mark>,
+    /// The last entry that nobody may read any more.
+    pub fence: Option<Mark>,
+    /// The adopted and reclaimed marks.
+    pub holders: Vec<HolderMarks>,
+}
+
+/// Why a topic's bytes are still there.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Explanation {
+    /// Its full name.
+    pub topic: String,
+    /// The broker's time.
+    pub now: u64,
+    /// The readable messages.
+    pub messages: u64,
+    /// Their size, counting one copy.
+    pub bytes: u64,
+    /// The policies in force.
+    pub policies: AppliedPolicies,
+    /// End, fence, adopted and reclaimed.
+    pub marks: Marks,
+    /// Everything that holds data, binding reason first.
+    pub held_by: Vec<Hold>,
+}
+
+/// One topic of a [`NamespaceExplanation`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct TopicSummary {
+    /// Its full name.
+    pub topic: String,
+    /// The readable messages.
+    pub messages: u64,
+    /// Their size, counting one copy.
+    pub bytes: u64,
+    /// What its files take on all bookies that answered.
+    pub disk_bytes: u64,
+    /// The part of that which is unreadable and about to be erased.
+    pub pending_reclaim_bytes: u64,
+    /// The part of that which is headers, indexes and padding.
+    pub index_bytes: u64,
+    /// The bytes published a second, of late.
+    pub bytes_per_second: u64,
+    /// Everything that holds data, binding reason first.
+    pub held_by: Vec<Hold>,
+}
+
+/// Why a namespace's bytes are still there.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct NamespaceExplanation {
+    /// Its name.
+    pub namespace: String,
+    /// The policies in force, but for topics' overrides.
+    pub policies: AppliedPolicies,
+    /// The readable messages.
+    pub messages: u64,
+    /// Their size, counting one copy.
+    pub bytes: u64,
+    /// What its topics' files take on all bookies that answered.
+    pub disk_bytes: u64,
+    /// Largest first.
+    pub topics: Vec<TopicSummary>,
+}
+
+/// What one topic takes on one bookie.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct TopicUsage {
+    /// Its full name.
+    pub topic: String,
+    /// The sum of the three parts.
+    pub disk_bytes: u64,
+    /// Readable messages.
+    pub data_bytes: u64,
+    /// Unreadable messages that are about to be erased.
+    pub pending_reclaim_bytes: u64,
+    /// Headers, indexes and padding.
+    pub index_bytes: u64,
+    /// The binding reason.
+    pub held_by: Option<Hold>,
+}
+
+/// What fills one bookie's disk. The five parts add up to `disk_bytes`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct BookieUsage {
+    /// The bookie.
+    pub bookie: String,
+    /// Why it gave no figures.
+    pub error: Option<String>,
+    /// It has reached its reserve, and takes no appends.
+    pub read_only: bool,
+    /// What it may still fill, reserve included.
+    pub free_bytes: u64,
+    /// What its files take.
+    pub disk_bytes: u64,
+    /// Readable messages.
+    pub data_bytes: u64,
+    /// Unreadable messages that are about to be erased.
+    pub pending_reclaim_bytes: u64,
+    /// Headers, indexes and padding.
+    pub index_bytes: u64,
+    /// The journal.
+    pub journal_bytes: u64,
+    /// Its identity, and segments that metadata does not know.
+    pub other_bytes: u64,
+    /// Largest first.
+    pub topics: Vec<TopicUsage>,
+}
+
+/// One holder's word that its copy is gone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Confirmation {
+    /// The bookie.
+    pub bookie: String,
+    /// `None` until it has confirmed the whole range.
+    pub confirmed_at: Option<u64>,
+}
+
+/// A range of entries that went. Consecutive fence moves with one cause and policy version make one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Deletion {
+    /// The first entry.
+    pub first: Position,
+    /// The last entry.
+    pub last: Position,
+    /// How many messages.
+    pub messages: u64,
+    /// Their size, counting one copy.
+    pub bytes: u64,
+    /// The rule that let them go.
+    pub cause: Cause,
+    /// The [`AppliedPolicies::version`] in force.
+    pub policy_version: u64,
+    /// When the first became unreadable.
+    pub first_hidden_at: u64,
+    /// When the last became unreadable.
+    pub hidden_at: u64,
+    /// Every bookie that held a copy.
+    pub holders: Vec<Confirmation>,
+}

@@ -1,0 +1,365 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::units::{format_duration, format_size};
+
+/// Rounds up, since 0 has a meaning of its own.
+fn millis(span: Duration) -> u64 {
+    span.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
+}
+
+/// How long entries stay once every subscription has passed them. They go when either limit lets go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Retention {
+    /// `None` is unlimited.
+    pub time_ms: Option<u64>,
+    /// Counts the whole topic, backlog included. `None` is unlimited.
+    pub size_bytes: Option<u64>,
+    /// The limits also take what subscriptions have not acknowledged.
+    #[serde(default)]
+    pub hard: bool,
+}
+
+impl Retention {
+    /// Keeps nothing once it is acknowledged.
+    pub const NONE: Self = Self { time_ms: Some(0), size_bytes: Some(0), hard: false };
+    /// Keeps everything.
+    pub const UNLIMITED: Self = Self { time_ms: None, size_bytes: None, hard: false };
+
+    /// `None` is unlimited.
+    pub fn new(time: Option<Duration>, size_bytes: Option<u64>) -> Self {
+        Self { time_ms: time.map(millis), size_bytes, hard: false }
+    }
+
+    /// Whether the limits apply to unacknowledged messages too, as Kafka's do.
+    pub fn with_hard(self, hard: bool) -> Self {
+        Self { hard, ..self }
+    }
+}
+
+impl fmt::Display for Retention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let what = if self.hard { "messages, acknowledged or not," } else { "acknowledged messages" };
+        match (self.time_ms, self.size_bytes) {
+            (Some(0), Some(0)) => write!(f, "{what} are not kept"),
+            (None, None) => write!(f, "all messages are kept for ever"),
+            (Some(time), None) => write!(f, "{what} are kept until they are {} old", format_duration(time)),
+            (None, Some(size)) => write!(f, "{what} are kept within a topic's newest {}", format_size(size)),
+            (Some(time), Some(size)) => {
+                let (time, size) = (format_duration(time), format_size(size));
+                write!(f, "{what} are kept until they are {time} old or outside a topic's newest {size}")
+            }
+        }
+    }
+}
+
+/// What a backlog quota does when it is reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub enum QuotaAction {
+    /// Producers wait, up to their send timeout.
+    ProducerRequestHold,
+    /// Sends fail.
+    ProducerException,
+    /// The oldest unacknowledged messages are skipped, down to 90% of the limit.
+    ConsumerBacklogEviction,
+}
+
+/// A limit on what lies between the oldest unacknowledged entry and the end of a topic.
+///
+/// As in Pulsar, a quota carries both limits, and only the one of its [`PolicyKind`] is enforced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct BacklogQuota {
+    /// `None` is unlimited.
+    pub size_bytes: Option<u64>,
+    /// `None` and 0 are unlimited.
+    pub age_ms: Option<u64>,
+    /// What happens at the limit.
+    pub action: QuotaAction,
+}
+
+/// How many bookies hold a topic's entries.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Persistence {
+    /// E: the bookies that a segment is striped over.
+    pub ensemble: u32,
+    /// Qw: the copies of each entry.
+    pub write_quorum: u32,
+    /// Qa: the copies that are on disk before a receipt.
+    pub ack_quorum: u32,
+    /// Pulsar's cap on cursor writes a second. It is stored for Pulsar's tools, and has no effect.
+    #[serde(default)]
+    pub mark_delete_rate: f64,
+}
+
+impl Persistence {
+    /// E, Qw and Qa.
+    pub fn new(ensemble: u32, write_quorum: u32, ack_quorum: u32) -> Self {
+        Self { ensemble, write_quorum, ack_quorum, mark_delete_rate: 0.0 }
+    }
+}
+
+/// When a topic seals its segment and opens the next. `None` leaves the broker's setting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Rollover {
+    /// The size of a full segment.
+    pub size_bytes: Option<u64>,
+    /// The age of a full segment.
+    pub age_ms: Option<u64>,
+}
+
+/// Which topics count as inactive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub enum InactiveMode {
+    /// Those without subscriptions.
+    DeleteWhenNoSubscriptions,
+    /// Those without backlog.
+    DeleteWhenSubscriptionsCaughtUp,
+}
+
+/// Deletes topics that have had no client for a while, and hold nothing that a policy keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct InactiveTopics {
+    /// Off overrides a higher level's on.
+    pub enabled: bool,
+    /// Which topics may go.
+    pub mode: InactiveMode,
+    /// How long a topic has had no client.
+    pub idle_ms: u64,
+}
+
+macro_rules! policies {
+    ($($(#[$doc:meta])* $field:ident, $kind:ident($value:ty), $words:literal;)*) => {
+        /// The policies of one level. `None` leaves the choice to the level above.
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+        pub struct Policies {
+            $($(#[$doc])* #[serde(default, skip_serializing_if = "Option::is_none")] pub $field: Option<$value>,)*
+        }
+
+        /// One policy with its value.
+        #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        #[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+        pub enum Policy {
+            $($(#[$doc])* $kind($value),)*
+        }
+
+        /// The name of a policy.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        #[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+        pub enum PolicyKind {
+            $($(#[$doc])* $kind,)*
+        }
+
+        impl Policy {
+            /// Which policy this is.
+            pub fn kind(&self) -> PolicyKind {
+                match self {
+                    $(Self::$kind(_) => PolicyKind::$kind,)*
+                }
+            }
+        }
+
+        impl fmt::Display for PolicyKind {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$kind => $words,)*
+                })
+            }
+        }
+
+        impl Policies {
+            /// Those that are set.
+            pub fn iter(&self) -> impl Iterator<Item = Policy> + use<> {
+                [$(self.$field.map(Policy::$kind),)*].into_iter().flatten()
+            }
+
+            /// Sets or removes one.
+            pub fn apply(&mut self, change: PolicyChange) {
+                match change {
+                    $(PolicyChange::Set(Policy::$kind(value)) => self.$field = Some(value),
+                    PolicyChange::Remove(PolicyKind::$kind) => self.$field = None,)*
+                }
+            }
+        }
+    };
+}
+
+policies! {
+    /// What stays after it is acknowledged.
+    retention, Retention(Retention), "retention";
+    /// After how many milliseconds an unacknowledged message is skipped. 0 is never.
+    message_ttl_ms, MessageTtl(u64), "message TTL";
+    /// The limit on a backlog's bytes.
+    size_quota, SizeQuota(BacklogQuota), "backlog size quota";
+    /// The limit on a backlog's age.
+    age_quota, AgeQuota(BacklogQuota), "backlog age quota";
+    /// The quorums of new segments.
+    persistence, Persistence(Persistence), "persistence";
+    /// The size and age of segments.
+    rollover, Rollover(Rollover), "rollover";
+    /// After how many milliseconds without a consumer a subscription is deleted. 0 is never.
+    subscription_expiry_ms, SubscriptionExpiry(u64), "subscription expiry";
+    /// Whether unused topics are deleted.
+    inactive_topics, InactiveTopics(InactiveTopics), "inactive topics";
+    /// The emergency brake: no policy moves a cursor or a fence.
+    deletion_paused, DeletionPaused(bool), "deletion pause";
+}
+
+impl Policies {
+    /// One of them, if it is set.
+    pub fn get(&self, kind: PolicyKind) -> Option<Policy> {
+        self.iter().find(|policy| policy.kind() == kind)
+    }
+}
+
+impl Policy {
+    /// A time to live. Zero turns it off.
+    pub fn message_ttl(ttl: Duration) -> Self {
+        Self::MessageTtl(millis(ttl))
+    }
+
+    /// A backlog quota in bytes. `None` is unlimited.
+    pub fn size_quota(size_bytes: Option<u64>, action: QuotaAction) -> Self {
+        Self::SizeQuota(BacklogQuota { size_bytes, age_ms: None, action })
+    }
+
+    /// A backlog quota on the age of the oldest unacknowledged message. `None` is unlimited.
+    pub fn age_quota(age: Option<Duration>, action: QuotaAction) -> Self {
+        Self::AgeQuota(BacklogQuota { size_bytes: None, age_ms: age.map(millis), action })
+    }
+}
+
+/// Says in words what the policy does.
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let quota = |limit: Option<String>, action: QuotaAction| {
+            let effect = match action {
+                QuotaAction::ProducerRequestHold => "producers wait",
+                QuotaAction::ProducerException => "sends fail",
+                QuotaAction::ConsumerBacklogEviction => "its oldest messages are skipped, down to 90% of that",
+            };
+            limit.map_or("no limit".into(), |limit| format!("once a backlog is {limit}, {effect}"))
+        };
+        let words = match *self {
+            Self::Retention(retention) => retention.to_string(),
+            Self::MessageTtl(0) => "messages do not expire".into(),
+            Self::MessageTtl(ttl) => {
+                format!("subscriptions skip what is unacknowledged after {}", format_duration(ttl))
+            }
+            Self::SizeQuota(limit) => quota(limit.size_bytes.map(format_size), limit.action),
+            Self::AgeQuota(limit) => quota(
+                limit.age_ms.filter(|age| *age > 0).map(|age| format!("{} old", format_duration(age))),
+                limit.action,
+            ),
+            Self::Persistence(quorum) => format!(
+                "each entry goes to {} of {}, and {} must sync it before its receipt",
+                quorum.write_quorum,
+                super::counted(quorum.ensemble.into(), "bookie"),
+                quorum.ack_quorum
+            ),
+            Self::Rollover(rollover) => format!(
+                "a segment is sealed at {} or after {}",
+                rollover.size_bytes.map_or("the broker's size".into(), format_size),
+                rollover.age_ms.map_or("the broker's age".into(), format_duration)
+            ),
+            Self::SubscriptionExpiry(0) => "subscriptions do not expire".into(),
+            Self::SubscriptionExpiry(idle) => {
+                format!("a subscription is deleted after {} without a consumer", format_duration(idle))
+            }
+            Self::InactiveTopics(InactiveTopics { enabled: false, .. }) => "inactive topics stay".into(),
+            Self::InactiveTopics(InactiveTopics { mode, idle_ms, .. }) => format!(
+                "a topic with no {} and nothing retained is deleted after {} without a client",
+                if mode == InactiveMode::DeleteWhenNoSubscriptions { "subscription" } else { "backlog" },
+                format_duration(idle_ms)
+            ),
+            Self::DeletionPaused(true) => "no policy moves a cursor or a fence".into(),
+            Self::DeletionPaused(false) => "policies are enforced".into(),
+        };
+        f.write_str(&words)
+    }
+}
+
+/// Sets or removes one policy at one level.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub enum PolicyChange {
+    /// Replaces the level's value.
+    Set(Policy),
+    /// Leaves the choice to the level above.
+    Remove(PolicyKind),
+}
+
+impl PolicyChange {
+    /// Which policy changes.
+    pub fn kind(&self) -> PolicyKind {
+        match self {
+            Self::Set(policy) => policy.kind(),
+            Self::Remove(kind) => *kind,
+        }
+    }
+}
+
+/// Where a policy is set. A topic overrides its namespace, which overrides the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub enum Scope<'a> {
+    /// The defaults of the whole cluster.
+    Cluster,
+    /// `tenant/namespace`.
+    Namespace(&'a str),
+    /// A topic's name, short or full.
+    Topic(&'a str),
+}
+
+/// Where a value comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub enum Level {
+    /// The cluster's defaults.
+    Cluster,
+    /// The namespace.
+    Namespace,
+    /// The topic itself.
+    Topic,
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cluster => "cluster",
+            Self::Namespace => "namespace",
+            Self::Topic => "topic",
+        })
+    }
+}
+
+/// The policies in force, with inherited ones.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct AppliedPolicies {
+    /// The values. `None` is set at no level.
+    pub values: Policies,
+    /// The level that each value comes from.
+    pub sources: BTreeMap<PolicyKind, Level>,
+    /// A higher level's hard retention, which applies on top of an override.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retention_cap: Option<Retention>,
+    /// Rises with every change at any of the levels.
+    pub version: u64,
+}

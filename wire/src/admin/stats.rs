@@ -1,0 +1,111 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// A topic's figures, under Pulsar's names. Rates are a second; sizes count one copy.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct TopicStats {
+    /// Messages published.
+    pub msg_rate_in: f64,
+    /// Bytes published.
+    pub msg_throughput_in: f64,
+    /// Messages delivered.
+    pub msg_rate_out: f64,
+    /// Bytes delivered.
+    pub msg_throughput_out: f64,
+    /// Messages published since the topic was made.
+    pub msg_in_counter: u64,
+    /// Bytes published since the topic was made.
+    pub bytes_in_counter: u64,
+    /// Messages delivered since the topic was loaded.
+    pub msg_out_counter: u64,
+    /// Bytes delivered since the topic was loaded.
+    pub bytes_out_counter: u64,
+    /// The bytes of the readable entries.
+    pub storage_size: u64,
+    /// The readable messages.
+    pub storage_messages: u64,
+    /// The bytes from the oldest unacknowledged entry to the end, which is what a quota counts.
+    pub backlog_size: u64,
+    /// The size quota in bytes, or -1.
+    pub backlog_quota_limit_size: i64,
+    /// The age quota in seconds, or -1.
+    pub backlog_quota_limit_time: i64,
+    /// The age of the oldest unacknowledged message, or -1.
+    pub oldest_backlog_message_age_seconds: i64,
+    /// Messages deleted before a connected reader got to them, since the topic was loaded.
+    pub reader_skipped_messages: u64,
+    /// The connected producers.
+    pub publishers: Vec<PublisherStats>,
+    /// Subscriptions and readers, by name.
+    pub subscriptions: BTreeMap<String, SubscriptionStats>,
+}
+
+/// A connected producer.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct PublisherStats {
+    /// Its name.
+    pub producer_name: String,
+    /// Where it connects from.
+    pub address: String,
+    /// Its library.
+    pub client_version: String,
+}
+
+/// A subscription's figures.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct SubscriptionStats {
+    /// `Exclusive` or `Shared`; `None` while it has had no consumer.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// False for a reader.
+    #[serde(rename = "durable")]
+    pub is_durable: bool,
+    /// Unacknowledged entries, as Pulsar counts.
+    pub msg_backlog: u64,
+    /// Unacknowledged messages.
+    pub backlog_messages: u64,
+    /// The bytes from its oldest unacknowledged entry to the end.
+    pub backlog_size: u64,
+    /// The bytes of its unacknowledged entries alone.
+    pub unacked_bytes: u64,
+    /// Messages that a Shared subscription's consumers hold and have not acknowledged.
+    pub unacked_messages: u64,
+    /// Messages delivered since the topic was loaded.
+    pub msg_out_counter: u64,
+    /// Bytes delivered since the topic was loaded.
+    pub bytes_out_counter: u64,
+    /// Messages that the TTL took.
+    pub total_msg_expired: u64,
+    /// Messages that a backlog quota took.
+    pub total_msg_evicted: u64,
+    /// Messages that anything else took: hard retention, an operator or, from a reader, the fence.
+    pub total_msg_skipped: u64,
+    /// The connected consumers.
+    pub consumers: Vec<ConsumerStats>,
+}
+
+/// A connected consumer.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct ConsumerStats {
+    /// Its name.
+    pub consumer_name: String,
+    /// Where it connects from.
+    pub address: String,
+    /// Its library.
+    pub client_version: String,
+    /// How many more messages it has asked for.
+    pub available_permits: i64,
+    /// Messages of a Shared subscription that it holds and has not acknowledged.
+    pub unacked_messages: u64,
+    /// Messages delivered to it.
+    pub msg_out_counter: u64,
+}

@@ -1,0 +1,133 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{FRAME_BYTES_MAX, Parcel, Protocol, Reply, Service, codec};
+use crate::transport::Dialer;
+use crate::{FrameError, FrameReader, Outbox, Task};
+
+/// A peer that leaves this much unread is given up on.
+const QUEUED_BYTES_MAX: usize = 256 << 20;
+
+/// The call may or may not have been carried out.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct RpcError(pub String);
+
+/// Calls a service in another process, over one connection that is made on demand.
+///
+/// Calls have no time limit of their own; dropping a reply forgets its call.
+pub struct RpcClient<P: Protocol> {
+    dialer: Arc<dyn Dialer>,
+    address: Arc<str>,
+    link: Mutex<Option<Link<P>>>,
+}
+
+struct Link<P: Protocol> {
+    outbox: Outbox,
+    calls: Arc<Mutex<Calls<P>>>,
+    _driver: Task,
+}
+
+struct Calls<P: Protocol> {
+    next: u64,
+    waiting: BTreeMap<u64, oneshot::Sender<Parcel<P::Response>>>,
+    failure: Option<String>,
+}
+
+impl<P: Protocol> RpcClient<P> {
+    pub fn new(dialer: Arc<dyn Dialer>, address: &str) -> Self {
+        Self { dialer, address: address.into(), link: Mutex::new(None) }
+    }
+
+    fn connect(&self) -> Link<P> {
+        let outbox = Outbox::default();
+        let calls = Arc::new(Mutex::new(Calls { next: 0, waiting: BTreeMap::new(), failure: None }));
+        let driver = Task::spawn({
+            let (dialer, address, outbox, calls) =
+                (self.dialer.clone(), self.address.clone(), outbox.clone(), calls.clone());
+            async move {
+                let Err(error) = exchange(&*dialer, &address, &outbox, &calls).await;
+                calls.lock().fail(error.to_string());
+            }
+        });
+        Link { outbox, calls, _driver: driver }
+    }
+}
+
+impl<P: Protocol> Calls<P> {
+    fn fail(&mut self, reason: String) {
+        self.failure = Some(reason);
+        self.waiting.clear();
+    }
+}
+
+impl<P: Protocol> Drop for Link<P> {
+    fn drop(&mut self) {
+        let mut calls = self.calls.lock();
+        if calls.failure.is_none() {
+            calls.fail("the connection was given up".into());
+        }
+    }
+}
+
+async fn exchange<P: Protocol>(
+    dialer: &dyn Dialer,
+    address: &str,
+    outbox: &Outbox,
+    calls: &Mutex<Calls<P>>,
+) -> Result<std::convert::Infallible, FrameError> {
+    let stream = dialer.dial(address).await?;
+    let mut frames = FrameReader::new(stream.read, FRAME_BYTES_MAX);
+    let receive = async {
+        loop {
+            let (call, response) = codec::decode::<P, P::Response>(frames.next().await?)?;
+            if let Some(caller) = calls.lock().waiting.remove(&call) {
+                let _ = caller.send(response);
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        failure = receive => failure,
+        written = outbox.write_to(stream.write) => Err(written.map_or_else(FrameError::Io, |()| FrameError::Closed)),
+    }
+}
+
+impl<P: Protocol> Service<P> for RpcClient<P> {
+    fn call(&self, request: Parcel<P::Request>) -> Reply<P> {
+        let mut link = self.link.lock();
+        link.take_if(|link| link.calls.lock().failure.is_some() || link.outbox.queued_bytes() > QUEUED_BYTES_MAX);
+        let link = link.get_or_insert_with(|| self.connect());
+        let (sender, response) = oneshot::channel();
+        let number = {
+            let mut calls = link.calls.lock();
+            let number = calls.next;
+            calls.next += 1;
+            if calls.failure.is_none() {
+                calls.waiting.insert(number, sender);
+            }
+            number
+        };
+        link.outbox.push(|sink| codec::encode::<P, _>(sink, number, &request));
+        let (call, address) = (Call { calls: link.calls.clone(), number }, self.address.clone());
+        Box::pin(async move {
+            response.await.map_err(|_| {
+                RpcError(format!("{address}: {}", call.calls.lock().failure.as_deref().unwrap_or("closed")))
+            })
+        })
+    }
+}
+
+struct Call<P: Protocol> {
+    calls: Arc<Mutex<Calls<P>>>,
+    number: u64,
+}
+
+impl<P: Protocol> Drop for Call<P> {
+    fn drop(&mut self) {
+        self.calls.lock().waiting.remove(&self.number);
+    }
+}

@@ -1,0 +1,25 @@
+//! What Geminga's parts agree on: names, positions, Pulsar's frames, admin API types and transports.
+//!
+//! This crate is internal and may change in any release. Programs should use `geminga-client`.
+
+pub mod admin;
+mod backoff;
+pub mod clock;
+#[cfg(feature = "cluster")]
+pub mod cluster;
+mod frames;
+pub mod http;
+mod names;
+mod outbox;
+mod position;
+pub mod pulsar;
+mod task;
+pub mod transport;
+pub mod units;
+
+pub use backoff::Backoff;
+pub use frames::{FrameError, FrameReader};
+pub use names::{NameError, NamespaceName, TopicName, check_subscription_name, check_tenant_name};
+pub use outbox::{Outbox, Sink};
+pub use position::Position;
+pub use task::Task;

@@ -1,0 +1,157 @@
+//! Pulsar's `BaseCommand`: a type number, and a body in the field of the same number.
+
+use bytes::{Buf, BufMut, Bytes};
+use prost::Message;
+use prost::encoding::{self, DecodeContext, WireType};
+
+use super::commands;
+use crate::FrameError;
+
+const TYPE_FIELD: u32 = 1;
+
+macro_rules! commands {
+    ($($name:ident = $number:literal,)*) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Command {
+            $($name(commands::$name),)*
+            /// A command whose body Geminga does not know.
+            Other { number: u32, request_id: Option<u64> },
+        }
+
+        impl Command {
+            pub fn number(&self) -> u32 {
+                match self {
+                    $(Self::$name(_) => $number,)*
+                    Self::Other { number, .. } => *number,
+                }
+            }
+
+            pub(super) fn encode(&self, buffer: &mut impl BufMut) {
+                encoding::uint32::encode(TYPE_FIELD, &self.number(), buffer);
+                match self {
+                    $(Self::$name(body) => encoding::message::encode($number, body, buffer),)*
+                    Self::Other { number, request_id } => {
+                        encoding::message::encode(*number, &AnyRequest { request_id: *request_id }, buffer);
+                    }
+                }
+            }
+
+            fn decode_body(number: u32, body: Bytes) -> Result<Self, prost::DecodeError> {
+                Ok(match number {
+                    $($number => Self::$name(Message::decode(body)?),)*
+                    _ => Self::Other { number, request_id: AnyRequest::decode(body).ok().and_then(|any| any.request_id) },
+                })
+            }
+        }
+
+        $(impl From<commands::$name> for Command {
+            fn from(body: commands::$name) -> Self {
+                Self::$name(body)
+            }
+        })*
+    };
+}
+
+commands! {
+    Connect = 2,
+    Connected = 3,
+    Subscribe = 4,
+    Producer = 5,
+    Send = 6,
+    SendReceipt = 7,
+    SendError = 8,
+    Delivery = 9,
+    Ack = 10,
+    Flow = 11,
+    Unsubscribe = 12,
+    Success = 13,
+    Error = 14,
+    CloseProducer = 15,
+    CloseConsumer = 16,
+    ProducerSuccess = 17,
+    Ping = 18,
+    Pong = 19,
+    Redeliver = 20,
+    PartitionedMetadata = 21,
+    PartitionedMetadataResponse = 22,
+    Lookup = 23,
+    LookupResponse = 24,
+    Seek = 28,
+    GetLastMessageId = 29,
+    GetLastMessageIdResponse = 30,
+    GetSchema = 34,
+    GetSchemaResponse = 35,
+    AckResponse = 38,
+    GapNotice = 1000,
+    GapSeen = 1001,
+}
+
+/// The requests that Geminga does not know all begin with their id.
+#[derive(Clone, PartialEq, Message)]
+struct AnyRequest {
+    #[prost(uint64, optional, tag = 1)]
+    request_id: Option<u64>,
+}
+
+impl Command {
+    pub(super) fn decode(mut fields: Bytes) -> Result<Self, FrameError> {
+        let (mut number, mut body) = (None, None);
+        while fields.has_remaining() {
+            match encoding::decode_key(&mut fields).map_err(FrameError::malformed)? {
+                (TYPE_FIELD, WireType::Varint) => {
+                    number = u32::try_from(encoding::decode_varint(&mut fields).map_err(FrameError::malformed)?).ok();
+                }
+                (field, wire_type) => {
+                    let mut value = Bytes::new();
+                    encoding::bytes::merge(wire_type, &mut value, &mut fields, DecodeContext::default())
+                        .map_err(FrameError::malformed)?;
+                    body = Some((field, value));
+                }
+            }
+        }
+        let number = number.ok_or_else(|| FrameError::malformed("the command has no type"))?;
+        let body = match body {
+            Some((field, body)) if field == number => body,
+            // Ping and Pong.
+            None if matches!(number, 18 | 19) => Bytes::new(),
+            _ => return Err(FrameError::malformed(format!("command {number} lacks its body"))),
+        };
+        Self::decode_body(number, body).map_err(FrameError::malformed)
+    }
+
+    /// The name in Pulsar's protocol of a request that Geminga does not serve.
+    pub fn unsupported_name(&self) -> String {
+        let name = match self.number() {
+            25 => "CONSUMER_STATS",
+            32 => "GET_TOPICS_OF_NAMESPACE",
+            37 => "AUTH_RESPONSE",
+            39 => "GET_OR_CREATE_SCHEMA",
+            50 => "NEW_TXN",
+            52 => "ADD_PARTITION_TO_TXN",
+            54 => "ADD_SUBSCRIPTION_TO_TXN",
+            56 => "END_TXN",
+            58 => "END_TXN_ON_PARTITION",
+            60 => "END_TXN_ON_SUBSCRIPTION",
+            62 => "TC_CLIENT_CONNECT_REQUEST",
+            64 => "WATCH_TOPIC_LIST",
+            67 => "WATCH_TOPIC_LIST_CLOSE",
+            number => return format!("number {number}"),
+        };
+        name.into()
+    }
+
+    /// The request that this command answers.
+    pub fn answered_request(&self) -> Option<u64> {
+        match self {
+            Self::Success(reply) => Some(reply.request_id),
+            Self::Error(reply) => Some(reply.request_id),
+            Self::ProducerSuccess(reply) => Some(reply.request_id),
+            Self::PartitionedMetadataResponse(reply) => Some(reply.request_id),
+            Self::LookupResponse(reply) => Some(reply.request_id),
+            Self::GetLastMessageIdResponse(reply) => Some(reply.request_id),
+            Self::GetSchemaResponse(reply) => Some(reply.request_id),
+            Self::AckResponse(reply) => reply.request_id,
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What travels with a message: its id and its metadata.
+
+use bytes::Bytes;
+use prost::Message;
+
+use crate::Position;
+
+/// The ledger and entry ids hold signed values.
+#[derive(Clone, PartialEq, Message)]
+pub struct MessageIdData {
+    #[prost(uint64, required, tag = 1)]
+    pub ledger_id: u64,
+    #[prost(uint64, required, tag = 2)]
+    pub entry_id: u64,
+    #[prost(int32, optional, tag = 3)]
+    pub partition: Option<i32>,
+    #[prost(int32, optional, tag = 4)]
+    pub batch_index: Option<i32>,
+    /// Low bit first. A 1 means not acknowledged.
+    #[prost(int64, repeated, packed = "false", tag = 5)]
+    pub ack_set: Vec<i64>,
+    #[prost(int32, optional, tag = 6)]
+    pub batch_size: Option<i32>,
+}
+
+impl MessageIdData {
+    pub fn earliest() -> Self {
+        Position { segment: u64::MAX, entry: u64::MAX }.into()
+    }
+
+    pub fn latest() -> Self {
+        Position { segment: i64::MAX as u64, entry: i64::MAX as u64 }.into()
+    }
+
+    /// The entry that this id names, unless it is one of the negative ids that lie between entries.
+    pub fn position(&self) -> Option<Position> {
+        (self.ledger_id as i64 >= 0 && self.entry_id as i64 >= 0)
+            .then_some(Position { segment: self.ledger_id, entry: self.entry_id })
+    }
+
+    /// Where reading starts for this id. `None` is the earliest entry there is.
+    pub fn start(&self) -> Option<Position> {
+        (self.ledger_id as i64 >= 0)
+            .then_some(Position { segment: self.ledger_id, entry: (self.entry_id as i64).max(0) as u64 })
+    }
+}
+
+impl From<Position> for MessageIdData {
+    fn from(position: Position) -> Self {
+        Self { ledger_id: position.segment, entry_id: position.entry, ..Self::default() }
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct KeyValue {
+    #[prost(string, required, tag = 1)]
+    pub key: String,
+    #[prost(string, required, tag = 2)]
+    pub value: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MessageMetadata {
+    #[prost(string, required, tag = 1)]
+    pub producer_name: String,
+    #[prost(uint64, required, tag = 2)]
+    pub sequence_id: u64,
+    #[prost(uint64, required, tag = 3)]
+    pub publish_time: u64,
+    #[prost(message, repeated, tag = 4)]
+    pub properties: Vec<KeyValue>,
+    #[prost(string, optional, tag = 6)]
+    pub partition_key: Option<String>,
+    #[prost(int32, optional, tag = 8)]
+    pub compression: Option<i32>,
+    #[prost(uint32, optional, tag = 9)]
+    pub uncompressed_size: Option<u32>,
+    /// Its presence marks a batch, even of one message.
+    #[prost(int32, optional, tag = 11)]
+    pub num_messages_in_batch: Option<i32>,
+    #[prost(uint64, optional, tag = 12)]
+    pub event_time: Option<u64>,
+    #[prost(bytes = "bytes", repeated, tag = 13)]
+    pub encryption_keys: Vec<Bytes>,
+    #[prost(uint64, optional, tag = 24)]
+    pub highest_sequence_id: Option<u64>,
+    #[prost(int32, optional, tag = 27)]
+    pub num_chunks_from_msg: Option<i32>,
+}
+
+/// The part of [`MessageMetadata`] that a broker acts on. It decodes without allocating.
+#[derive(Clone, PartialEq, Message)]
+pub struct RoutingMetadata {
+    #[prost(int32, optional, tag = 11)]
+    pub num_messages_in_batch: Option<i32>,
+    #[prost(int64, optional, tag = 19)]
+    pub deliver_at_time: Option<i64>,
+}
+
+/// Precedes each message of a batch.
+#[derive(Clone, PartialEq, Message)]
+pub struct SingleMessageMetadata {
+    #[prost(message, repeated, tag = 1)]
+    pub properties: Vec<KeyValue>,
+    #[prost(string, optional, tag = 2)]
+    pub partition_key: Option<String>,
+    #[prost(int32, required, tag = 3)]
+    pub payload_size: i32,
+    #[prost(bool, optional, tag = 4)]
+    pub compacted_out: Option<bool>,
+    #[prost(uint64, optional, tag = 5)]
+    pub event_time: Option<u64>,
+    #[prost(uint64, optional, tag = 8)]
+    pub sequence_id: Option<u64>,
+}

@@ -1,0 +1,89 @@
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use prost::Message;
+
+use super::{MessageMetadata, SingleMessageMetadata};
+
+const CHECKSUM_MAGIC: [u8; 2] = [0x0e, 0x01];
+const CHECKED_FROM: usize = 6;
+const METADATA_FROM: usize = CHECKED_FROM + 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PayloadError {
+    #[error("the message does not match its checksum")]
+    Checksum,
+    #[error("the message's metadata is malformed")]
+    Malformed,
+}
+
+/// What follows a send or a delivery: a magic number, a CRC32C of the rest, the metadata's length, the metadata and
+/// the content.
+#[derive(Clone, Debug)]
+pub struct Payload {
+    bytes: Bytes,
+    content_from: usize,
+}
+
+impl Payload {
+    pub fn encode(metadata: &MessageMetadata, content: &[u8]) -> Bytes {
+        let size = metadata.encoded_len();
+        checksummed(4 + size + content.len(), |buffer| {
+            buffer.put_u32(size as u32);
+            metadata.encode_raw(buffer);
+            buffer.put_slice(content);
+        })
+    }
+
+    /// Verifies the checksum. A payload without one gets one, since some clients refuse such a delivery.
+    pub fn parse(bytes: Bytes) -> Result<Self, PayloadError> {
+        let bytes = match bytes.strip_prefix(&CHECKSUM_MAGIC).map(<[u8]>::split_first_chunk) {
+            Some(Some((sum, rest))) if u32::from_be_bytes(*sum) == crc32c::crc32c(rest) => bytes,
+            Some(_) => return Err(PayloadError::Checksum),
+            None => checksummed(bytes.len(), |buffer| buffer.put_slice(&bytes)),
+        };
+        let mut rest = &bytes[CHECKED_FROM..];
+        match rest.try_get_u32() {
+            Ok(size) if size as usize <= rest.len() => Ok(Self { content_from: METADATA_FROM + size as usize, bytes }),
+            _ => Err(PayloadError::Malformed),
+        }
+    }
+
+    pub fn metadata<M: Message + Default>(&self) -> Result<M, PayloadError> {
+        M::decode(&self.bytes[METADATA_FROM..self.content_from]).map_err(|_| PayloadError::Malformed)
+    }
+
+    pub fn content(&self) -> Bytes {
+        self.bytes.slice(self.content_from..)
+    }
+
+    pub fn into_bytes(self) -> Bytes {
+        self.bytes
+    }
+}
+
+fn checksummed(size: usize, write: impl FnOnce(&mut BytesMut)) -> Bytes {
+    let mut buffer = BytesMut::with_capacity(CHECKED_FROM + size);
+    buffer.put_slice(&CHECKSUM_MAGIC);
+    buffer.put_u32(0);
+    write(&mut buffer);
+    let sum = crc32c::crc32c(&buffer[CHECKED_FROM..]);
+    buffer[CHECKSUM_MAGIC.len()..CHECKED_FROM].copy_from_slice(&sum.to_be_bytes());
+    buffer.freeze()
+}
+
+pub fn push_to_batch(batch: &mut Vec<u8>, metadata: &SingleMessageMetadata, content: &[u8]) {
+    batch.put_u32(metadata.encoded_len() as u32);
+    metadata.encode_raw(batch);
+    batch.extend_from_slice(content);
+}
+
+/// Takes the first message off a batch's content.
+pub fn next_in_batch(batch: &mut Bytes) -> Result<(SingleMessageMetadata, Bytes), PayloadError> {
+    let size = batch.try_get_u32().map_err(|_| PayloadError::Malformed)? as usize;
+    let metadata = batch.get(..size).and_then(|bytes| SingleMessageMetadata::decode(bytes).ok());
+    let metadata = metadata.ok_or(PayloadError::Malformed)?;
+    batch.advance(size);
+    match usize::try_from(metadata.payload_size) {
+        Ok(size) if size <= batch.len() => Ok((metadata, batch.split_to(size))),
+        _ => Err(PayloadError::Malformed),
+    }
+}
