@@ -1,0 +1,141 @@
+use std::time::Duration;
+
+use geminga_wire::{Backoff, Task};
+use prost::Message;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::record::{self, Record};
+use crate::{ABSENT, Error, LeaseId, Metadata, Operation, Txn};
+
+const CLUSTER_KEY: &str = "/cluster";
+
+#[derive(Clone, PartialEq, Message)]
+struct ClusterRecord {
+    #[prost(string, tag = 1)]
+    id: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct LeaseRecord {
+    #[prost(uint64, tag = 1)]
+    lease: LeaseId,
+}
+
+/// Claims an empty store for the cluster `id`, and refuses one that belongs to another.
+pub async fn join_cluster(metadata: &Metadata, id: &str) -> Result<(), Error> {
+    match metadata.commit(Txn::default().replace(CLUSTER_KEY, ABSENT, &ClusterRecord { id: id.into() })).await {
+        Err(Error::Conflict) => match metadata.read::<ClusterRecord>(CLUSTER_KEY).await? {
+            Some((found, _)) if found.id != id => Err(Error::Invalid(format!(
+                "the store belongs to cluster {}, but these certificates are of cluster {id}",
+                found.id
+            ))),
+            _ => Ok(()),
+        },
+        outcome => outcome.map(drop),
+    }
+}
+
+/// Keeps a node's key in the store for as long as the node runs.
+pub struct Membership {
+    metadata: Metadata,
+    term: watch::Receiver<Option<Term>>,
+    keeper: Task,
+}
+
+#[derive(Clone, Copy)]
+struct Term {
+    lease: LeaseId,
+    /// Earlier than the store can end the lease.
+    safe_until: Instant,
+}
+
+struct Keeper {
+    metadata: Metadata,
+    key: String,
+    value: Vec<u8>,
+    ttl: Duration,
+}
+
+impl Membership {
+    /// Ends the lease of an earlier run under the same key, so that a restart waits for nothing.
+    pub async fn join(metadata: Metadata, key: String, record: &impl Record, ttl: Duration) -> Result<Self, Error> {
+        let keeper = Keeper { metadata: metadata.clone(), key, value: record::encode(record), ttl };
+        let (sender, term) = watch::channel(Some(keeper.register().await?));
+        Ok(Self { metadata, term, keeper: Task::spawn(keeper.keep(sender)) })
+    }
+
+    /// The lease, while nobody else can believe that it has ended.
+    pub fn lease(&self) -> Option<LeaseId> {
+        self.term.borrow().filter(|term| Instant::now() < term.safe_until).map(|term| term.lease)
+    }
+
+    /// Resolves when `lease` can no longer be relied on.
+    pub fn lost(&self, lease: LeaseId) -> impl Future<Output = ()> + use<> {
+        let mut term = self.term.clone();
+        async move { drop(term.wait_for(|term| term.is_none_or(|term| term.lease != lease)).await) }
+    }
+
+    pub async fn leave(&self) {
+        self.keeper.stop();
+        let term = *self.term.borrow();
+        if let Some(term) = term {
+            // If this fails, the lease ends by itself.
+            let _ = self.metadata.revoke(term.lease).await;
+        }
+    }
+}
+
+impl Keeper {
+    fn term(&self, lease: LeaseId, asked_at: Instant) -> Term {
+        Term { lease, safe_until: asked_at + self.ttl.mul_f32(0.9) }
+    }
+
+    async fn register(&self) -> Result<Term, Error> {
+        let lease_key = format!("/leases{}", self.key);
+        if let Some((earlier, _)) = self.metadata.read::<LeaseRecord>(&lease_key).await? {
+            self.metadata.revoke(earlier.lease).await?;
+        }
+        let asked_at = Instant::now();
+        let lease = self.metadata.grant(self.ttl).await?;
+        let announce = Operation::Put { key: self.key.clone(), value: self.value.clone(), lease: Some(lease) };
+        self.metadata
+            .commit(Txn::default().put_leased(lease_key, &LeaseRecord { lease }, lease).with(announce))
+            .await?;
+        Ok(self.term(lease, asked_at))
+    }
+
+    async fn renew(&self, lease: LeaseId) -> Result<Term, Error> {
+        loop {
+            tokio::time::sleep(self.ttl / 8).await;
+            let asked_at = Instant::now();
+            match self.metadata.renew(lease).await {
+                Err(Error::Unavailable(_)) => {}
+                outcome => return outcome.map(|()| self.term(lease, asked_at)),
+            }
+        }
+    }
+
+    async fn keep(self, current: watch::Sender<Option<Term>>) {
+        let mut backoff = Backoff::from_millis(50, 1000);
+        loop {
+            let term = *current.borrow();
+            let next = match term {
+                Some(term) => {
+                    let renewed = tokio::time::timeout_at(term.safe_until, self.renew(term.lease)).await;
+                    let renewed = renewed.ok().and_then(Result::ok);
+                    if renewed.is_none() {
+                        tracing::warn!(node = self.key, "the lease could not be renewed; joining again");
+                        backoff.reset();
+                    }
+                    renewed
+                }
+                None => {
+                    backoff.wait().await;
+                    self.register().await.ok()
+                }
+            };
+            current.send_replace(next);
+        }
+    }
+}

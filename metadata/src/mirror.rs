@@ -1,0 +1,129 @@
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use geminga_wire::{Backoff, Task};
+use tokio::sync::{broadcast, watch};
+
+use crate::record::{self, Record};
+use crate::{Change, Error, Item, Metadata, Page, Revision};
+
+const CHANGES_QUEUED_MAX: usize = 1024;
+
+/// A local copy of the keys under one prefix, which follows the store and may lag behind it.
+#[derive(Clone)]
+pub struct Mirror {
+    metadata: Metadata,
+    shared: Arc<Shared>,
+    _follower: Arc<Task>,
+}
+
+struct Shared {
+    snapshot: watch::Sender<Snapshot>,
+    changed_keys: broadcast::Sender<String>,
+}
+
+#[derive(Default)]
+pub struct Snapshot {
+    items: BTreeMap<String, Item>,
+    /// The copy is at least this new.
+    revision: Revision,
+}
+
+impl Snapshot {
+    pub fn get(&self, key: &str) -> Option<&Item> {
+        self.items.get(key)
+    }
+
+    pub fn read<R: Record>(&self, key: &str) -> Result<Option<(R, Revision)>, Error> {
+        self.get(key).map(|item| Ok((record::decode(key, &item.value)?, item.revision))).transpose()
+    }
+
+    pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a Item> {
+        let from = self.items.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        from.map(|(_, item)| item).take_while(move |item| item.key.starts_with(prefix))
+    }
+}
+
+impl Mirror {
+    pub async fn start(metadata: Metadata, prefix: &'static str) -> Result<Self, Error> {
+        let shared = Arc::new(Shared {
+            snapshot: watch::Sender::default(),
+            changed_keys: broadcast::Sender::new(CHANGES_QUEUED_MAX),
+        });
+        shared.replace(metadata.list_all(prefix).await?);
+        let follower = Task::spawn(follow(metadata.clone(), prefix, shared.clone()));
+        Ok(Self { metadata, shared, _follower: Arc::new(follower) })
+    }
+
+    pub fn with<T>(&self, read: impl FnOnce(&Snapshot) -> T) -> T {
+        read(&self.shared.snapshot.borrow())
+    }
+
+    /// The keys that change from now on. A receiver that lags must assume that all did.
+    pub fn changes(&self) -> broadcast::Receiver<String> {
+        self.shared.changed_keys.subscribe()
+    }
+
+    /// Waits until the copy of `key` is as new as the store's is now.
+    pub async fn catch_up(&self, key: &str) -> Result<(), Error> {
+        const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
+        let page = self.metadata.list(key, "", 1).await?;
+        let stored = page.items.first().filter(|item| item.key == key).map(|item| item.revision);
+        let is_current = |snapshot: &Snapshot| {
+            let copied = snapshot.get(key).map(|item| item.revision);
+            copied == stored || snapshot.revision >= page.revision
+        };
+        match tokio::time::timeout(TIMEOUT, self.shared.snapshot.subscribe().wait_for(is_current)).await {
+            Ok(Ok(_)) => Ok(()),
+            _ => Err(Error::Unavailable("its changes do not arrive".into())),
+        }
+    }
+}
+
+impl Shared {
+    fn replace(&self, page: Page) {
+        let items: BTreeMap<_, _> = page.items.into_iter().map(|item| (item.key.clone(), item)).collect();
+        let earlier = self.snapshot.send_replace(Snapshot { items, revision: page.revision }).items;
+        let later = &self.snapshot.borrow().items;
+        for key in earlier.keys().chain(later.keys()).filter(|key| earlier.get(*key) != later.get(*key)) {
+            let _ = self.changed_keys.send(key.clone());
+        }
+    }
+
+    fn apply(&self, changes: Vec<Change>) {
+        let keys: Vec<_> = changes.iter().map(|change| change.key.clone()).collect();
+        self.snapshot.send_modify(|snapshot| {
+            for Change { key, value, revision } in changes {
+                snapshot.revision = revision;
+                // A later page of the listing may already be ahead of this change.
+                if snapshot.get(&key).is_some_and(|item| item.revision > revision) {
+                    continue;
+                }
+                match value {
+                    Some(value) => snapshot.items.insert(key.clone(), Item { key, value, revision }),
+                    None => snapshot.items.remove(&key),
+                };
+            }
+        });
+        keys.into_iter().for_each(|key| drop(self.changed_keys.send(key)));
+    }
+}
+
+async fn follow(metadata: Metadata, prefix: &'static str, shared: Arc<Shared>) {
+    loop {
+        let revision = shared.snapshot.borrow().revision;
+        let mut watch = metadata.watch(prefix, revision);
+        while let Some(Ok(changes)) = watch.next().await {
+            shared.apply(changes);
+        }
+        let mut backoff = Backoff::from_millis(20, 1000);
+        loop {
+            backoff.wait().await;
+            if let Ok(page) = metadata.list_all(prefix).await {
+                break shared.replace(page);
+            }
+        }
+    }
+}

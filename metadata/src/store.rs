@@ -1,0 +1,241 @@
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bincode::{Decode, Encode};
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use geminga_wire::Backoff;
+use tokio::time::Instant;
+
+use crate::record::{self, Record};
+
+/// Counts the store's changes. A key's revision is that of the transaction that last wrote it.
+pub type Revision = u64;
+pub type LeaseId = u64;
+
+/// The revision of a key that does not exist.
+pub const ABSENT: Revision = 0;
+// etcd's defaults, which every back end enforces.
+pub const OPERATIONS_MAX: usize = 128;
+pub const REQUEST_BYTES_MAX: usize = 1536 << 10;
+
+const PAGE_ITEMS: u32 = 512;
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Encode, Decode)]
+pub enum Error {
+    /// A guard did not hold, and nothing was written.
+    #[error("the metadata was changed by someone else")]
+    Conflict,
+    /// A write may have landed, or may yet.
+    #[error("metadata is unavailable: {0}")]
+    Unavailable(String),
+    #[error("the metadata request is invalid: {0}")]
+    Invalid(String),
+    #[error("the lease has ended")]
+    LeaseEnded,
+    /// The watcher must list again.
+    #[error("the watched changes are no longer kept")]
+    Compacted,
+    #[error("the metadata record {key} is unreadable: {reason}")]
+    Unreadable { key: String, reason: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Item {
+    pub key: String,
+    pub value: Vec<u8>,
+    pub revision: Revision,
+}
+
+impl Item {
+    pub fn decode<R: Record>(&self) -> Result<R, Error> {
+        record::decode(&self.key, &self.value)
+    }
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Page {
+    pub items: Vec<Item>,
+    /// The store's revision when the page was read.
+    pub revision: Revision,
+    pub has_more: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Change {
+    pub key: String,
+    /// `None` for a deletion.
+    pub value: Option<Vec<u8>>,
+    pub revision: Revision,
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub enum Operation {
+    Put { key: String, value: Vec<u8>, lease: Option<LeaseId> },
+    Delete { key: String },
+    DeletePrefix { prefix: String },
+}
+
+/// Operations that all happen, if every guard holds. As in etcd, no key may be both put and touched again.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+#[must_use]
+pub struct Txn {
+    pub guards: Vec<(String, Revision)>,
+    /// Prefixes under which there must be no key.
+    pub empty_prefixes: Vec<String>,
+    pub operations: Vec<Operation>,
+}
+
+impl Txn {
+    pub fn guard(mut self, key: impl Into<String>, revision: Revision) -> Self {
+        self.guards.push((key.into(), revision));
+        self
+    }
+
+    pub fn guard_empty(mut self, prefix: impl Into<String>) -> Self {
+        self.empty_prefixes.push(prefix.into());
+        self
+    }
+
+    pub fn put(self, key: impl Into<String>, value: &impl Record) -> Self {
+        self.with(Operation::Put { key: key.into(), value: record::encode(value), lease: None })
+    }
+
+    /// A put that is guarded by the key's own revision.
+    pub fn replace(self, key: impl Into<String>, revision: Revision, value: &impl Record) -> Self {
+        let key = key.into();
+        self.guard(key.clone(), revision).put(key, value)
+    }
+
+    /// The key is deleted when the lease ends.
+    pub fn put_leased(self, key: impl Into<String>, value: &impl Record, lease: LeaseId) -> Self {
+        self.with(Operation::Put { key: key.into(), value: record::encode(value), lease: Some(lease) })
+    }
+
+    pub fn delete(self, key: impl Into<String>) -> Self {
+        self.with(Operation::Delete { key: key.into() })
+    }
+
+    pub fn delete_prefix(self, prefix: impl Into<String>) -> Self {
+        self.with(Operation::DeletePrefix { prefix: prefix.into() })
+    }
+
+    pub fn with(mut self, operation: Operation) -> Self {
+        self.operations.push(operation);
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let count = self.operations.len().max(self.guards.len() + self.empty_prefixes.len());
+        let guard_bytes = self.guards.iter().map(|(key, _)| key).chain(&self.empty_prefixes).map(String::len);
+        let operation_bytes = self.operations.iter().map(|operation| match operation {
+            Operation::Put { key, value, .. } => key.len() + value.len(),
+            Operation::Delete { key } | Operation::DeletePrefix { prefix: key } => key.len(),
+        });
+        let bytes: usize = guard_bytes.chain(operation_bytes).sum();
+        if count > OPERATIONS_MAX || bytes > REQUEST_BYTES_MAX {
+            return Err(Error::Invalid(format!("{count} operations and {bytes} bytes are over the limits")));
+        }
+        for operation in &self.operations {
+            let Operation::Put { key, .. } = operation else { continue };
+            let touches = |other: &&Operation| match other {
+                Operation::Put { key: other, .. } | Operation::Delete { key: other } => other == key,
+                Operation::DeletePrefix { prefix } => key.starts_with(prefix),
+            };
+            if self.operations.iter().filter(touches).count() > 1 {
+                return Err(Error::Invalid(format!("{key} is written twice")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Batches of changes, in order. It ends after its first error.
+pub type Watch = BoxStream<'static, Result<Vec<Change>, Error>>;
+
+/// What a store must offer. Every call is linearizable, shows only durable state, and ends within a bounded time.
+pub trait Backend: Send + Sync + 'static {
+    fn get(&self, key: &str) -> BoxFuture<'static, Result<Option<Item>, Error>>;
+    /// Up to `limit` keys that start with `prefix` and sort after `after`.
+    fn list(&self, prefix: &str, after: &str, limit: u32) -> BoxFuture<'static, Result<Page, Error>>;
+    fn commit(&self, txn: Txn) -> BoxFuture<'static, Result<Revision, Error>>;
+    /// The changes under `prefix` that are later than `after`.
+    fn watch(&self, prefix: &str, after: Revision) -> Watch;
+    fn grant(&self, ttl: Duration) -> BoxFuture<'static, Result<LeaseId, Error>>;
+    fn renew(&self, lease: LeaseId) -> BoxFuture<'static, Result<(), Error>>;
+    /// Ends a lease, if it has not ended.
+    fn revoke(&self, lease: LeaseId) -> BoxFuture<'static, Result<(), Error>>;
+}
+
+/// A handle on any back end.
+#[derive(Clone)]
+pub struct Metadata(Arc<dyn Backend>);
+
+impl Deref for Metadata {
+    type Target = dyn Backend;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
+}
+
+impl Metadata {
+    pub fn new(backend: Arc<dyn Backend>) -> Self {
+        Self(backend)
+    }
+
+    pub async fn read<R: Record>(&self, key: &str) -> Result<Option<(R, Revision)>, Error> {
+        self.get(key).await?.map(|item| Ok((item.decode()?, item.revision))).transpose()
+    }
+
+    /// Every page. The revision is the first page's, so a watch from it misses nothing.
+    pub async fn list_all(&self, prefix: &str) -> Result<Page, Error> {
+        let mut all = self.list(prefix, "", PAGE_ITEMS).await?;
+        while let Some(last) = all.items.last().filter(|_| all.has_more) {
+            let page = self.list(prefix, &last.key, PAGE_ITEMS).await?;
+            all.has_more = page.has_more;
+            all.items.extend(page.items);
+        }
+        Ok(all)
+    }
+
+    /// The keys under `prefix`, less the prefix.
+    pub async fn names(&self, prefix: &str) -> Result<Vec<String>, Error> {
+        Ok(self.list_all(prefix).await?.items.into_iter().map(|item| item.key[prefix.len()..].into()).collect())
+    }
+
+    /// Commits, and retries until the outcome is known: `Conflict` then means that it has not landed and never will.
+    ///
+    /// The first operation must be on a key that the transaction guards, and that only the caller writes.
+    pub async fn settle(&self, txn: Txn) -> Result<Revision, Error> {
+        let deadline = Instant::now() + SETTLE_TIMEOUT;
+        let (mut backoff, mut may_have_landed) = (Backoff::from_millis(20, 1000), false);
+        loop {
+            let outcome = match self.commit(txn.clone()).await {
+                Err(Error::Conflict) if may_have_landed => self.landed(&txn).await,
+                outcome => outcome,
+            };
+            if !matches!(outcome, Err(Error::Unavailable(_))) || Instant::now() >= deadline {
+                return outcome;
+            }
+            may_have_landed = true;
+            backoff.wait().await;
+        }
+    }
+
+    async fn landed(&self, txn: &Txn) -> Result<Revision, Error> {
+        match txn.operations.first() {
+            Some(Operation::Put { key, value, .. }) => {
+                let is_ours = |item: &Item| item.value == *value && !txn.guards.contains(&(key.clone(), item.revision));
+                self.get(key).await?.filter(is_ours).map(|item| item.revision).ok_or(Error::Conflict)
+            }
+            Some(Operation::Delete { key }) => {
+                let page = self.list(key, "", 1).await?;
+                if page.items.iter().any(|item| item.key == *key) { Err(Error::Conflict) } else { Ok(page.revision) }
+            }
+            _ => Err(Error::Invalid("its outcome cannot be read back".into())),
+        }
+    }
+}

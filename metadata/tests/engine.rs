@@ -1,0 +1,58 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use geminga_metadata::*;
+use geminga_wire::cluster::certificates::Certificates;
+use geminga_wire::cluster::{ClusterTransport, RpcClient, serve};
+
+#[tokio::test]
+async fn keys_revisions_and_leases_outlive_a_restart() {
+    let directory = tempfile::tempdir().unwrap();
+    let engine = Arc::new(Engine::open(directory.path()).await.unwrap());
+    let store = Metadata::served_by(engine.clone());
+    let lease = store.grant(Duration::from_secs(600)).await.unwrap();
+    let revision = store.commit(Txn::default().put("/a", &1u64).put_leased("/b", &2u64, lease)).await.unwrap();
+    assert!(
+        Engine::open(directory.path()).await.is_err_and(|error| error.to_string().contains("is locked by process"))
+    );
+    drop(store);
+    Arc::into_inner(engine).unwrap().close().await;
+
+    let store = Metadata::served_by(Arc::new(Engine::open(directory.path()).await.unwrap()));
+    assert_eq!(store.read::<u64>("/b").await, Ok(Some((2, revision))));
+    store.revoke(lease).await.unwrap();
+    assert_eq!(store.names("/").await.unwrap(), ["a"]);
+    assert!(store.commit(Txn::default().put("/c", &3u64)).await.unwrap() > revision);
+}
+
+#[tokio::test]
+async fn a_watcher_that_fell_behind_is_told() {
+    let store = Metadata::served_by(Arc::new(Engine::in_memory()));
+    let start = store.commit(Txn::default().put("/a", &1u64)).await.unwrap();
+    for _ in 0..8 {
+        store.commit(Txn::default().put("/a", &vec![1u8; 1 << 20])).await.unwrap();
+    }
+    assert_eq!(store.watch("/a", start).next().await, Some(Err(Error::Compacted)));
+}
+
+#[test]
+fn a_record_of_an_unknown_version_is_refused() {
+    let mut value = record::encode(&5u64);
+    value[0] = 9;
+    assert!(record::decode::<u64>("/a", &value).is_err_and(|error| error.to_string().contains("version is 9")));
+}
+
+#[tokio::test]
+async fn a_node_of_another_cluster_is_not_served() {
+    let directory = tempfile::tempdir().unwrap();
+    let [ours, theirs] =
+        ["ours", "theirs"].map(|name| Certificates::create(&directory.path().join(name), &[]).unwrap());
+    for transport in [ClusterTransport::Tls, ClusterTransport::Quic] {
+        let listener = transport.listen("127.0.0.1:0".parse().unwrap(), &ours).await.unwrap();
+        let client = RpcClient::new(transport.dialer(&theirs), &listener.address().to_string());
+        let _server = geminga_wire::Task::spawn(serve(listener, Arc::new(Engine::in_memory())));
+        let refusal = Metadata::served_by(Arc::new(client)).get("/a").await.unwrap_err();
+        assert!(refusal.to_string().contains("certificate"), "{refusal}");
+    }
+}
