@@ -1,0 +1,111 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use geminga_wire::cluster::{Parcel, Service, stable_hash};
+use tokio::sync::Semaphore;
+
+use crate::protocol::{Operation, Request, Response};
+use crate::store::Append;
+use crate::{BookieError, BookieProtocol, Entry, Found, ReadRange, SegmentKey, Status, Usage};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Twice what a broker lets producers have in flight, so only a bookie that lags behind its quorum reaches it.
+const UNANSWERED_BYTES_MAX: usize = 128 << 20;
+
+/// Calls one bookie. A request is sent when its method is called, and in that order.
+#[derive(Clone)]
+pub struct BookieClient {
+    service: Arc<dyn Service<BookieProtocol>>,
+    addressee: u64,
+    unanswered: Arc<Semaphore>,
+}
+
+/// Sends a request, and takes a value out of the response that it expects.
+macro_rules! call {
+    ($client:expr, $operation:expr, $expected:pat => $value:expr) => {{
+        let response = $client.call($operation.into());
+        async move { if let $expected = response.await?.header { Ok($value) } else { Err(misfit()) } }
+    }};
+}
+
+fn misfit() -> BookieError {
+    BookieError::Failed("the answer does not fit the request".into())
+}
+
+impl BookieClient {
+    pub fn new(id: &str, service: Arc<dyn Service<BookieProtocol>>) -> Self {
+        Self {
+            service,
+            addressee: stable_hash(&[id.as_bytes()]),
+            unanswered: Arc::new(Semaphore::new(UNANSWERED_BYTES_MAX)),
+        }
+    }
+
+    fn call(&self, request: Parcel<Operation>) -> impl Future<Output = Result<Parcel<Response>, BookieError>> + use<> {
+        let header = Request { addressee: self.addressee, operation: request.header };
+        let reply = self.service.call(Parcel { header, blobs: request.blobs });
+        async move {
+            match tokio::time::timeout(CALL_TIMEOUT, reply).await {
+                Ok(Ok(Parcel { header, blobs })) => Ok(Parcel { header: header?, blobs }),
+                Ok(Err(error)) => Err(BookieError::Unreachable(error.0)),
+                Err(_) => Err(BookieError::Unreachable("timed out".into())),
+            }
+        }
+    }
+
+    /// Makes the segment's file, which must come before its appends.
+    pub fn create(&self, key: SegmentKey, for_recovery: bool) -> impl Future<Output = Result<(), BookieError>> + use<> {
+        call!(self, Operation::Create { key, for_recovery }, Response::Done => ())
+    }
+
+    pub fn append(&self, append: Append) -> impl Future<Output = Result<(), BookieError>> + use<> {
+        let Append { key, entries, committed, for_recovery } = append;
+        let bytes: usize = entries.iter().map(Entry::size).sum();
+        let sent = self.unanswered.clone().try_acquire_many_owned(bytes as u32).map(|place| {
+            let (ids, blobs) = Entry::pack(entries);
+            (place, self.call(Parcel { header: Operation::Append { key, ids, committed, for_recovery }, blobs }))
+        });
+        async move {
+            let (_place, response) = sent.map_err(|_| BookieError::Unreachable("it lags too far behind".into()))?;
+            response.await.map(drop)
+        }
+    }
+
+    /// Returns the highest count of committed entries that the bookie was sent.
+    pub fn seal_off(&self, key: SegmentKey) -> impl Future<Output = Result<u64, BookieError>> + use<> {
+        call!(self, Operation::SealOff { key }, Response::SealedOff { committed } => committed)
+    }
+
+    pub fn read(
+        &self,
+        key: SegmentKey,
+        range: ReadRange,
+        seal_off: bool,
+    ) -> impl Future<Output = Result<Found, BookieError>> + use<> {
+        let response = self.call(Operation::Read { key, range, seal_off }.into());
+        async move {
+            match response.await? {
+                Parcel { header: Response::Found { ids, through, missing }, blobs } => {
+                    Ok(Found { entries: Entry::unpack(ids, blobs)?, through, missing })
+                }
+                _ => Err(misfit()),
+            }
+        }
+    }
+
+    pub fn trim(&self, key: SegmentKey, first_live: u64) -> impl Future<Output = Result<(), BookieError>> + use<> {
+        call!(self, Operation::Trim { key, first_live }, Response::Done => ())
+    }
+
+    pub fn delete(&self, key: SegmentKey) -> impl Future<Output = Result<(), BookieError>> + use<> {
+        call!(self, Operation::Delete { key }, Response::Done => ())
+    }
+
+    pub fn status(&self) -> impl Future<Output = Result<Status, BookieError>> + use<> {
+        call!(self, Operation::Status, Response::Status(status) => status)
+    }
+
+    pub fn usage(&self) -> impl Future<Output = Result<Usage, BookieError>> + use<> {
+        call!(self, Operation::Usage, Response::Usage(usage) => usage)
+    }
+}

@@ -1,0 +1,167 @@
+use std::fmt;
+
+use bincode::{Decode, Encode};
+use bytes::Bytes;
+use geminga_wire::clock::Millis;
+use geminga_wire::cluster::Protocol;
+
+/// What `geminga bookie` serves.
+pub struct BookieProtocol;
+
+impl Protocol for BookieProtocol {
+    const VERSION: u8 = 1;
+    const KIND: u8 = b'B';
+    type Request = Request;
+    type Response = Result<Response, BookieError>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+pub struct SegmentKey {
+    pub log: u64,
+    pub segment: u64,
+}
+
+impl fmt::Display for SegmentKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.log, self.segment)
+    }
+}
+
+/// Both parts are opaque to a bookie. Heads can be read without their bodies, and may outlast them on disk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub id: u64,
+    pub head: Bytes,
+    pub body: Bytes,
+}
+
+impl Entry {
+    pub(crate) const HEAD_BYTES_MAX: usize = u16::MAX as usize;
+
+    pub fn size(&self) -> usize {
+        self.head.len() + self.body.len()
+    }
+
+    /// Ids for a header, and a head and a body blob for each.
+    pub(crate) fn pack(entries: Vec<Self>) -> (Vec<u64>, Vec<Bytes>) {
+        (
+            entries.iter().map(|entry| entry.id).collect(),
+            entries.into_iter().flat_map(|entry| [entry.head, entry.body]).collect(),
+        )
+    }
+
+    pub(crate) fn unpack(ids: Vec<u64>, blobs: Vec<Bytes>) -> Result<Vec<Self>, BookieError> {
+        let (count, mut blobs) = (ids.len(), blobs.into_iter());
+        let entries = ids.into_iter().map_while(|id| Some(Self { id, head: blobs.next()?, body: blobs.next()? }));
+        let entries: Vec<_> = entries.filter(|entry| entry.head.len() <= Self::HEAD_BYTES_MAX).collect();
+        if entries.len() == count { Ok(entries) } else { Err(BookieError::Failed("malformed entries".into())) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Encode, Decode)]
+pub enum BookieError {
+    #[error("the segment is sealed off")]
+    SealedOff,
+    #[error("it does not hold the segment")]
+    NoSegment,
+    #[error("its disk is full")]
+    Full,
+    #[error("{0}")]
+    Failed(String),
+    /// Made by the client. A write may have been carried out.
+    #[error("no answer: {0}")]
+    Unreachable(String),
+}
+
+#[derive(Clone, Copy, Debug, Encode, Decode)]
+pub struct ReadRange {
+    pub first: u64,
+    pub last: u64,
+    /// The entry that crosses this is the last one returned.
+    pub bytes_max: u32,
+    pub heads_only: bool,
+}
+
+/// What a bookie knows about the entries that it does not return, from most to least certain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+pub enum Missing {
+    /// It never acknowledged them.
+    Absent,
+    /// It gave up a tail that was either torn by a crash or damaged later.
+    Cut,
+    /// It met damage, or has trimmed them.
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Found {
+    /// In order.
+    pub entries: Vec<Entry>,
+    /// The last id that was looked for.
+    pub through: u64,
+    pub missing: Missing,
+}
+
+#[derive(Clone, Copy, Debug, Encode, Decode)]
+pub struct Status {
+    pub now: Millis,
+    pub is_full: bool,
+    pub has_failed: bool,
+    pub free_bytes: u64,
+}
+
+/// The disk space that a bookie's files take.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Usage {
+    pub segments: Vec<(SegmentKey, u64)>,
+    pub journal_bytes: u64,
+    pub other_bytes: u64,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub struct Request {
+    /// A hash of the bookie's id. Another bookie that took over its address must not answer "absent" for it.
+    pub addressee: u64,
+    pub operation: Operation,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Operation {
+    Create {
+        key: SegmentKey,
+        for_recovery: bool,
+    },
+    /// `committed` counts the segment's entries that the writer knows to be committed.
+    Append {
+        key: SegmentKey,
+        ids: Vec<u64>,
+        committed: u64,
+        for_recovery: bool,
+    },
+    SealOff {
+        key: SegmentKey,
+    },
+    Read {
+        key: SegmentKey,
+        range: ReadRange,
+        seal_off: bool,
+    },
+    Trim {
+        key: SegmentKey,
+        first_live: u64,
+    },
+    Delete {
+        key: SegmentKey,
+    },
+    Status,
+    Usage,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Response {
+    Done,
+    SealedOff { committed: u64 },
+    Found { ids: Vec<u64>, through: u64, missing: Missing },
+    Status(Status),
+    Usage(Usage),
+}

@@ -1,0 +1,284 @@
+//! A running bookie: its place in the cluster, and the async edge of its [`Store`].
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use geminga_metadata::{ABSENT, Membership, Metadata, Txn};
+use geminga_wire::Task;
+use geminga_wire::clock::Clock;
+use geminga_wire::cluster::{Parcel, Reply, Runner, Service, stable_hash};
+use tokio::sync::{Mutex, Notify, Semaphore, mpsc, oneshot};
+use tokio::time::Instant;
+
+use crate::disk::Disk;
+use crate::protocol::{Operation, Request, Response};
+use crate::records::{BookieRecord, KNOWN_BOOKIES, LIVE_BOOKIES, SegmentRecord, SegmentState, segment_key};
+use crate::store::{Append, Fsync, Identity, Store};
+use crate::{BookieError, BookieProtocol, Entry, SegmentKey, Status};
+
+const LEASE: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_secs(1);
+/// Three of these bound how long a payload stays in the journal.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(4);
+const QUEUED_BYTES_MAX: usize = 512 << 20;
+const DISK_JOBS_MAX: usize = 8;
+const GATES: usize = 64;
+
+#[derive(Clone)]
+pub struct BookieConfig {
+    /// Used if the directory is new.
+    pub identity: Identity,
+    /// Where brokers reach it.
+    pub address: String,
+    pub fsync: Fsync,
+    pub reserve_bytes: Option<u64>,
+    pub is_unsafe: bool,
+    pub runner: Runner,
+    pub clock: Arc<dyn Clock>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot open the bookie's directory: {0}")]
+    Disk(#[from] io::Error),
+    #[error(transparent)]
+    Metadata(#[from] geminga_metadata::Error),
+    #[error("the bookie's directory belongs to cluster {found}, but these certificates are of cluster {expected}")]
+    OtherCluster { found: String, expected: String },
+    #[error("bookie {0} is known with another directory; start it on that one, or give this one a new --bookie-id")]
+    OtherDirectory(String),
+    #[error("bookie {0} holds segments, but the metadata store does not know it; is that the cluster's store?")]
+    Unknown(String),
+}
+
+type Queued = (Append, oneshot::Sender<Result<(), BookieError>>);
+
+pub struct Bookie {
+    addressee: u64,
+    shared: Arc<Shared>,
+    appends: mpsc::UnboundedSender<Queued>,
+    /// Bounds `appends`, in bytes.
+    room: Arc<Semaphore>,
+    membership: Membership,
+    upkeep: Task,
+}
+
+struct Shared {
+    bookie_id: String,
+    store: Arc<Store>,
+    metadata: Metadata,
+    runner: Runner,
+    clock: Arc<dyn Clock>,
+    disk_jobs: Semaphore,
+    /// A creation holds its segment's gate from before it asks metadata until the file exists. A seal-off or deletion,
+    /// which metadata has already recorded, thus either finds the file or forbids it.
+    gates: [Mutex<()>; GATES],
+}
+
+impl Bookie {
+    pub async fn start(disk: Arc<dyn Disk>, metadata: Metadata, config: BookieConfig) -> Result<Self, StartError> {
+        let BookieConfig { identity: new, address, fsync, reserve_bytes, is_unsafe, runner, clock } = config;
+        let expected = new.cluster_id.clone();
+        let store = Arc::new(runner.run(move || Store::open(disk, new, fsync, reserve_bytes)).await?);
+        let identity = store.identity();
+        if identity.cluster_id != expected {
+            return Err(StartError::OtherCluster { found: identity.cluster_id, expected });
+        }
+        let gates = std::array::from_fn(|_| Mutex::new(()));
+        let (id, disk_jobs) = (identity.bookie_id, Semaphore::new(DISK_JOBS_MAX));
+        let shared = Arc::new(Shared { bookie_id: id.clone(), store, metadata, runner, clock, disk_jobs, gates });
+        shared.register(&id, BookieRecord { instance: identity.instance, address, is_unsafe }).await?;
+        let membership = Membership::join(shared.metadata.clone(), format!("{LIVE_BOOKIES}{id}"), &(), LEASE).await?;
+
+        let (appends, queue) = mpsc::unbounded_channel();
+        let checkpoint_due = Arc::new(Notify::new());
+        let upkeep = Task::spawn(shared.clone().keep_up(fsync, checkpoint_due.clone()));
+        let store = shared.store.clone();
+        runner.spawn_batcher("bookie", queue, move |queued| {
+            commit(&store, queued);
+            if store.is_checkpoint_due() {
+                checkpoint_due.notify_one();
+            }
+        })?;
+        let room = Arc::new(Semaphore::new(QUEUED_BYTES_MAX));
+        Ok(Self { addressee: stable_hash(&[id.as_bytes()]), shared, appends, room, membership, upkeep })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.shared.bookie_id
+    }
+
+    pub async fn stop(&self) {
+        self.upkeep.stop();
+        if let Err(error) = self.shared.on_disk(Store::close).await {
+            tracing::warn!(%error, "the bookie stops without a checkpoint");
+        }
+        self.membership.leave().await;
+    }
+
+    fn append(&self, append: Append) -> impl Future<Output = Result<(), BookieError>> + use<> {
+        let bytes = append.entries.iter().map(Entry::size).sum::<usize>() + size_of::<Queued>();
+        let place = self.room.clone().try_acquire_many_owned(bytes as u32);
+        let (sender, outcome) = oneshot::channel();
+        if place.is_ok() {
+            let _ = self.appends.send((append, sender));
+        }
+        async move {
+            let _place = place.map_err(|_| BookieError::Failed("too many appends are waiting".into()))?;
+            outcome.await.unwrap_or_else(|_| Err(BookieError::Failed("it has stopped".into())))
+        }
+    }
+}
+
+fn commit(store: &Store, queued: Vec<Queued>) {
+    let (appends, mut callers): (Vec<_>, Vec<_>) =
+        queued.into_iter().map(|(append, caller)| (append, Some(caller))).unzip();
+    store.commit(appends, |index, outcome| {
+        if let Some(caller) = callers[index].take() {
+            let _ = caller.send(outcome);
+        }
+    });
+}
+
+impl Service<BookieProtocol> for Bookie {
+    fn call(&self, request: Parcel<Request>) -> Reply<BookieProtocol> {
+        let refuse = |error: BookieError| Box::pin(std::future::ready(Ok(Err(error).into())));
+        if request.header.addressee != self.addressee {
+            return refuse(BookieError::Failed(format!("its address now belongs to bookie {}", self.id())));
+        }
+        if let Operation::Append { key, ids, committed, for_recovery } = request.header.operation {
+            let outcome = match Entry::unpack(ids, request.blobs) {
+                Ok(entries) => self.append(Append { key, entries, committed, for_recovery }),
+                Err(error) => return refuse(error),
+            };
+            return Box::pin(async move { Ok(outcome.await.map(|()| Response::Done).into()) });
+        }
+        // On a task of its own, so that a caller who hangs up does not release a gate early.
+        let work = tokio::spawn(self.shared.clone().carry_out(request.header.operation));
+        Box::pin(async move {
+            Ok(match work.await.unwrap_or_else(|error| Err(BookieError::Failed(error.to_string()))) {
+                Ok(Parcel { header, blobs }) => Parcel { header: Ok(header), blobs },
+                Err(error) => Err(error).into(),
+            })
+        })
+    }
+}
+
+impl Shared {
+    async fn register(&self, id: &str, record: BookieRecord) -> Result<(), StartError> {
+        let key = format!("{KNOWN_BOOKIES}{id}");
+        let revision = match self.metadata.read::<BookieRecord>(&key).await? {
+            Some((known, _)) if known.instance != record.instance => return Err(StartError::OtherDirectory(id.into())),
+            Some((_, revision)) => revision,
+            // A store that has forgotten this bookie would hand out its segments' ids again.
+            None if !self.on_disk(Store::usage).await.map_err(io::Error::other)?.segments.is_empty() => {
+                return Err(StartError::Unknown(id.into()));
+            }
+            None => ABSENT,
+        };
+        self.metadata.settle(Txn::default().replace(key, revision, &record)).await?;
+        Ok(())
+    }
+
+    async fn on_disk<T: Send + 'static>(&self, work: impl FnOnce(&Store) -> T + Send + 'static) -> T {
+        let _turn = self.disk_jobs.acquire().await;
+        let store = self.store.clone();
+        self.runner.run(move || work(&store)).await
+    }
+
+    fn gate(&self, key: SegmentKey) -> &Mutex<()> {
+        &self.gates[key.segment as usize % GATES]
+    }
+
+    async fn carry_out(self: Arc<Self>, operation: Operation) -> Result<Parcel<Response>, BookieError> {
+        let response = match operation {
+            Operation::Create { key, for_recovery } => self.create(key, for_recovery).await.map(|()| Response::Done)?,
+            Operation::SealOff { key } => Response::SealedOff { committed: self.seal_off(key).await? },
+            Operation::Read { key, range, seal_off } => {
+                if seal_off {
+                    self.seal_off(key).await?;
+                }
+                let found = self.on_disk(move |store| store.read(key, &range)).await?;
+                let (ids, blobs) = Entry::pack(found.entries);
+                return Ok(Parcel {
+                    header: Response::Found { ids, through: found.through, missing: found.missing },
+                    blobs,
+                });
+            }
+            Operation::Trim { key, first_live } => {
+                self.on_disk(move |store| store.trim(key, first_live)).await.map(|()| Response::Done)?
+            }
+            Operation::Delete { key } => {
+                let _gate = self.gate(key).lock().await;
+                self.on_disk(move |store| store.delete(key)).await.map(|()| Response::Done)?
+            }
+            Operation::Status => Response::Status(self.status().await?),
+            Operation::Usage => Response::Usage(self.on_disk(Store::usage).await?),
+            Operation::Append { .. } => return Err(BookieError::Failed("appends are queued, not called".into())),
+        };
+        Ok(response.into())
+    }
+
+    async fn status(&self) -> Result<Status, BookieError> {
+        let store = self.store.clone();
+        let (free_bytes, room) = self.runner.run(move || store.space()).await?;
+        Ok(Status { now: self.clock.now(), is_full: room == 0, has_failed: self.store.has_failed(), free_bytes })
+    }
+
+    /// Makes the file only while metadata says so, which is why a deleted segment needs no tombstone.
+    async fn create(&self, key: SegmentKey, for_recovery: bool) -> Result<(), BookieError> {
+        let _gate = self.gate(key).lock().await;
+        match self.on_disk(move |store| store.is_sealed_off(key)).await? {
+            Some(true) if !for_recovery => return Err(BookieError::SealedOff),
+            Some(_) => return Ok(()),
+            None => {}
+        }
+        let record = self.metadata.read::<SegmentRecord>(&segment_key(key)).await;
+        let record = record.map_err(|error| BookieError::Failed(error.to_string()))?;
+        let state = if for_recovery { SegmentState::Recovering } else { SegmentState::Open };
+        if !record
+            .is_some_and(|(record, _)| record.state() == state && record.holders().contains(&self.bookie_id.as_str()))
+        {
+            return Err(BookieError::SealedOff);
+        }
+        self.on_disk(move |store| store.create(key, for_recovery)).await
+    }
+
+    async fn seal_off(&self, key: SegmentKey) -> Result<u64, BookieError> {
+        let _gate = self.gate(key).lock().await;
+        self.on_disk(move |store| store.seal_off(key)).await
+    }
+
+    async fn keep_up(self: Arc<Self>, fsync: Fsync, checkpoint_due: Arc<Notify>) {
+        let (mut next_checkpoint, mut was_full) = (Instant::now() + CHECKPOINT_INTERVAL, false);
+        loop {
+            let is_urged = tokio::time::timeout(TICK, checkpoint_due.notified()).await.is_ok();
+            let is_due = Instant::now() >= next_checkpoint;
+            let store = self.store.clone();
+            // A failure is logged where it happens, and a lack of space passes.
+            let has_checkpointed = self.runner.run(move || {
+                if fsync == Fsync::EverySecond {
+                    let _ = store.sync();
+                }
+                // On a full disk, the journal's space is wanted back.
+                let is_needed = is_due || was_full || (is_urged && store.is_checkpoint_due());
+                is_needed && store.checkpoint().is_ok()
+            });
+            if has_checkpointed.await {
+                next_checkpoint = Instant::now() + CHECKPOINT_INTERVAL;
+            }
+            let Ok(status) = self.status().await else { continue };
+            metrics::gauge!("geminga_bookie_free_bytes").set(status.free_bytes as f64);
+            metrics::gauge!("geminga_bookie_read_only").set(u8::from(status.is_full || status.has_failed));
+            match (was_full, status.is_full) {
+                (false, true) => {
+                    tracing::warn!(status.free_bytes, "the disk is down to its reserve; appends are refused")
+                }
+                (true, false) => tracing::info!(status.free_bytes, "the disk has room again"),
+                _ => {}
+            }
+            was_full = status.is_full;
+        }
+    }
+}

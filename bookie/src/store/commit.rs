@@ -1,0 +1,120 @@
+//! The write path: which appends share the journal, and which go straight to their files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
+
+use super::segment::Segment;
+use super::{Append, Fsync, JOURNAL_BYTES, Store, failed, read};
+use crate::{BookieError, Entry, ReadRange, SegmentKey};
+
+/// A run earns a sync of its own at this size for each segment in the commit, up to [`RIVALS_MAX`] of them.
+const DIRECT_BYTES: usize = 32 << 10;
+const RIVALS_MAX: usize = 8;
+
+/// The appends of one commit to one segment.
+struct Group {
+    segment: Arc<Segment>,
+    merged: Append,
+    indexes: Vec<usize>,
+}
+
+fn bytes_of(append: &Append) -> usize {
+    append.entries.iter().map(Entry::size).sum()
+}
+
+impl Store {
+    /// Stores `appends`, and tells `done` the outcome of each, by its index, as soon as that is known.
+    pub fn commit(&self, appends: Vec<Append>, mut done: impl FnMut(usize, Result<(), BookieError>)) {
+        if self.intake.lock().journal.size() >= 2 * JOURNAL_BYTES {
+            let _ = self.checkpoint();
+        }
+        let mut intake = self.intake.lock();
+        let mut room = self.check_health().and_then(|()| self.space_less(intake.owed_bytes())).map(|(_, room)| room);
+        let admit = |segment: &Segment, append: &Append| match &mut room {
+            Err(error) => Err(error.clone()),
+            Ok(_) if append.for_recovery => Ok(()),
+            Ok(_) if segment.is_sealed_off() => Err(BookieError::SealedOff),
+            // The append that crosses the reserve is taken, so that "full" means the same for every size.
+            Ok(0) => Err(BookieError::Full),
+            Ok(room) => {
+                *room = room.saturating_sub(bytes_of(append) as u64);
+                Ok(())
+            }
+        };
+        let groups = self.group(appends, admit, &mut done);
+        let direct_bytes = DIRECT_BYTES * groups.len().min(RIVALS_MAX);
+        let (large, small): (Vec<_>, Vec<_>) =
+            groups.into_iter().partition(|group| bytes_of(&group.merged) >= direct_bytes);
+
+        if !small.is_empty() {
+            let outcome = self.change(|| intake.journal.commit(small.iter().map(|group| &group.merged), &self.volume));
+            for Group { segment, merged, indexes } in small {
+                if outcome.is_ok() {
+                    segment.add_journaled(merged.entries, merged.committed);
+                    intake.journaled.insert(merged.key, segment);
+                }
+                indexes.into_iter().for_each(|index| done(index, outcome.clone()));
+            }
+        }
+        for Group { segment, merged, indexes } in large {
+            let outcome =
+                self.check_health().and_then(|()| self.change(|| segment.write(merged.entries, merged.committed)));
+            if self.volume.fsync == Fsync::EverySecond {
+                intake.unsynced.insert(merged.key, segment);
+            }
+            indexes.into_iter().for_each(|index| done(index, outcome.clone()));
+        }
+    }
+
+    fn group(
+        &self,
+        appends: Vec<Append>,
+        mut admit: impl FnMut(&Segment, &Append) -> Result<(), BookieError>,
+        refused: &mut impl FnMut(usize, Result<(), BookieError>),
+    ) -> Vec<Group> {
+        let mut groups = BTreeMap::<SegmentKey, Group>::new();
+        for (index, append) in appends.into_iter().enumerate() {
+            let segment =
+                self.shelf.get(append.key).map_err(failed).and_then(|segment| segment.ok_or(BookieError::NoSegment));
+            match (segment.and_then(|segment| admit(&segment, &append).map(|()| segment)), groups.get_mut(&append.key))
+            {
+                (Err(refusal), _) => refused(index, Err(refusal)),
+                (Ok(_), Some(group)) => {
+                    group.merged.entries.extend(append.entries);
+                    group.merged.committed = group.merged.committed.max(append.committed);
+                    group.indexes.push(index);
+                }
+                (Ok(segment), None) => {
+                    drop(groups.insert(append.key, Group { segment, merged: append, indexes: vec![index] }))
+                }
+            }
+        }
+        groups.into_values().collect()
+    }
+
+    /// A deleted segment has no file and a trimmed entry is behind `first_live`, so neither comes back.
+    pub(super) fn replay(&self, appends: Vec<Append>) -> io::Result<()> {
+        let mut unreadable = None;
+        let groups = self.group(appends, |_, _| Ok(()), &mut |_, refusal| {
+            if let Err(BookieError::Failed(reason)) = refusal {
+                unreadable = Some(io::Error::other(reason));
+            }
+        });
+        for Group { segment, mut merged, .. } in unreadable.map_or(Ok(groups), Err)? {
+            let ids = || merged.entries.iter().map(|entry| entry.id);
+            let (Some(mut first), Some(last)) = (ids().min(), ids().max()) else { continue };
+            let mut in_file = BTreeSet::new();
+            while first <= last {
+                let found = read::read(&segment, &ReadRange { first, last, bytes_max: u32::MAX, heads_only: false })?;
+                in_file.extend(found.entries.iter().map(|entry| entry.id));
+                let Some(next) = found.through.checked_add(1) else { break };
+                first = next;
+            }
+            merged.entries.retain(|entry| !in_file.contains(&entry.id));
+            segment.add_journaled(merged.entries, merged.committed);
+            self.intake.lock().journaled.insert(merged.key, segment);
+        }
+        Ok(())
+    }
+}

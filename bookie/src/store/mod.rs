@@ -1,0 +1,232 @@
+//! A bookie's directory. Everything here blocks on the disk.
+//!
+//! A large append goes straight to its segment's file, so bulk data is written once. Small ones share one journal
+//! commit, and stay in memory until a checkpoint, or a later large append, takes them to their files.
+
+mod checkpoint;
+mod commit;
+mod identity;
+mod journal;
+mod read;
+mod run;
+mod scan;
+mod segment;
+mod shelf;
+mod slots;
+mod volume;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use geminga_wire::units::{GIB, MIB};
+pub use identity::Identity;
+use parking_lot::Mutex;
+
+use self::identity::IdentityFile;
+use self::journal::{Journal, Verdict};
+use self::segment::Segment;
+use self::shelf::Shelf;
+use self::volume::Volume;
+use crate::disk::{BLOCK, Disk};
+use crate::{BookieError, Entry, Found, Missing, ReadRange, SegmentKey, Usage};
+
+const FORMAT_VERSION: u32 = 1;
+/// A checkpoint is due at this size, and commits wait for one at twice as much.
+const JOURNAL_BYTES: u64 = 32 * MIB;
+
+fn check_version(version: u32) -> io::Result<()> {
+    if version == FORMAT_VERSION {
+        return Ok(());
+    }
+    Err(io::Error::new(
+        io::ErrorKind::Unsupported,
+        format!("a file has format version {version}; this release reads {FORMAT_VERSION}"),
+    ))
+}
+
+fn report_damage(key: SegmentKey) {
+    metrics::counter!("geminga_bookie_damage_found_total").increment(1);
+    tracing::error!(segment = %key, "the segment's file is damaged");
+}
+
+/// When appended data is synced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fsync {
+    Always,
+    EverySecond,
+    Never,
+}
+
+#[derive(Clone, Debug)]
+pub struct Append {
+    pub key: SegmentKey,
+    pub entries: Vec<Entry>,
+    /// How many of the segment's entries the writer knows to be committed.
+    pub committed: u64,
+    /// Passes a seal-off and the reserve.
+    pub for_recovery: bool,
+}
+
+type Segments = BTreeMap<SegmentKey, Arc<Segment>>;
+
+pub struct Store {
+    volume: Arc<Volume>,
+    shelf: Shelf,
+    reserve: Option<u64>,
+    /// Held for a whole checkpoint, so that they come one at a time.
+    identity: Mutex<IdentityFile>,
+    /// Held for a whole commit, so that a seal-off falls between two.
+    intake: Mutex<Intake>,
+    failure: OnceLock<String>,
+}
+
+struct Intake {
+    journal: Journal,
+    /// Those with entries in the active generation.
+    journaled: Segments,
+    /// Those with runs that a weaker `--fsync` has not synced.
+    unsynced: Segments,
+    /// A checkpoint that has begun, with the generation that it ends.
+    checkpoint: Option<(u64, Segments)>,
+    /// What that checkpoint has to write.
+    checkpoint_bytes: u64,
+}
+
+impl Intake {
+    /// The space that journaled entries will take in their files.
+    fn owed_bytes(&self) -> u64 {
+        self.checkpoint_bytes + self.journal.size() + (self.journaled.len() * BLOCK) as u64
+    }
+}
+
+impl Store {
+    /// Replays the journal. An empty directory takes the identity `new`. The `reserve` defaults to a share of the disk.
+    pub fn open(disk: Arc<dyn Disk>, new: Identity, fsync: Fsync, reserve: Option<u64>) -> io::Result<Self> {
+        let mut identity = IdentityFile::open(&*disk, new)?;
+        let (journal, replay) = Journal::open(&*disk, identity.record().checkpointed)?;
+        if replay.verdict != Verdict::Clean {
+            tracing::warn!(verdict = ?replay.verdict, "the journal is incomplete, so the open segments are sealed off");
+        }
+        identity.change(|record| {
+            record.incidents.cuts += u64::from(replay.verdict == Verdict::Cut || record.may_lack_syncs);
+            record.incidents.damages += u64::from(replay.verdict == Verdict::Damaged);
+            record.may_lack_syncs = fsync != Fsync::Always;
+        })?;
+        let volume = Arc::new(Volume::new(disk, fsync));
+        let shelf = Shelf::new(volume.clone(), identity.record().identity.instance, identity.record().incidents);
+        let intake = Intake {
+            journal,
+            journaled: Segments::new(),
+            unsynced: Segments::new(),
+            checkpoint: None,
+            checkpoint_bytes: 0,
+        };
+        let store = Self {
+            volume,
+            shelf,
+            reserve,
+            identity: Mutex::new(identity),
+            intake: Mutex::new(intake),
+            failure: OnceLock::new(),
+        };
+        store.replay(replay.appends)?;
+        store.write_checkpoint()?;
+        store.intake.lock().journal.wipe_if_idle()?;
+        Ok(store)
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.identity.lock().record().identity.clone()
+    }
+
+    /// Runs a change to the disk. Any failure but a lack of space stops all later appends.
+    fn change<T>(&self, work: impl FnOnce() -> io::Result<T>) -> Result<T, BookieError> {
+        work().map_err(|error| match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => BookieError::Full,
+            io::ErrorKind::NotFound => BookieError::NoSegment,
+            _ => {
+                if self.failure.set(format!("its disk failed: {error}")).is_ok() {
+                    tracing::error!(%error, "the disk failed; this bookie takes no more writes until it is restarted");
+                }
+                failed(error)
+            }
+        })
+    }
+
+    fn check_health(&self) -> Result<(), BookieError> {
+        self.failure.get().map_or(Ok(()), |failure| Err(failed(failure)))
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    /// The free space, and how much of it appends may take.
+    pub fn space(&self) -> Result<(u64, u64), BookieError> {
+        let owed = self.intake.lock().owed_bytes();
+        self.space_less(owed)
+    }
+
+    fn space_less(&self, owed: u64) -> Result<(u64, u64), BookieError> {
+        let space = self.volume.disk.space().map_err(failed)?;
+        let reserve = self.reserve.unwrap_or((space.total_bytes / 20).clamp(8 * MIB, GIB));
+        Ok((space.free_bytes, space.free_bytes.saturating_sub(reserve + owed)))
+    }
+
+    /// Whether it holds the segment, and if so whether that is sealed off.
+    pub fn is_sealed_off(&self, key: SegmentKey) -> Result<Option<bool>, BookieError> {
+        Ok(self.shelf.get(key).map_err(failed)?.map(|segment| segment.is_sealed_off()))
+    }
+
+    /// A segment made for recovery starts sealed off.
+    pub fn create(&self, key: SegmentKey, for_recovery: bool) -> Result<(), BookieError> {
+        self.check_health()?;
+        if !for_recovery && self.space()?.1 == 0 {
+            return Err(BookieError::Full);
+        }
+        self.change(|| self.shelf.get_or_create(key, for_recovery).map(drop))
+    }
+
+    /// Durably refuses the segment's old writer. Returns the highest committed count that it was sent.
+    pub fn seal_off(&self, key: SegmentKey) -> Result<u64, BookieError> {
+        let Some(segment) = self.shelf.get(key).map_err(failed)? else { return Ok(0) };
+        let committed = self.change(|| segment.seal_off())?;
+        // A commit that was admitted before must be readable before anyone hears of the seal-off.
+        drop(self.intake.lock());
+        Ok(committed)
+    }
+
+    pub fn read(&self, key: SegmentKey, range: &ReadRange) -> Result<Found, BookieError> {
+        match self.shelf.get(key).map_err(failed)? {
+            Some(segment) => read::read(&segment, range).map_err(failed),
+            None => Ok(Found { entries: Vec::new(), through: range.last, missing: Missing::Absent }),
+        }
+    }
+
+    /// Erases the entries before `first_live`.
+    pub fn trim(&self, key: SegmentKey, first_live: u64) -> Result<(), BookieError> {
+        let Some(segment) = self.shelf.get(key).map_err(failed)? else { return Ok(()) };
+        self.change(|| segment.trim(first_live))
+    }
+
+    pub fn delete(&self, key: SegmentKey) -> Result<(), BookieError> {
+        self.change(|| self.shelf.delete(key))
+    }
+
+    pub fn usage(&self) -> Result<Usage, BookieError> {
+        let mut usage = Usage::default();
+        for (name, bytes) in self.volume.disk.list().map_err(failed)? {
+            match volume::key_of(&name) {
+                Some(key) => usage.segments.push((key, bytes)),
+                None if journal::FILE_NAMES.contains(&name.as_str()) => usage.journal_bytes += bytes,
+                None => usage.other_bytes += bytes,
+            }
+        }
+        Ok(usage)
+    }
+}
+
+fn failed(reason: impl ToString) -> BookieError {
+    BookieError::Failed(reason.to_string())
+}

@@ -1,0 +1,126 @@
+//! Reads a range of entries out of a segment's runs, which may overlap after a recovery.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::{Range, RangeInclusive};
+
+use bytes::Bytes;
+
+use super::run::Run;
+use super::segment::Segment;
+use crate::disk::{Blocks, DiskFile};
+use crate::{Entry, Found, Missing, ReadRange};
+
+const BYTES_MAX: usize = 16 << 20;
+const ENTRIES_MAX: usize = 16_384;
+
+pub(super) struct View {
+    pub(super) wanted: RangeInclusive<u64>,
+    /// Each with whether it is a torn tail, in which a bad checksum is no news.
+    pub(super) runs: Vec<(Run, bool)>,
+    pub(super) journaled: Vec<Entry>,
+    pub(super) missing: Missing,
+}
+
+struct Harvest {
+    entries: BTreeMap<u64, Entry>,
+    first: u64,
+    /// Falls to the entry that uses up the budget.
+    last: u64,
+    bytes_left: usize,
+}
+
+impl Harvest {
+    fn wants(&self, id: u64) -> bool {
+        (self.first..=self.last).contains(&id) && !self.entries.contains_key(&id)
+    }
+
+    fn take(&mut self, entry: Entry) {
+        let had_room = self.bytes_left > 0;
+        self.bytes_left =
+            if self.entries.len() < ENTRIES_MAX { self.bytes_left.saturating_sub(entry.size()) } else { 0 };
+        if had_room && self.bytes_left == 0 {
+            self.last = entry.id;
+        }
+        self.entries.insert(entry.id, entry);
+    }
+}
+
+/// The last bytes read, so that neighbouring runs cost one read together.
+struct Window<'a> {
+    file: &'a dyn DiskFile,
+    start: u64,
+    bytes: Bytes,
+    /// Nothing beyond this is of interest.
+    horizon: u64,
+}
+
+impl Window<'_> {
+    fn get(&mut self, range: &Range<u64>, ahead: usize) -> io::Result<Bytes> {
+        if range.start < self.start || range.end > self.start + self.bytes.len() as u64 {
+            let end = (range.start + ahead as u64).min(self.horizon).max(range.end);
+            (self.start, self.bytes) = (range.start, Blocks::read(self.file, range.start..end)?);
+        }
+        Ok(self.bytes.slice((range.start - self.start) as usize..(range.end - self.start) as usize))
+    }
+}
+
+pub(super) fn read(segment: &Segment, range: &ReadRange) -> io::Result<Found> {
+    let View { wanted, mut runs, mut journaled, mut missing } = segment.view(range);
+    let bytes_left = (range.bytes_max as usize).clamp(1, BYTES_MAX);
+    let mut harvest = Harvest { entries: BTreeMap::new(), first: *wanted.start(), last: *wanted.end(), bytes_left };
+    let file = segment.file()?;
+    let horizon = runs.iter().map(|(run, _)| run.end()).max().unwrap_or(0);
+    let mut window = Window { file: &*file, start: 0, bytes: Bytes::new(), horizon };
+
+    runs.sort_by_key(|(run, _)| run.first);
+    for (run, is_torn) in runs {
+        if run.first <= harvest.last
+            && !read_run(&run, range.heads_only, is_torn, &mut window, &mut harvest)?
+            && !is_torn
+        {
+            missing = Missing::Unknown;
+            // A trim may have erased it meanwhile.
+            if segment.first_live() <= harvest.first {
+                super::report_damage(segment.key);
+            }
+        }
+    }
+    journaled.sort_by_key(|entry| entry.id);
+    for entry in journaled {
+        if harvest.wants(entry.id) {
+            harvest.take(if range.heads_only { Entry { body: Bytes::new(), ..entry } } else { entry });
+        }
+    }
+    let through = harvest.last;
+    Ok(Found { entries: harvest.entries.into_values().filter(|entry| entry.id <= through).collect(), through, missing })
+}
+
+/// Whether everything wanted from `run` was sound.
+fn read_run(
+    run: &Run,
+    heads_only: bool,
+    is_torn: bool,
+    window: &mut Window<'_>,
+    harvest: &mut Harvest,
+) -> io::Result<bool> {
+    let ahead = if heads_only || run.first < harvest.first { 0 } else { harvest.bytes_left };
+    let Some(listings) = run.listings(window.get(&run.directory(), ahead)?) else { return Ok(false) };
+    let mut is_sound = true;
+    for listing in listings {
+        if !harvest.wants(listing.id) {
+            continue;
+        }
+        let mut body = Bytes::new();
+        // In a torn run, a head is no proof that its entry is there.
+        if !heads_only || is_torn {
+            body = window.get(&listing.body, harvest.bytes_left)?;
+            if !listing.matches(&body) {
+                is_sound = false;
+                continue;
+            }
+        }
+        harvest.take(Entry { id: listing.id, head: listing.head, body: if heads_only { Bytes::new() } else { body } });
+    }
+    Ok(is_sound)
+}

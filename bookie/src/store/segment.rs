@@ -1,0 +1,277 @@
+//! One segment's file: a header in [`Slots`], then runs.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use prost::Message;
+
+use super::Fsync;
+use super::identity::Incidents;
+use super::read::View;
+use super::run::Run;
+use super::scan::scan;
+use super::slots::{SLOTS_END, Slots, Soundness};
+use super::volume::{self, Volume, file_name};
+use crate::disk::{Blocks, DiskFile};
+use crate::{Entry, Missing, ReadRange, SegmentKey};
+
+const TORN_TAILS_MAX: usize = 64;
+
+#[derive(Clone, Message)]
+struct Header {
+    /// The bookie's counts when the segment was made. Any later incident may have cost it entries.
+    #[prost(message, required, tag = 1)]
+    incidents: Incidents,
+    #[prost(bool, tag = 2)]
+    sealed_off: bool,
+    /// The fence, as this bookie has adopted it.
+    #[prost(uint64, tag = 3)]
+    first_live: u64,
+    /// Where the first run with a live entry begins, or 0.
+    #[prost(uint64, tag = 4)]
+    start: u64,
+    #[prost(message, repeated, tag = 5)]
+    torn_tails: Vec<Span>,
+    #[prost(bool, tag = 6)]
+    is_damaged: bool,
+}
+
+#[derive(Clone, Copy, Message)]
+struct Span {
+    #[prost(uint64, tag = 1)]
+    start: u64,
+    #[prost(uint64, tag = 2)]
+    end: u64,
+}
+
+impl Header {
+    fn is_torn(&self, offset: u64) -> bool {
+        self.torn_tails.iter().any(|span| (span.start..span.end).contains(&offset))
+    }
+
+    fn covers(&self, hole: &Range<u64>) -> bool {
+        hole.clone().step_by(crate::disk::BLOCK).all(|offset| self.is_torn(offset))
+    }
+}
+
+pub(super) struct Segment {
+    pub(super) key: SegmentKey,
+    volume: Arc<Volume>,
+    salt: u32,
+    /// Held across every change to the file. Readers take only `state`, and so never wait for the disk.
+    writer: Mutex<Writer>,
+    state: Mutex<State>,
+}
+
+struct Writer {
+    end: u64,
+    erased_to: u64,
+    has_unsynced_runs: bool,
+    is_deleted: bool,
+}
+
+struct State {
+    header: Slots<Header>,
+    runs: Vec<Run>,
+    /// Entries that only the journal holds, in order of arrival.
+    journaled: Vec<Entry>,
+    committed: u64,
+    missing: Missing,
+}
+
+impl Segment {
+    pub(super) fn create(key: SegmentKey, volume: &Volume, incidents: Incidents, sealed_off: bool) -> io::Result<()> {
+        volume.disk.install(&file_name(key), &Slots::create(Header { incidents, sealed_off, ..Header::default() }).1)
+    }
+
+    pub(super) fn load(
+        key: SegmentKey,
+        volume: Arc<Volume>,
+        secret: u64,
+        incidents: Incidents,
+    ) -> io::Result<Option<Self>> {
+        let Some(file) = volume.file(key)? else { return Ok(None) };
+        let salt = crc32c::crc32c([secret, key.log, key.segment].map(u64::to_le_bytes).as_flattened());
+        let (mut slots, soundness) = Slots::<Header>::load(&*file)?;
+        let mut header = slots.record.clone();
+        let found = scan(&*file, header.start.max(SLOTS_END), header.first_live, salt)?;
+        // A killed process may have left a whole run unsynced, and it is about to count as held.
+        if !found.runs.is_empty() {
+            volume::sync(&*file)?;
+        }
+
+        let torn_tail = found.torn_tail.filter(|tail| !header.covers(tail));
+        if let Some(tail) = &torn_tail {
+            tracing::warn!(segment = %key, bytes = tail.end - tail.start, "the segment's tail is torn or damaged");
+            match header.torn_tails.len() {
+                TORN_TAILS_MAX.. => header.is_damaged = true,
+                _ => header.torn_tails.push(Span { start: tail.start, end: tail.end }),
+            }
+        }
+        if torn_tail.is_some() || soundness != Soundness::Both {
+            header.sealed_off = true;
+            header.is_damaged |= soundness == Soundness::Neither;
+            slots = slots.next(&*file, header.clone())?;
+        }
+        let has_holes = found.holes.iter().any(|hole| !header.covers(hole));
+        if has_holes || soundness == Soundness::Neither {
+            super::report_damage(key);
+        }
+        let missing = if has_holes || header.is_damaged || header.incidents.damages != incidents.damages {
+            Missing::Unknown
+        } else if !header.torn_tails.is_empty() || header.incidents.cuts != incidents.cuts {
+            Missing::Cut
+        } else {
+            Missing::Absent
+        };
+        let committed = found.runs.iter().map(|run| run.committed).max().unwrap_or(0);
+        let writer = Writer { end: found.end, erased_to: SLOTS_END, has_unsynced_runs: false, is_deleted: false };
+        let state = State { header: slots, runs: found.runs, journaled: Vec::new(), committed, missing };
+        Ok(Some(Self { key, volume, salt, writer: Mutex::new(writer), state: Mutex::new(state) }))
+    }
+
+    pub(super) fn file(&self) -> io::Result<Arc<dyn DiskFile>> {
+        self.volume.file(self.key)?.ok_or_else(|| io::ErrorKind::NotFound.into())
+    }
+
+    /// A segment that may have lost entries takes none from its old writer either.
+    pub(super) fn is_sealed_off(&self) -> bool {
+        let state = self.state.lock();
+        state.header.record.sealed_off || state.missing != Missing::Absent
+    }
+
+    /// Returns the highest count of committed entries that a writer has sent.
+    pub(super) fn seal_off(&self) -> io::Result<u64> {
+        let writer = self.writer.lock();
+        if !writer.is_deleted && !self.state.lock().header.record.sealed_off {
+            self.change_header(|header| header.sealed_off = true)?;
+        }
+        Ok(self.state.lock().committed)
+    }
+
+    fn change_header(&self, change: impl FnOnce(&mut Header)) -> io::Result<()> {
+        let slots = self.state.lock().header.clone();
+        let mut header = slots.record.clone();
+        change(&mut header);
+        let slots = slots.next(&*self.file()?, header)?;
+        self.state.lock().header = slots;
+        Ok(())
+    }
+
+    pub(super) fn first_live(&self) -> u64 {
+        self.state.lock().header.record.first_live
+    }
+
+    /// Takes entries that are durable in the journal.
+    pub(super) fn add_journaled(&self, entries: Vec<Entry>, committed: u64) {
+        let mut state = self.state.lock();
+        state.committed = state.committed.max(committed);
+        state.journaled.extend(entries);
+    }
+
+    /// Writes the journaled entries and `new` ones to the file.
+    pub(super) fn write(&self, new: Vec<Entry>, committed: u64) -> io::Result<()> {
+        let mut writer = self.writer.lock();
+        if writer.is_deleted {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let (mut entries, committed, first_live) = {
+            let state = self.state.lock();
+            (state.journaled.clone(), state.committed.max(committed), state.header.record.first_live)
+        };
+        let journaled = entries.len();
+        entries.extend(new);
+        entries.retain(|entry| entry.id >= first_live);
+        entries.sort_by_key(|entry| entry.id);
+        entries.dedup_by_key(|entry| entry.id);
+
+        let mut rest = &entries[..];
+        while !rest.is_empty() {
+            let (next, later) = rest.split_at(Run::capacity_for(rest));
+            let run = self.write_run(next, writer.end, committed)?;
+            writer.end = run.end();
+            writer.has_unsynced_runs = self.volume.fsync == Fsync::EverySecond;
+            self.state.lock().runs.push(run);
+            rest = later;
+        }
+        let mut state = self.state.lock();
+        state.committed = state.committed.max(committed);
+        state.journaled = state.journaled.split_off(journaled);
+        Ok(())
+    }
+
+    fn write_run(&self, entries: &[Entry], offset: u64, committed: u64) -> io::Result<Run> {
+        let file = self.file()?;
+        let written = self.volume.with_buffer(|blocks| {
+            let run = Run::encode(entries, offset, committed, self.salt, blocks);
+            file.write_at(offset, blocks).map(|()| run)
+        });
+        if written.is_err() {
+            file.truncate(offset)?;
+        }
+        self.volume.sync_for_receipt(&*file)?;
+        written
+    }
+
+    /// Syncs what a weaker `--fsync` left unsynced.
+    pub(super) fn sync(&self) -> io::Result<()> {
+        let mut writer = self.writer.lock();
+        if std::mem::take(&mut writer.has_unsynced_runs) && !writer.is_deleted {
+            volume::sync(&*self.file()?)?;
+        }
+        Ok(())
+    }
+
+    /// Adopts the fence durably, then erases what lies behind it.
+    pub(super) fn trim(&self, first_live: u64) -> io::Result<()> {
+        let mut writer = self.writer.lock();
+        if writer.is_deleted {
+            return Ok(());
+        }
+        let first_live = first_live.max(self.first_live());
+        let start =
+            self.state.lock().runs.iter().find(|run| run.last >= first_live).map_or(writer.end, |run| run.offset);
+        self.change_header(|header| (header.first_live, header.start) = (first_live, start))?;
+        let entered: Vec<Run> = {
+            let mut state = self.state.lock();
+            state.journaled.retain(|entry| entry.id >= first_live);
+            state.runs.retain(|run| run.offset >= start);
+            state.runs.iter().filter(|run| run.first < first_live).copied().collect()
+        };
+
+        let file = self.file()?;
+        file.erase(writer.erased_to..start)?;
+        for run in entered {
+            let listings = run.listings(Blocks::read(&*file, run.directory())?);
+            // Without its directory, nothing in a run can be read.
+            let end = listings.map_or(Some(run.end()), |listings| {
+                listings.take_while(|listing| listing.id < first_live).last().map(|listing| listing.body.end)
+            });
+            file.erase(run.directory().end..end.unwrap_or(0))?;
+        }
+        volume::sync(&*file)?;
+        writer.erased_to = start;
+        Ok(())
+    }
+
+    pub(super) fn mark_deleted(&self) {
+        self.writer.lock().is_deleted = true;
+        self.state.lock().journaled = Vec::new();
+    }
+
+    /// What a read of `range` has to look at.
+    pub(super) fn view(&self, range: &ReadRange) -> View {
+        let state = self.state.lock();
+        let header = &state.header.record;
+        let wanted = range.first.max(header.first_live)..=range.last;
+        let overlapping = state.runs.iter().filter(|run| run.last >= *wanted.start() && run.first <= range.last);
+        View {
+            runs: overlapping.map(|run| (*run, header.is_torn(run.offset))).collect(),
+            journaled: state.journaled.iter().filter(|entry| wanted.contains(&entry.id)).cloned().collect(),
+            missing: if range.first < header.first_live { Missing::Unknown } else { state.missing },
+            wanted,
+        }
+    }
+}

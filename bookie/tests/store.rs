@@ -1,0 +1,286 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use geminga_bookie::disk::{Disk, MemoryDisk, OsDisk};
+use geminga_bookie::store::{Append, Fsync, Identity, Store};
+use geminga_bookie::*;
+
+const KEY: SegmentKey = SegmentKey { log: 1, segment: 2 };
+const SMALL: usize = 100;
+const LARGE: usize = 40_000;
+
+fn open(disk: &MemoryDisk) -> Store {
+    Store::open(Arc::new(disk.clone()), Identity::default(), Fsync::Always, None).unwrap()
+}
+
+fn restart(disk: &mut MemoryDisk) -> Store {
+    *disk = disk.crash(&mut fastrand::Rng::with_seed(0));
+    open(disk)
+}
+
+fn text(id: u64) -> String {
+    format!("<entry {id}>")
+}
+
+fn entry(id: u64, size: usize) -> Entry {
+    Entry { id, head: id.to_le_bytes().to_vec().into(), body: text(id).bytes().cycle().take(size).collect() }
+}
+
+fn append(store: &Store, key: SegmentKey, entries: Vec<Entry>, for_recovery: bool) -> Result<(), BookieError> {
+    let mut outcome = None;
+    store.commit(vec![Append { key, committed: entries[0].id, entries, for_recovery }], |_, done| outcome = Some(done));
+    outcome.unwrap()
+}
+
+/// A store whose one segment has an entry of each size, one commit each.
+fn filled(sizes: &[usize]) -> (MemoryDisk, Store) {
+    let disk = MemoryDisk::default();
+    let store = open(&disk);
+    store.create(KEY, false).unwrap();
+    for (id, size) in (0..).zip(sizes) {
+        append(&store, KEY, vec![entry(id, *size)], false).unwrap();
+    }
+    (disk, store)
+}
+
+fn read_all(store: &Store, key: SegmentKey, bytes_max: u32) -> (Vec<Entry>, Missing) {
+    let (mut entries, mut missing, mut first) = (Vec::new(), Missing::Absent, 0);
+    while first <= 10_000 {
+        let found = store.read(key, &ReadRange { first, last: 10_000, bytes_max, heads_only: false }).unwrap();
+        (first, missing) = (found.through + 1, missing.max(found.missing));
+        entries.extend(found.entries);
+    }
+    (entries, missing)
+}
+
+fn ids(store: &Store) -> (Vec<u64>, Missing) {
+    let (entries, missing) = read_all(store, KEY, 1 << 20);
+    (entries.iter().map(|entry| entry.id).collect(), missing)
+}
+
+fn damage(disk: &MemoryDisk, id: u64) {
+    let (file, offset) = disk.find(text(id).as_bytes()).remove(0);
+    disk.flip_byte(&file, offset);
+}
+
+#[derive(Default)]
+struct Model {
+    acknowledged: BTreeMap<u64, Entry>,
+    next: u64,
+    /// Trims and deletions that were confirmed, and those that were begun.
+    gone_before: u64,
+    may_be_gone_before: u64,
+}
+
+#[test]
+fn power_loss_at_any_step_keeps_what_was_acknowledged_and_revives_nothing() {
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut disk = MemoryDisk::default();
+        let mut models = BTreeMap::<SegmentKey, Model>::new();
+        for life in 0..4 {
+            if random.u8(..4) == 0 {
+                disk.lose_power_after(random.u64(..12));
+                let _ = Store::open(Arc::new(disk.clone()), Identity::default(), Fsync::Always, None);
+                disk = disk.crash(&mut random);
+            }
+            let store = open(&disk);
+            for (key, model) in &models {
+                let (found, missing) = read_all(&store, *key, random.u32(1..100_000));
+                assert!(found.iter().all(|entry| entry.id >= model.gone_before), "seed {seed}");
+                assert!(found.iter().all(|one| *one == entry(one.id, one.body.len())), "seed {seed}");
+                assert!(
+                    model.acknowledged.range(model.may_be_gone_before..).all(|(_, entry)| found.contains(entry)),
+                    "seed {seed}"
+                );
+                assert!(
+                    model.may_be_gone_before > 0 || missing != Missing::Unknown,
+                    "seed {seed}: a tear is not damage"
+                );
+            }
+            for segment in 0..2 {
+                store.create(SegmentKey { log: life, segment }, false).unwrap();
+                models.insert(SegmentKey { log: life, segment }, Model::default());
+            }
+            disk.lose_power_after(random.u64(..80));
+            for _ in 0..60 {
+                step(&store, &mut models, &mut random);
+            }
+            disk = disk.crash(&mut random);
+        }
+    }
+}
+
+fn step(store: &Store, models: &mut BTreeMap<SegmentKey, Model>, random: &mut fastrand::Rng) {
+    let keys: Vec<_> = models.keys().copied().collect();
+    let key = keys[random.usize(..keys.len())];
+    let model = models.get_mut(&key).unwrap();
+    match random.u8(..40) {
+        0..5 => drop(store.checkpoint()),
+        5..8 => {
+            let first_live = random.u64(..=model.next);
+            model.may_be_gone_before = model.may_be_gone_before.max(first_live);
+            if store.trim(key, first_live).is_ok() {
+                model.gone_before = model.gone_before.max(first_live);
+            }
+        }
+        8 => {
+            model.may_be_gone_before = u64::MAX;
+            if store.delete(key).is_ok() {
+                model.gone_before = u64::MAX;
+            }
+        }
+        _ => {
+            let mut appends = Vec::new();
+            for _ in 0..random.usize(1..4) {
+                let key = keys[random.usize(..keys.len())];
+                let model = models.get_mut(&key).unwrap();
+                let first = model.next;
+                model.next += random.u64(1..4);
+                let size = [0, SMALL, 5000, LARGE][random.usize(..4)];
+                appends.push(Append {
+                    key,
+                    entries: (first..model.next).map(|id| entry(id, size)).collect(),
+                    committed: 0,
+                    for_recovery: true,
+                });
+            }
+            store.commit(appends.clone(), |index, outcome| {
+                let Append { key, entries, .. } = &appends[index];
+                if outcome.is_ok() {
+                    models
+                        .get_mut(key)
+                        .unwrap()
+                        .acknowledged
+                        .extend(entries.iter().map(|entry| (entry.id, entry.clone())));
+                }
+            });
+        }
+    }
+}
+
+#[test]
+fn a_seal_off_outlives_a_restart_and_lets_recovery_through() {
+    let (mut disk, store) = filled(&[SMALL, LARGE, SMALL]);
+    assert_eq!(store.seal_off(KEY), Ok(2));
+    let store = restart(&mut disk);
+    assert_eq!(append(&store, KEY, vec![entry(3, SMALL)], false), Err(BookieError::SealedOff));
+    append(&store, KEY, vec![entry(1, LARGE), entry(3, SMALL)], true).unwrap();
+    assert_eq!(ids(&store), (vec![0, 1, 2, 3], Missing::Absent));
+}
+
+#[test]
+fn bulk_data_is_written_once() {
+    let (disk, store) = filled(&[LARGE]);
+    assert_eq!(store.usage().unwrap().journal_bytes, 0);
+    assert_eq!(disk.find(text(0).as_bytes()).len(), 1);
+}
+
+#[test]
+fn damage_is_never_reported_as_absence() {
+    for size in [SMALL, LARGE] {
+        for (damaged, expected) in [(1, (vec![0, 2], Missing::Unknown)), (2, (vec![0, 1], Missing::Cut))] {
+            let (mut disk, _) = filled(&[size; 3]);
+            damage(&disk, damaged);
+            assert_eq!(ids(&restart(&mut disk)), expected);
+            assert_eq!(ids(&restart(&mut disk)), expected, "the doubt outlives its evidence");
+        }
+    }
+}
+
+#[test]
+fn a_damaged_run_header_costs_that_run_alone() {
+    let (mut disk, _) = filled(&[LARGE; 3]);
+    let (file, offset) = disk.find(text(1).as_bytes()).remove(0);
+    disk.flip_byte(&file, offset / 4096 * 4096 + 20);
+    assert_eq!(ids(&restart(&mut disk)), (vec![0, 2], Missing::Unknown));
+}
+
+#[test]
+fn a_cut_tail_seals_off_the_open_segments() {
+    let (mut disk, _) = filled(&[SMALL; 2]);
+    damage(&disk, 1);
+    assert_eq!(append(&restart(&mut disk), KEY, vec![entry(2, SMALL)], false), Err(BookieError::SealedOff));
+}
+
+#[test]
+fn a_trimmed_payload_is_in_no_file_after_three_checkpoints() {
+    for keeps_writing in [false, true] {
+        let (disk, store) = filled(&[SMALL, SMALL, SMALL, LARGE, SMALL, SMALL]);
+        store.checkpoint().unwrap();
+        store.trim(KEY, 5).unwrap();
+        for id in 6..8 {
+            if keeps_writing {
+                append(&store, KEY, vec![entry(id, SMALL)], false).unwrap();
+            }
+            store.checkpoint().unwrap();
+        }
+        assert_eq!((0..5).flat_map(|id| disk.find(text(id).as_bytes())).collect::<Vec<_>>(), []);
+        assert_eq!(ids(&store).0[0], 5);
+    }
+}
+
+#[test]
+fn a_failed_write_stops_all_writes() {
+    let (disk, store) = filled(&[SMALL]);
+    disk.lose_power_after(1);
+    assert!(append(&store, KEY, vec![entry(1, SMALL)], false).is_err());
+    disk.lose_power_after(u64::MAX);
+    assert!(matches!(append(&store, KEY, vec![entry(2, SMALL)], false), Err(BookieError::Failed(_))));
+    assert_eq!(ids(&store).0, [0]);
+}
+
+#[test]
+fn appends_stop_at_the_reserve_and_resume_when_space_is_freed() {
+    let (disk, store) = filled(&[]);
+    disk.set_capacity(9 << 20);
+    let stored =
+        (0..).find(|id| append(&store, KEY, vec![entry(*id, LARGE)], false) == Err(BookieError::Full)).unwrap();
+    assert_eq!(stored, 26);
+    assert_eq!(store.create(SegmentKey { log: 9, segment: 9 }, false), Err(BookieError::Full));
+    append(&store, KEY, vec![entry(stored, SMALL)], true).unwrap();
+    store.trim(KEY, 20).unwrap();
+    append(&store, KEY, vec![entry(stored + 1, LARGE)], false).unwrap();
+}
+
+#[test]
+fn a_crash_under_a_weaker_fsync_leaves_doubt_and_a_clean_stop_does_not() {
+    for (stops_cleanly, missing) in [(false, Missing::Cut), (true, Missing::Absent)] {
+        let mut disk = MemoryDisk::default();
+        let store = Store::open(Arc::new(disk.clone()), Identity::default(), Fsync::EverySecond, None).unwrap();
+        store.create(KEY, false).unwrap();
+        append(&store, KEY, vec![entry(0, LARGE)], false).unwrap();
+        if stops_cleanly { store.close() } else { store.sync() }.unwrap();
+        assert_eq!(ids(&restart(&mut disk)), (vec![0], missing));
+    }
+}
+
+#[test]
+fn an_unknown_format_version_is_refused_untouched() {
+    let directory = tempfile::tempdir().unwrap();
+    let open = || {
+        Store::open(Arc::new(OsDisk::open(directory.path(), None).unwrap()), Identity::default(), Fsync::Always, None)
+    };
+    drop(open().unwrap());
+    let path = directory.path().join("identity");
+    let mut bytes = std::fs::read(&path).unwrap();
+    bytes[8] = 7;
+    let sum = crc32c::crc32c(&bytes[4..4096]);
+    bytes[..4].copy_from_slice(&sum.to_le_bytes());
+    std::fs::write(&path, &bytes).unwrap();
+    assert!(open().is_err_and(|error| error.to_string().contains("format version 7")));
+    assert_eq!(std::fs::read(&path).unwrap(), bytes);
+}
+
+#[test]
+fn a_trim_frees_real_blocks() {
+    let directory = tempfile::tempdir().unwrap();
+    let disk = Arc::new(OsDisk::open(directory.path(), None).unwrap());
+    let store = Store::open(disk.clone(), Identity::default(), Fsync::Always, Some(0)).unwrap();
+    store.create(KEY, false).unwrap();
+    append(&store, KEY, (0..100).map(|id| entry(id, LARGE)).collect(), false).unwrap();
+    store.trim(KEY, 90).unwrap();
+    let used: u64 = disk.list().unwrap().iter().map(|(_, bytes)| bytes).sum();
+    assert!((400_000..450_000).contains(&used), "{used}");
+    assert_eq!(read_all(&store, KEY, 1 << 20).0, (90..100).map(|id| entry(id, LARGE)).collect::<Vec<_>>());
+}
