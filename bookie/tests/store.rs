@@ -23,7 +23,11 @@ fn text(id: u64) -> String {
 }
 
 fn entry(id: u64, size: usize) -> Entry {
-    Entry { id, head: id.to_le_bytes().to_vec().into(), body: text(id).bytes().cycle().take(size).collect() }
+    Entry {
+        id,
+        head: id.to_le_bytes().to_vec().into(),
+        body: bytes::Bytes::from(text(id).repeat(size / 9 + 1)).slice(..size),
+    }
 }
 
 fn append(store: &Store, key: SegmentKey, entries: Vec<Entry>, for_recovery: bool) -> Result<(), BookieError> {

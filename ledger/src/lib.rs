@@ -1,1 +1,29 @@
+//! Quorum-replicated segments, the managed ledger, cursors, the lifecycle decision and the deleter.
+//!
+//! This crate is internal and may change in any release. Programs should use `geminga-client`.
 
+mod cache;
+mod clock;
+mod context;
+mod cursor;
+mod entry;
+mod error;
+pub mod history;
+mod ids;
+mod lifecycle;
+mod log;
+pub mod policy;
+mod pool;
+pub mod records;
+mod segment;
+mod stamps;
+pub mod usage;
+
+pub use context::{Context, LedgerConfig};
+pub use cursor::{Amount, Cursor, Gap};
+pub use entry::{Entry, Head, NewEntry};
+pub use error::{Blocked, LedgerError};
+pub use geminga_bookie::records::Stamp;
+pub use lifecycle::Allowances;
+pub use log::{CursorId, Fetched, Hypothesis, Lane, ManagedLog, QuotaBreach, Step, Ticket};
+pub use pool::{BookiePool, Connector};

@@ -208,7 +208,8 @@ impl Metadata {
 
     /// Commits, and retries until the outcome is known: `Conflict` then means that it has not landed and never will.
     ///
-    /// The first operation must be on a key that the transaction guards, and that only the caller writes.
+    /// The outcome is read back from the key of the first operation, which only the caller may write. Unless the
+    /// transaction guards that key, landing twice must do no harm.
     pub async fn settle(&self, txn: Txn) -> Result<Revision, Error> {
         let deadline = Instant::now() + SETTLE_TIMEOUT;
         let (mut backoff, mut may_have_landed) = (Backoff::from_millis(20, 1000), false);

@@ -90,7 +90,6 @@ async fn exchange<P: Protocol>(
         }
     };
     tokio::select! {
-        biased;
         failure = receive => failure,
         written = outbox.write_to(stream.write) => Err(written.map_or_else(FrameError::Io, |()| FrameError::Closed)),
     }

@@ -21,7 +21,6 @@ pub async fn serve<P: Protocol>(mut listener: Listener, service: Arc<dyn Service
         connections.spawn(async move {
             let outbox = Outbox::default();
             let ended = tokio::select! {
-                biased;
                 ended = answer(stream.read, &outbox, &*service) => ended,
                 written = outbox.write_to(stream.write) => written.map_err(FrameError::Io),
             };

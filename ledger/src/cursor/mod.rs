@@ -1,0 +1,269 @@
+//! What a subscription has acknowledged, and what it was moved past.
+
+mod record;
+
+use std::collections::BTreeMap;
+
+use geminga_wire::Position;
+use geminga_wire::admin::Cause;
+use geminga_wire::clock::Millis;
+pub(crate) use record::CursorRecord;
+
+use crate::{Head, Stamp};
+
+/// Messages that a cursor was moved past without having acknowledged them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gap {
+    pub cause: Cause,
+    /// Unknown for a start by time.
+    pub first: Option<Position>,
+    pub last: Position,
+    /// Unknown where the entries' records are gone.
+    pub messages: Option<u64>,
+}
+
+impl Gap {
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.first = self.first.min(other.first);
+        self.last = self.last.max(other.last);
+        self.messages = self.messages.zip(other.messages).map(|(a, b)| a + b);
+    }
+}
+
+/// A count of entries, with their messages and bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Amount {
+    pub entries: u64,
+    pub messages: u64,
+    pub bytes: u64,
+}
+
+impl Amount {
+    /// What lies after `from`, up to and including `to`.
+    pub(crate) fn between(from: &Stamp, to: &Stamp) -> Self {
+        Self {
+            entries: to.sequence.saturating_sub(from.sequence),
+            messages: to.messages.saturating_sub(from.messages),
+            bytes: to.bytes.saturating_sub(from.bytes),
+        }
+    }
+}
+
+/// Consecutive acknowledged entries. Its totals make any backlog a subtraction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Span {
+    before: Stamp,
+    through: Stamp,
+}
+
+/// A batch of which only some messages are acknowledged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Partial {
+    /// Pulsar's `ack_set`: a 1 for each unacknowledged message.
+    unacked: Vec<i64>,
+    acked_messages: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Cursor {
+    /// Everything up to here is acknowledged, and the next entry is not.
+    mark: Stamp,
+    /// By first sequence number. No two touch.
+    spans: BTreeMap<u64, Span>,
+    partials: BTreeMap<u64, Partial>,
+    /// A replay gets a whole TTL from here.
+    pub(crate) last_seek: Millis,
+    /// `None` while it has a consumer.
+    pub(crate) idle_since: Option<Millis>,
+    /// Not yet told to a consumer.
+    pub(crate) gaps: Vec<Gap>,
+    pub expired_messages: u64,
+    pub evicted_messages: u64,
+    pub skipped_messages: u64,
+}
+
+impl Cursor {
+    pub(crate) fn at(mark: Stamp) -> Self {
+        Self { mark, ..Self::default() }
+    }
+
+    pub fn mark(&self) -> Stamp {
+        self.mark
+    }
+
+    fn span_at(&self, sequence: u64) -> Option<&Span> {
+        self.spans.range(..=sequence).next_back().map(|(_, span)| span).filter(|span| span.through.sequence >= sequence)
+    }
+
+    /// The first unacknowledged sequence number that is `from` or later.
+    pub fn next_unacked(&self, from: u64) -> u64 {
+        let from = from.max(self.mark.sequence + 1);
+        self.span_at(from).map_or(from, |span| span.through.sequence + 1)
+    }
+
+    pub fn is_acked(&self, sequence: u64) -> bool {
+        self.next_unacked(sequence) != sequence
+    }
+
+    /// The sequence number of the `count`th unacknowledged entry, were the log endless.
+    pub(crate) fn nth_unacked(&self, count: u64) -> u64 {
+        let mut sequence = self.mark.sequence.saturating_add(count);
+        for (first, span) in &self.spans {
+            if *first <= sequence {
+                sequence = sequence.saturating_add(span.through.sequence - span.before.sequence);
+            }
+        }
+        sequence
+    }
+
+    /// Empty unless the entry is a partly acknowledged batch.
+    pub fn ack_set(&self, sequence: u64) -> &[i64] {
+        self.partials.get(&sequence).map_or(&[], |partial| &partial.unacked)
+    }
+
+    /// What is unacknowledged after `from`, up to and including `to`.
+    pub fn unacked_between(&self, from: &Stamp, to: &Stamp) -> Amount {
+        let from = if from.sequence < self.mark.sequence { &self.mark } else { from };
+        let (from, to) = (self.mark_after(*from), self.mark_after(*to));
+        let mut amount = Amount::between(&from, &to);
+        if amount.entries > 0 {
+            let within = from.sequence + 1..=to.sequence;
+            for acked in self.spans.range(within.clone()).map(|(_, span)| Amount::between(&span.before, &span.through))
+            {
+                amount = Amount {
+                    entries: amount.entries - acked.entries,
+                    messages: amount.messages - acked.messages,
+                    bytes: amount.bytes - acked.bytes,
+                };
+            }
+            amount.messages -=
+                self.partials.range(within).map(|(_, partial)| u64::from(partial.acked_messages)).sum::<u64>();
+        }
+        amount
+    }
+
+    /// Where the mark would be once everything through `stamp` is acknowledged.
+    pub(crate) fn mark_after(&self, stamp: Stamp) -> Stamp {
+        if stamp.sequence <= self.mark.sequence {
+            self.mark
+        } else {
+            self.span_at(stamp.sequence + 1).map_or(stamp, |span| span.through)
+        }
+    }
+
+    pub(crate) fn ack_through(&mut self, stamp: Stamp) {
+        self.mark = self.mark_after(stamp);
+        let next = self.mark.sequence + 1;
+        if self.spans.first_key_value().is_some_and(|(first, _)| *first < next) {
+            self.spans = self.spans.split_off(&next);
+        }
+        if self.partials.first_key_value().is_some_and(|(first, _)| *first < next) {
+            self.partials = self.partials.split_off(&next);
+        }
+    }
+
+    /// Acknowledges the entry, or with a non-empty `ack_set` the messages that have a 0 in it.
+    pub(crate) fn ack(&mut self, head: &Head, ack_set: &[i64]) {
+        let sequence = head.stamp.sequence;
+        if self.is_acked(sequence) || !self.ack_messages(head, ack_set) {
+            return;
+        }
+        self.partials.remove(&sequence);
+        if sequence == self.mark.sequence + 1 {
+            return self.ack_through(head.stamp);
+        }
+        let through = self.spans.remove(&(sequence + 1)).map_or(head.stamp, |next| next.through);
+        match self.spans.range_mut(..sequence).next_back().filter(|(_, span)| span.through.sequence + 1 == sequence) {
+            Some((_, previous)) => previous.through = through,
+            None => drop(self.spans.insert(sequence, Span { before: head.before(), through })),
+        }
+    }
+
+    /// Whether that leaves the whole entry acknowledged.
+    fn ack_messages(&mut self, head: &Head, ack_set: &[i64]) -> bool {
+        if ack_set.is_empty() {
+            return true;
+        }
+        let earlier = self.partials.get(&head.stamp.sequence).map(|partial| &partial.unacked);
+        let words = (0..head.messages.div_ceil(64) as usize).zip(ack_set).map(|(index, word)| {
+            let in_batch = (u64::MAX >> 64u32.saturating_sub(head.messages - index as u32 * 64)) as i64;
+            word & in_batch & earlier.map_or(-1, |words| words.get(index).copied().unwrap_or(0))
+        });
+        let unacked: Vec<i64> = words.collect();
+        let left: u32 = unacked.iter().map(|word| word.count_ones()).sum();
+        self.partials.insert(head.stamp.sequence, Partial { unacked, acked_messages: head.messages - left });
+        left == 0
+    }
+
+    /// Makes the entry after `mark` the next to deliver, and forgets every acknowledgement beyond it.
+    pub(crate) fn seek(&mut self, mark: Stamp, now: Millis) {
+        (self.mark, self.spans, self.partials, self.last_seek) = (mark, BTreeMap::new(), BTreeMap::new(), now);
+    }
+
+    pub(crate) fn count_gap(&mut self, gap: &Gap) {
+        *match gap.cause {
+            Cause::Ttl => &mut self.expired_messages,
+            Cause::SizeQuota | Cause::AgeQuota => &mut self.evicted_messages,
+            _ => &mut self.skipped_messages,
+        } += gap.messages.unwrap_or(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::NewEntry;
+
+    #[test]
+    fn a_cursor_agrees_with_a_flag_for_every_message() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut heads: Vec<Head> = Vec::new();
+            for time in 0..40 {
+                let new = NewEntry {
+                    body: vec![0; random.usize(1..50)].into(),
+                    messages: random.u32(1..130),
+                    is_batch: true,
+                    due: None,
+                };
+                heads.push(Head::after(&heads.last().map_or(Stamp::default(), |head| head.stamp), &new, time));
+            }
+            let mut acked: Vec<_> = heads.iter().map(|head| vec![false; head.messages as usize]).collect();
+            let mut cursor = Cursor::default();
+            for _ in 0..80 {
+                let at = random.usize(..40);
+                match random.u8(..20) {
+                    0 => {
+                        cursor.ack_through(heads[at / 2].stamp);
+                        acked[..=at / 2].iter_mut().for_each(|flags| flags.fill(true));
+                    }
+                    1..10 => {
+                        cursor.ack(&heads[at], &[]);
+                        acked[at].fill(true);
+                    }
+                    _ => {
+                        let set = [random.i64(..) & random.i64(..), random.i64(..), -1];
+                        cursor.ack(&heads[at], &set);
+                        acked[at]
+                            .iter_mut()
+                            .enumerate()
+                            .for_each(|(n, flag)| *flag |= set[n / 64] >> (n % 64) & 1 == 0);
+                    }
+                }
+                let open: Vec<_> = (0..40).filter(|at| acked[*at].contains(&false)).collect();
+                assert_eq!(cursor.mark.sequence, open.first().map_or(40, |at| *at as u64));
+                assert!((0..40).all(|at| cursor.is_acked(at as u64 + 1) != open.contains(&at)));
+                assert!(open.iter().zip(1..).all(|(at, count)| cursor.nth_unacked(count) == *at as u64 + 1));
+                let within = || open.iter().filter(|open| (at / 3 + 1..=at).contains(*open));
+                let expected = Amount {
+                    entries: within().count() as u64,
+                    messages: within().flat_map(|at| &acked[*at]).filter(|flag| !**flag).count() as u64,
+                    bytes: within().map(|at| u64::from(heads[*at].bytes)).sum(),
+                };
+                assert_eq!(cursor.unacked_between(&heads[at / 3].stamp, &heads[at].stamp), expected, "seed {seed}");
+                let (record, acks) = cursor.to_record();
+                assert_eq!(Cursor::from_record(record, &acks).as_ref(), Some(&cursor));
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! A cursor as metadata holds it.
+
+use geminga_wire::admin::Cause;
+use geminga_wire::clock::Millis;
+use prost::Message;
+
+use super::{Cursor, Gap, Partial, Span};
+use crate::Stamp;
+use crate::records::Place;
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct CursorRecord {
+    #[prost(message, required, tag = 1)]
+    mark: Stamp,
+    /// The encoded [`Acks`], if they are small.
+    #[prost(bytes = "vec", tag = 2)]
+    pub(crate) acks: Vec<u8>,
+    /// Else they fill this many pages, which are written first.
+    #[prost(uint32, tag = 3)]
+    pub(crate) pages: u32,
+    /// Which of two sets of page keys holds them, so that a crash leaves the previous set whole.
+    #[prost(bool, tag = 4)]
+    pub(crate) page_set: bool,
+    #[prost(uint64, tag = 5)]
+    last_seek: Millis,
+    #[prost(uint64, optional, tag = 6)]
+    idle_since: Option<Millis>,
+    #[prost(message, repeated, tag = 7)]
+    gaps: Vec<GapRecord>,
+    #[prost(uint64, tag = 8)]
+    expired_messages: u64,
+    #[prost(uint64, tag = 9)]
+    evicted_messages: u64,
+    #[prost(uint64, tag = 10)]
+    skipped_messages: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct GapRecord {
+    #[prost(string, tag = 1)]
+    cause: String,
+    #[prost(message, optional, tag = 2)]
+    first: Option<Place>,
+    #[prost(message, required, tag = 3)]
+    last: Place,
+    #[prost(uint64, optional, tag = 4)]
+    messages: Option<u64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Acks {
+    /// Seven numbers a span: the entries, messages and bytes of the hole before it, the same of itself, and how much
+    /// later than the previous span it ends.
+    #[prost(uint64, repeated, tag = 1)]
+    spans: Vec<u64>,
+    #[prost(message, repeated, tag = 2)]
+    partials: Vec<PartialRecord>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct PartialRecord {
+    #[prost(uint64, tag = 1)]
+    sequence: u64,
+    #[prost(sfixed64, repeated, tag = 2)]
+    unacked: Vec<i64>,
+    #[prost(uint32, tag = 3)]
+    acked_messages: u32,
+}
+
+fn steps(from: &Stamp, to: &Stamp) -> [u64; 3] {
+    [to.sequence - from.sequence, to.messages - from.messages, to.bytes - from.bytes]
+}
+
+fn stepped(from: &Stamp, steps: &[u64], time: Millis) -> Option<Stamp> {
+    let [sequence, messages, bytes] =
+        [(from.sequence, 0), (from.messages, 1), (from.bytes, 2)].map(|(total, at)| total.checked_add(steps[at]));
+    Some(Stamp { sequence: sequence?, time, messages: messages?, bytes: bytes? })
+}
+
+impl Cursor {
+    /// The record, and the acknowledgements beyond the mark, which the caller puts inline or in pages.
+    pub(crate) fn to_record(&self) -> (CursorRecord, Vec<u8>) {
+        let (mut acks, mut previous) = (Acks::default(), &self.mark);
+        for Span { before, through } in self.spans.values() {
+            acks.spans.extend(
+                steps(previous, before).into_iter().chain(steps(before, through)).chain([through.time - previous.time]),
+            );
+            previous = through;
+        }
+        for (sequence, Partial { unacked, acked_messages }) in &self.partials {
+            acks.partials.push(PartialRecord {
+                sequence: *sequence,
+                unacked: unacked.clone(),
+                acked_messages: *acked_messages,
+            });
+        }
+        let gaps = self.gaps.iter().map(|gap| GapRecord {
+            cause: gap.cause.to_string(),
+            first: gap.first.map(Place::from),
+            last: gap.last.into(),
+            messages: gap.messages,
+        });
+        let record = CursorRecord {
+            mark: self.mark,
+            last_seek: self.last_seek,
+            idle_since: self.idle_since,
+            gaps: gaps.collect(),
+            expired_messages: self.expired_messages,
+            evicted_messages: self.evicted_messages,
+            skipped_messages: self.skipped_messages,
+            ..CursorRecord::default()
+        };
+        (record, acks.encode_to_vec())
+    }
+
+    pub(crate) fn from_record(record: CursorRecord, acks: &[u8]) -> Option<Self> {
+        let acks = Acks::decode(acks).ok().filter(|acks| acks.spans.len() % 7 == 0)?;
+        let gaps = record.gaps.iter().map(|gap| Gap {
+            cause: Cause::from_name(&gap.cause),
+            first: gap.first.map(Into::into),
+            last: gap.last.into(),
+            messages: gap.messages,
+        });
+        let CursorRecord { mark, last_seek, idle_since, expired_messages, evicted_messages, skipped_messages, .. } =
+            record;
+        let mut cursor = Self {
+            last_seek,
+            idle_since,
+            gaps: gaps.collect(),
+            expired_messages,
+            evicted_messages,
+            skipped_messages,
+            ..Self::at(mark)
+        };
+        let mut previous = mark;
+        for numbers in acks.spans.chunks(7) {
+            let before = stepped(&previous, numbers, 0)?;
+            previous = stepped(&before, &numbers[3..], previous.time.checked_add(numbers[6])?)?;
+            cursor.spans.insert(before.sequence + 1, Span { before, through: previous });
+        }
+        for PartialRecord { sequence, unacked, acked_messages } in acks.partials {
+            cursor.partials.insert(sequence, Partial { unacked, acked_messages });
+        }
+        Some(cursor)
+    }
+}

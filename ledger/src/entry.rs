@@ -1,0 +1,92 @@
+use bytes::{BufMut, Bytes, BytesMut};
+use geminga_wire::clock::Millis;
+use prost::Message;
+
+use crate::Stamp;
+
+const HEAD_VERSION: u8 = 1;
+
+/// What a producer sent.
+#[derive(Clone, Debug)]
+pub struct NewEntry {
+    pub body: Bytes,
+    pub messages: u32,
+    pub is_batch: bool,
+    pub due: Option<Millis>,
+}
+
+/// What the broker adds to an entry. It is stored as a format version and protobuf, whose later fields extend it.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct Head {
+    #[prost(message, required, tag = 1)]
+    pub stamp: Stamp,
+    /// In this entry alone.
+    #[prost(uint32, tag = 2)]
+    pub messages: u32,
+    #[prost(uint32, tag = 3)]
+    pub bytes: u32,
+    #[prost(uint32, tag = 4)]
+    kind: u32,
+    /// When its producer wants it delivered, or 0.
+    #[prost(uint64, tag = 5)]
+    pub due: Millis,
+}
+
+const SINGLE: u32 = 0;
+const BATCH: u32 = 1;
+
+impl Head {
+    pub(crate) fn after(previous: &Stamp, new: &NewEntry, now: Millis) -> Self {
+        let stamp = Stamp {
+            sequence: previous.sequence + 1,
+            time: now.max(previous.time),
+            messages: previous.messages + u64::from(new.messages),
+            bytes: previous.bytes + new.body.len() as u64,
+        };
+        let kind = if new.is_batch { BATCH } else { SINGLE };
+        Self { stamp, messages: new.messages, bytes: new.body.len() as u32, kind, due: new.due.unwrap_or(0) }
+    }
+
+    pub fn is_batch(&self) -> bool {
+        self.kind == BATCH
+    }
+
+    /// The totals before this entry. The time is not known, and is 0.
+    pub(crate) fn before(&self) -> Stamp {
+        let Stamp { sequence, messages, bytes, .. } = self.stamp;
+        Stamp {
+            sequence: sequence - 1,
+            time: 0,
+            messages: messages - u64::from(self.messages),
+            bytes: bytes - u64::from(self.bytes),
+        }
+    }
+
+    /// Takes its bytes from `arena`, so that many heads share one allocation.
+    pub(crate) fn store(&self, arena: &mut BytesMut) -> Bytes {
+        arena.put_u8(HEAD_VERSION);
+        self.encode_raw(arena);
+        arena.split().freeze()
+    }
+
+    /// `None` unless `stored` is the head of the entry numbered `sequence`.
+    pub(crate) fn load(stored: &[u8], sequence: u64) -> Option<Self> {
+        let head = Self::decode(stored.strip_prefix(&[HEAD_VERSION])?).ok()?;
+        (head.stamp.sequence == sequence
+            && head.stamp.messages >= head.messages.into()
+            && head.stamp.bytes >= head.bytes.into())
+        .then_some(head)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub head: Head,
+    pub body: Bytes,
+}
+
+impl Entry {
+    pub fn sequence(&self) -> u64 {
+        self.head.stamp.sequence
+    }
+}

@@ -1,0 +1,31 @@
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum LedgerError {
+    #[error(transparent)]
+    Metadata(geminga_metadata::Error),
+    #[error("the topic has another owner now")]
+    Superseded,
+    #[error("too few bookies: the persistence policy needs {needed}, and {available} can take writes{why}")]
+    TooFewBookies { needed: u32, available: usize, why: String },
+    #[error("segment {segment} cannot be read at entry {entry}: {reason}")]
+    Unreadable { segment: u64, entry: u64, reason: String },
+    #[error("segment {segment} cannot be recovered yet: {reason}")]
+    Unrecovered { segment: u64, reason: String },
+}
+
+/// Every write of a log is guarded by its epoch, and only its owner writes, so a conflict means a new owner.
+impl From<geminga_metadata::Error> for LedgerError {
+    fn from(error: geminga_metadata::Error) -> Self {
+        match error {
+            geminga_metadata::Error::Conflict => Self::Superseded,
+            other => Self::Metadata(other),
+        }
+    }
+}
+
+/// Why a call on a log did nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Blocked {
+    /// What it needs is on its way. Call again once the log has made progress.
+    Wait,
+    Failed(LedgerError),
+}

@@ -1,0 +1,174 @@
+//! The bounded record of what was deleted, and of which holders have confirmed it. It outlives its topic for a while.
+//!
+//! The latest deletion is part of the fence's record, so it is written with the fence. Earlier ones have a key apart.
+
+use geminga_metadata::{Error, Metadata, Txn};
+use geminga_wire::TopicName;
+use geminga_wire::admin::{Cause, Confirmation, Deletion};
+use geminga_wire::clock::Millis;
+use geminga_wire::units::{DAY, HOUR};
+use prost::Message;
+
+use crate::Stamp;
+use crate::cursor::Amount;
+use crate::records::{Mark, Place, TopicRecord, fence_key, topic_key};
+
+const DELETIONS_MAX: usize = 64;
+/// Fence moves merge for this long.
+const MERGE_TIME: Millis = HOUR;
+const AFTERLIFE: Millis = 30 * DAY;
+/// Then a time and a log's id: the key of a deleted topic's history, which goes at that time.
+const EXPIRING: &str = "/expiring-history/";
+
+fn history_prefix(topic: &TopicName) -> String {
+    format!("/history/{}\n", topic.path())
+}
+
+pub(crate) fn history_key(topic: &TopicName, log: u64) -> String {
+    format!("{}{log:016x}", history_prefix(topic))
+}
+
+/// The fence is the end of the latest deletion.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct DeletionRecord {
+    /// The fence before it.
+    #[prost(message, required, tag = 1)]
+    pub(crate) before: Stamp,
+    #[prost(message, required, tag = 2)]
+    pub(crate) first: Place,
+    #[prost(message, required, tag = 3)]
+    pub(crate) last: Mark,
+    #[prost(string, tag = 4)]
+    pub(crate) cause: String,
+    #[prost(uint64, tag = 5)]
+    pub(crate) policy_version: u64,
+    #[prost(uint64, tag = 6)]
+    pub(crate) first_hidden_at: Millis,
+    #[prost(uint64, tag = 7)]
+    pub(crate) hidden_at: Millis,
+    #[prost(message, repeated, tag = 8)]
+    pub(crate) holders: Vec<HolderRecord>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct HolderRecord {
+    #[prost(string, tag = 1)]
+    pub(crate) bookie: String,
+    /// The last sequence number of the deletion that it may hold.
+    #[prost(uint64, tag = 2)]
+    pub(crate) owes: u64,
+    /// The reclaimed mark: how far it has confirmed, and when.
+    #[prost(uint64, tag = 3)]
+    pub(crate) reclaimed: u64,
+    #[prost(uint64, tag = 4)]
+    pub(crate) reclaimed_at: Millis,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct History {
+    /// Oldest first.
+    #[prost(message, repeated, tag = 1)]
+    pub(crate) deletions: Vec<DeletionRecord>,
+}
+
+impl DeletionRecord {
+    /// A fence counts only with its proof: a range, a time and a cause.
+    pub(crate) fn has_proof(&self) -> bool {
+        self.last.stamp.sequence > self.before.sequence && self.hidden_at > 0 && !self.cause.is_empty()
+    }
+
+    fn report(&self) -> Deletion {
+        let Amount { messages, bytes, .. } = Amount::between(&self.before, &self.last.stamp);
+        let confirmation = |holder: &HolderRecord| Confirmation {
+            bookie: holder.bookie.clone(),
+            confirmed_at: (holder.reclaimed >= holder.owes).then_some(holder.reclaimed_at),
+        };
+        Deletion {
+            first: self.first.into(),
+            last: self.last.place.into(),
+            messages,
+            bytes,
+            cause: Cause::from_name(&self.cause),
+            policy_version: self.policy_version,
+            first_hidden_at: self.first_hidden_at,
+            hidden_at: self.hidden_at,
+            holders: self.holders.iter().map(confirmation).collect(),
+        }
+    }
+}
+
+impl History {
+    pub(crate) fn fence(&self) -> Mark {
+        self.deletions.last().map_or(Mark::default(), |latest| latest.last)
+    }
+
+    /// All but the latest.
+    pub(crate) fn earlier(&self) -> &[DeletionRecord] {
+        self.deletions.split_last().map_or(&[], |(_, earlier)| earlier)
+    }
+
+    pub(crate) fn add(&mut self, new: DeletionRecord) {
+        let continues = |latest: &&mut DeletionRecord| {
+            (&latest.cause, latest.policy_version) == (&new.cause, new.policy_version)
+                && new.hidden_at < latest.first_hidden_at + MERGE_TIME
+        };
+        let Some(latest) = self.deletions.last_mut().filter(continues) else {
+            self.deletions.drain(..self.deletions.len().saturating_sub(DELETIONS_MAX - 1));
+            return self.deletions.push(new);
+        };
+        (latest.last, latest.hidden_at) = (new.last, new.hidden_at.max(latest.hidden_at));
+        for holder in new.holders {
+            match latest.holders.iter_mut().find(|known| known.bookie == holder.bookie) {
+                Some(known) => known.owes = holder.owes,
+                None => latest.holders.push(holder),
+            }
+        }
+    }
+
+    pub(crate) fn confirm(&mut self, bookie: &str, through: u64, at: Millis) {
+        for deletion in self.deletions.iter_mut().filter(|deletion| deletion.before.sequence < through) {
+            for holder in deletion.holders.iter_mut().filter(|holder| holder.bookie == bookie) {
+                if holder.reclaimed < through.min(holder.owes) {
+                    (holder.reclaimed, holder.reclaimed_at) = (through.min(holder.owes), at);
+                }
+            }
+        }
+    }
+
+    /// Adds to `txn` what keeps the whole history for a while after its log is gone.
+    pub(crate) fn bequeath(&self, txn: Txn, topic: &TopicName, log: u64, now: Millis) -> Txn {
+        if self.deletions.is_empty() {
+            return txn;
+        }
+        let key = history_key(topic, log);
+        txn.put(format!("{EXPIRING}{:020}/{log:016x}", now + AFTERLIFE), &key).put(key, self)
+    }
+}
+
+/// What went from every topic that has had this name, oldest first.
+pub async fn deletions(metadata: &Metadata, topic: &TopicName) -> Result<Vec<Deletion>, Error> {
+    let prefix = history_prefix(topic);
+    let current = metadata.read::<TopicRecord>(&topic_key(topic)).await?.map(|(record, _)| record.log);
+    let mut logs = std::collections::BTreeMap::from_iter(current.map(|log| (log, History::default())));
+    for item in metadata.list_all(&prefix).await?.items {
+        logs.extend(u64::from_str_radix(&item.key[prefix.len()..], 16).ok().zip(Some(item.decode()?)));
+    }
+    let mut deletions = Vec::new();
+    for (log, History { deletions: earlier }) in logs {
+        let latest = metadata.read::<DeletionRecord>(&fence_key(log)).await?;
+        deletions.extend(earlier.iter().chain(latest.as_ref().map(|(latest, _)| latest)).map(DeletionRecord::report));
+    }
+    Ok(deletions)
+}
+
+/// Removes a bounded number of the histories whose time is up.
+pub async fn forget_expired(metadata: &Metadata, now: Millis) -> Result<(), Error> {
+    let (mut txn, horizon) = (Txn::default(), format!("{EXPIRING}{now:020}"));
+    for item in metadata.list(EXPIRING, "", 64).await?.items.into_iter().take_while(|item| item.key < horizon) {
+        txn = txn.delete(item.decode::<String>()?).delete(item.key);
+    }
+    if !txn.operations.is_empty() {
+        metadata.commit(txn).await?;
+    }
+    Ok(())
+}

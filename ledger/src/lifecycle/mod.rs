@@ -1,0 +1,319 @@
+//! The one decision behind deletion, `explain` and `--dry-run`. It is pure: it reads a situation and changes nothing.
+
+#[cfg(test)]
+mod tests;
+
+use geminga_wire::admin::{Cause, HoldReason, InactiveMode, QuotaAction, Retention};
+use geminga_wire::clock::Millis;
+use geminga_wire::units::{MIB, MINUTE, SECOND};
+
+use crate::clock::Now;
+use crate::cursor::Amount;
+use crate::policy::Rules;
+use crate::stamps::{Need, StampIndex};
+use crate::{Cursor, Stamp};
+
+/// Slack that programs written for Pulsar lean on. Neither outranks hard retention.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowances {
+    /// What stays where no retention is set at any level.
+    pub grace_time: Millis,
+    pub grace_bytes: u64,
+    /// A connected reader holds unread entries until they are this old.
+    pub reader_hold: Millis,
+}
+
+impl Default for Allowances {
+    fn default() -> Self {
+        Self { grace_time: 10 * MINUTE, grace_bytes: 256 * MIB, reader_hold: 10 * SECOND }
+    }
+}
+
+pub(crate) struct Situation<'a> {
+    /// `None` if they are unreadable.
+    pub(crate) rules: Option<&'a Rules>,
+    pub(crate) allowances: Allowances,
+    pub(crate) stamps: &'a StampIndex,
+    pub(crate) fence: Stamp,
+    pub(crate) end: Stamp,
+    pub(crate) subscriptions: Vec<&'a Cursor>,
+    /// The marks of connected readers.
+    pub(crate) readers: Vec<Stamp>,
+    /// The lowest mark that a crash could bring back.
+    pub(crate) durable_floor: Option<Stamp>,
+    /// An operator's order to delete through a stamp, whatever holds it.
+    pub(crate) order: Option<(Stamp, Cause)>,
+    /// When the topic's last client left. `None` while it has one.
+    pub(crate) idle_since: Option<Millis>,
+    pub(crate) now: Now,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Decision {
+    /// In the order in which to apply them.
+    pub(crate) moves: Vec<Move>,
+    /// The subscriptions to delete, by index.
+    pub(crate) expired: Vec<usize>,
+    /// Where the fence belongs, once the moves are durable.
+    pub(crate) candidate: Stamp,
+    /// Where it may go now.
+    pub(crate) safe: Stamp,
+    /// What lets the fence reach the candidate, if that is ahead of it.
+    pub(crate) cause: Option<Cause>,
+    /// Binding one first.
+    pub(crate) holds: Vec<Hold>,
+    /// When time alone next changes the answer.
+    pub(crate) next_due: Option<Millis>,
+    /// The topic is to be deleted.
+    pub(crate) is_inactive: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Move {
+    pub(crate) subscription: usize,
+    pub(crate) through: Stamp,
+    pub(crate) cause: Cause,
+    pub(crate) loss: Amount,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Hold {
+    pub(crate) reason: HoldReason,
+    /// Of the subscription or reader.
+    pub(crate) index: usize,
+    /// It holds everything after this.
+    pub(crate) after: Stamp,
+}
+
+fn later(a: Stamp, b: Stamp) -> Stamp {
+    if b.sequence > a.sequence { b } else { a }
+}
+
+fn earlier(a: Stamp, b: Stamp) -> Stamp {
+    if b.sequence < a.sequence { b } else { a }
+}
+
+pub(crate) fn decide(situation: &Situation<'_>) -> Result<Decision, Need> {
+    let marks = situation.subscriptions.iter().map(|cursor| Some(later(cursor.mark(), situation.fence))).collect();
+    let mut round = Round { situation, marks, decision: Decision::default(), has_doubted: false };
+    let acting = situation.rules.filter(|rules| !rules.is_paused());
+
+    // What goes whatever holds it, with each limit that says so.
+    let mut forced = Vec::new();
+    if let Some(rules) = acting {
+        round.expire_subscriptions(rules);
+        round.apply_ttl(rules)?;
+        round.evict(rules)?;
+        for retention in rules.hard_retentions() {
+            forced.extend(round.limits(retention)?);
+        }
+    }
+    forced.extend(situation.order);
+    for (through, cause) in &forced {
+        round.move_all(*through, *cause, |_, _| true);
+    }
+
+    let mut released_by = Vec::new();
+    match acting {
+        Some(rules) => released_by = round.hold_for_retention(rules)?,
+        None => round.hold(HoldReason::DeletionPaused, 0, situation.fence),
+    }
+    round.hold_for_cursors()?;
+    let Round { mut decision, has_doubted, marks, .. } = round;
+    let unheld = decision.holds.iter().map(|hold| hold.after).fold(situation.end, earlier);
+    decision.candidate = forced.iter().map(|(through, _)| *through).fold(unheld, later);
+    decision.safe = later(situation.fence, situation.durable_floor.into_iter().fold(decision.candidate, earlier));
+    if decision.candidate.sequence > situation.fence.sequence {
+        let limits = if decision.candidate.sequence > unheld.sequence { &forced } else { &released_by };
+        decision.cause =
+            limits.iter().find(|(through, _)| through.sequence >= decision.candidate.sequence).map(|(_, cause)| *cause);
+    }
+
+    decision.holds.iter_mut().for_each(|hold| hold.after = later(hold.after, decision.candidate));
+    if has_doubted {
+        decision.holds.push(Hold { reason: HoldReason::DoubtfulClock, index: 0, after: decision.candidate });
+    }
+    if decision.safe.sequence < decision.candidate.sequence {
+        decision.holds.push(Hold { reason: HoldReason::CursorNotDurable, index: 0, after: decision.safe });
+    }
+    decision.holds.retain(|hold| hold.after.sequence < situation.end.sequence);
+    decision.holds.sort_by_key(|hold| (hold.after.sequence, hold.reason));
+    if let Some(rules) = acting {
+        judge_inactivity(situation, rules, marks.iter().flatten().count(), &mut decision);
+    }
+    Ok(decision)
+}
+
+/// A topic goes only once its fence is at its end, so this never takes a message.
+fn judge_inactivity(situation: &Situation<'_>, rules: &Rules, subscriptions: usize, decision: &mut Decision) {
+    let Some((rule, idle_since)) =
+        rules.applied().values.inactive_topics.filter(|rule| rule.enabled).zip(situation.idle_since)
+    else {
+        return;
+    };
+    if situation.fence.sequence == situation.end.sequence
+        && (subscriptions == 0 || rule.mode == InactiveMode::DeleteWhenSubscriptionsCaughtUp)
+    {
+        decision.is_inactive = decision.has_come(idle_since.saturating_add(rule.idle_ms), situation.now);
+    }
+}
+
+impl Decision {
+    /// Whether `time` has surely come. If not, the next look is no later than that.
+    fn has_come(&mut self, time: Millis, now: Now) -> bool {
+        let has_come = time <= now.time && !now.is_doubtful;
+        if !has_come {
+            let due = if now.is_doubtful { time.max(now.time + 10 * SECOND) } else { time };
+            self.next_due = Some(self.next_due.map_or(due, |next| next.min(due)));
+        }
+        has_come
+    }
+}
+
+struct Round<'a> {
+    situation: &'a Situation<'a>,
+    /// Each subscription's mark after the moves so far. `None` once it has expired.
+    marks: Vec<Option<Stamp>>,
+    decision: Decision,
+    /// A rule would have acted, had the clock been trusted.
+    has_doubted: bool,
+}
+
+impl Round<'_> {
+    fn has_come(&mut self, time: Millis) -> bool {
+        let now = self.situation.now;
+        self.has_doubted |= now.is_doubtful && time <= now.time;
+        self.decision.has_come(time, now)
+    }
+
+    /// The last entry after `from` that is at least `age` old, or `from`.
+    fn older_than(&mut self, from: Stamp, age: Millis) -> Result<Stamp, Need> {
+        let Situation { stamps, end, now, .. } = *self.situation;
+        let boundary =
+            stamps.last_where(from, end, |stamp| !now.is_doubtful && stamp.time.saturating_add(age) <= now.time)?;
+        if boundary.sequence < end.sequence {
+            self.has_come(stamps.head(boundary.sequence + 1)?.stamp.time.saturating_add(age));
+        }
+        Ok(boundary)
+    }
+
+    /// The last entry after `from` that has at least `bytes` behind it, or `from`.
+    fn outside_newest(&self, from: Stamp, bytes: u64) -> Result<Stamp, Need> {
+        let Situation { stamps, end, .. } = *self.situation;
+        stamps.last_where(from, end, |stamp| end.bytes - stamp.bytes >= bytes)
+    }
+
+    fn slowest_mark(&self) -> Stamp {
+        self.marks.iter().flatten().copied().fold(self.situation.end, earlier)
+    }
+
+    fn move_all(&mut self, through: Stamp, cause: Cause, is_subject: impl Fn(usize, &Stamp) -> bool) {
+        for (subscription, cursor) in self.situation.subscriptions.iter().enumerate() {
+            let Some(mark) = self.marks[subscription].as_mut() else { continue };
+            if mark.sequence < through.sequence && is_subject(subscription, mark) {
+                self.decision.moves.push(Move {
+                    subscription,
+                    through,
+                    cause,
+                    loss: cursor.unacked_between(mark, &through),
+                });
+                *mark = cursor.mark_after(through);
+            }
+        }
+    }
+
+    fn expire_subscriptions(&mut self, rules: &Rules) {
+        let Some(expiry) = rules.applied().values.subscription_expiry_ms.filter(|expiry| *expiry > 0) else { return };
+        for (index, cursor) in self.situation.subscriptions.iter().enumerate() {
+            if cursor.idle_since.is_some_and(|since| self.has_come(since.saturating_add(expiry))) {
+                self.marks[index] = None;
+                self.decision.expired.push(index);
+            }
+        }
+    }
+
+    fn apply_ttl(&mut self, rules: &Rules) -> Result<(), Need> {
+        let Some(ttl) = rules.ttl() else { return Ok(()) };
+        let expired = self.older_than(self.slowest_mark(), ttl)?;
+        let cursors = self.situation.subscriptions.iter();
+        let is_subject: Vec<_> = cursors
+            .map(|cursor| {
+                cursor.mark().sequence < expired.sequence && self.has_come(cursor.last_seek.saturating_add(ttl))
+            })
+            .collect();
+        self.move_all(expired, Cause::Ttl, |index, _| is_subject[index]);
+        Ok(())
+    }
+
+    fn evict(&mut self, rules: &Rules) -> Result<(), Need> {
+        let end = self.situation.end;
+        let nine_tenths = |limit: u64| limit - limit.div_ceil(10);
+        if let Some((limit, QuotaAction::ConsumerBacklogEviction)) = rules.size_quota() {
+            let (slowest, is_over) = (self.slowest_mark(), |mark: &Stamp| end.bytes - mark.bytes >= limit);
+            if slowest.sequence < end.sequence && is_over(&slowest) {
+                let last_over = self.outside_newest(slowest, nine_tenths(limit) + 1)?;
+                let through = self.situation.stamps.head(last_over.sequence + 1)?.stamp;
+                self.move_all(through, Cause::SizeQuota, |_, mark| is_over(mark));
+            }
+        }
+        if let Some((limit, QuotaAction::ConsumerBacklogEviction)) = rules.age_quota() {
+            let slowest = self.slowest_mark();
+            let over = self.older_than(slowest, limit)?;
+            if over.sequence > slowest.sequence {
+                let through = self.older_than(over, nine_tenths(limit))?;
+                self.move_all(through, Cause::AgeQuota, |_, mark| mark.sequence < over.sequence);
+            }
+        }
+        Ok(())
+    }
+
+    /// How far each of a retention's limits lets go.
+    fn limits(&mut self, retention: Retention) -> Result<Vec<(Stamp, Cause)>, Need> {
+        let Situation { fence, end, .. } = *self.situation;
+        if retention.time_ms == Some(0) {
+            return Ok(vec![(end, Cause::NoRetention)]);
+        }
+        let (by_time, by_size) = if retention.hard {
+            (Cause::HardRetentionTime, Cause::HardRetentionSize)
+        } else {
+            (Cause::RetentionTime, Cause::RetentionSize)
+        };
+        let time = retention.time_ms.map(|time| Ok((self.older_than(fence, time)?, by_time)));
+        let size = retention.size_bytes.map(|size| Ok((self.outside_newest(fence, size)?, by_size)));
+        time.into_iter().chain(size).collect()
+    }
+
+    fn hold(&mut self, reason: HoldReason, index: usize, after: Stamp) {
+        self.decision.holds.push(Hold { reason, index, after });
+    }
+
+    fn hold_for_retention(&mut self, rules: &Rules) -> Result<Vec<(Stamp, Cause)>, Need> {
+        let Allowances { grace_time, grace_bytes, .. } = self.situation.allowances;
+        let (reason, limits) = match rules.applied().values.retention {
+            Some(retention) => (HoldReason::Retention, self.limits(retention)?),
+            None => {
+                let limits =
+                    self.limits(Retention::new(Some(std::time::Duration::from_millis(grace_time)), Some(grace_bytes)))?;
+                (HoldReason::Grace, limits.into_iter().map(|(through, _)| (through, Cause::GraceOver)).collect())
+            }
+        };
+        self.hold(reason, 0, limits.iter().map(|(through, _)| *through).fold(self.situation.fence, later));
+        Ok(limits)
+    }
+
+    fn hold_for_cursors(&mut self) -> Result<(), Need> {
+        let Situation { fence, allowances, ref readers, .. } = *self.situation;
+        for index in 0..self.marks.len() {
+            if let Some(mark) = self.marks[index] {
+                self.hold(HoldReason::Subscription, index, mark);
+            }
+        }
+        if let Some(slowest) = readers.iter().copied().reduce(earlier) {
+            let too_old = self.older_than(later(slowest, fence), allowances.reader_hold)?;
+            for (index, mark) in readers.iter().enumerate() {
+                self.hold(HoldReason::Reader, index, later(*mark, too_old));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,108 @@
+//! How an owner lets go of a log: until it is next due, or for good.
+
+use std::time::Duration;
+
+use geminga_metadata::{Error, Txn};
+use geminga_wire::admin::Cause;
+use geminga_wire::clock::Millis;
+use geminga_wire::units::SECOND;
+
+use super::{ManagedLog, Step};
+use crate::LedgerError;
+use crate::policy::Subject;
+use crate::records::{self, EpochRecord};
+
+/// How soon a closed log is opened again while a holder has not confirmed.
+const RECLAIM_RETRY: Millis = 10 * SECOND;
+const DELETION_TIMEOUT: Duration = Duration::from_secs(600);
+
+impl ManagedLog {
+    /// Seals the open segment once its entries are committed, and saves the cursors. No append may follow.
+    pub fn begin_closing(&mut self) {
+        self.writer.stop();
+        for saving in self.cursors.values_mut().filter_map(|tracked| tracked.saving.as_mut()) {
+            saving.hurry();
+        }
+    }
+
+    /// Whether all that [`ManagedLog::begin_closing`] began is done.
+    pub fn is_closable(&self) -> bool {
+        let mut savings = self.cursors.values().filter_map(|tracked| tracked.saving.as_ref());
+        self.writer.is_closed() && !self.deleter.is_recording && savings.all(|saving| saving.is_saved())
+    }
+
+    /// When the log next has work to do, if no client comes.
+    pub fn next_due(&self) -> Option<Millis> {
+        let now = self.context.now();
+        let is_stuck = self.reclaimer.holders.values().any(|holder| holder.error.is_some());
+        let reclaim = self.has_reclaim_work().then_some(if is_stuck { now + RECLAIM_RETRY } else { now });
+        let round = if self.deleter.is_settled() { self.deleter.next_due } else { Some(now) };
+        round.into_iter().chain(reclaim).chain(self.reclaimer.delayed.front().map(|(due, _)| *due)).min()
+    }
+
+    /// Records when the log is next due, so that it is served then although nobody has it open.
+    pub async fn release(self) -> Result<(), LedgerError> {
+        let closing = |due_at: Option<Millis>| {
+            let epoch = EpochRecord { due_at, idle_since: self.idle_since, ..self.epoch.clone() };
+            let txn = self.guarded().put(records::epoch_key(self.id), &epoch).delete(records::active_key(self.id));
+            due_at.into_iter().fold(txn, |txn, due_at| txn.put(records::due_key(due_at, self.id), &self.summons()))
+        };
+        // The time rests on the policies. If they have just changed, the log is due now.
+        let (as_decided, at_once) =
+            (self.rules.as_ref().ok().map(|rules| rules.guard(closing(self.next_due()))), closing(Some(0)));
+        let metadata = self.context.metadata.clone();
+        let outcome = match as_decided {
+            Some(txn) => metadata.settle(txn).await,
+            None => Err(Error::Conflict),
+        };
+        match outcome {
+            Err(Error::Conflict) => metadata.settle(at_once).await,
+            outcome => outcome,
+        }?;
+        Ok(())
+    }
+
+    /// Deletes the topic of a closable log, under the guards in `txn`. Its name is free at once.
+    ///
+    /// [`ManagedLog::finish_deleting`] does the rest, here or after a crash.
+    pub async fn doom(&mut self, mut txn: Txn) -> Result<(), LedgerError> {
+        let epoch = EpochRecord { is_deleted: true, ..self.epoch.clone() };
+        txn = txn
+            .replace(records::epoch_key(self.id), self.epoch_revision, &epoch)
+            .put(records::doomed_key(self.id), &self.summons());
+        for key in
+            [records::topic_key(&self.topic), Subject::Topic(self.topic.clone()).key(), records::active_key(self.id)]
+        {
+            txn = txn.delete(key);
+        }
+        self.epoch_revision = self.context.metadata.clone().settle(txn).await?;
+        self.epoch = epoch;
+        self.order_deletion();
+        Ok(())
+    }
+
+    pub(super) fn order_deletion(&mut self) {
+        self.cursors.clear();
+        self.perform(Step::Trim(self.end.stamp, Cause::TopicDeleted));
+    }
+
+    /// Raises a doomed log's fence to its end, waits until every holder has confirmed, and removes its records.
+    pub async fn finish_deleting(mut self) -> Result<(), LedgerError> {
+        let deadline = tokio::time::Instant::now() + DELETION_TIMEOUT;
+        loop {
+            self.drive();
+            if let Some(failure) = self.failure.take() {
+                return Err(failure);
+            } else if self.segments.is_empty() && !self.deleter.is_recording && !self.has_reclaim_work() {
+                break;
+            } else if tokio::time::timeout_at(deadline, self.progress()).await.is_err() {
+                // It stays doomed, and is taken up again.
+                return Ok(());
+            }
+        }
+        let txn = self.guarded().delete(records::doomed_key(self.id)).delete_prefix(records::log_prefix(self.id));
+        let txn = self.history.bequeath(txn, &self.topic, self.id, self.context.now());
+        self.context.metadata.clone().settle(txn).await?;
+        Ok(())
+    }
+}

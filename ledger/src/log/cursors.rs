@@ -1,0 +1,210 @@
+//! Subscriptions and readers: where they start, what they acknowledge, and how they are moved.
+
+use geminga_wire::Position;
+use geminga_wire::admin::{Cause, Target};
+
+use super::ManagedLog;
+use super::fetch::ReadAhead;
+use super::save::Saving;
+use crate::{Blocked, Cursor, Gap, Stamp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CursorId(u64);
+
+/// Stands for a change that is on its way to metadata.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket(pub(super) Awaited);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Awaited {
+    Cursor(CursorId, u64),
+    Fence(u64),
+}
+
+pub(super) struct Tracked {
+    pub(super) name: String,
+    pub(super) cursor: Cursor,
+    /// `None` for a reader.
+    pub(super) saving: Option<Saving>,
+    /// The last entry that it was handed.
+    pub(super) delivered: Stamp,
+    /// How many of its gaps a consumer has been sent, and has yet to confirm.
+    pub(super) offered_gaps: usize,
+    pub(super) lanes: [ReadAhead; 2],
+}
+
+impl Tracked {
+    pub(super) fn is_deleted(&self) -> bool {
+        self.saving.as_ref().is_some_and(|saving| saving.is_deleted)
+    }
+
+    pub(super) fn is_subscription(&self) -> bool {
+        self.saving.is_some() && !self.is_deleted()
+    }
+}
+
+impl ManagedLog {
+    /// Each one's id and name, and whether it is durable.
+    pub fn cursors(&self) -> impl Iterator<Item = (CursorId, &str, bool)> {
+        let live = self.cursors.iter().filter(|(_, tracked)| !tracked.is_deleted());
+        live.map(|(id, tracked)| (*id, tracked.name.as_str(), tracked.saving.is_some()))
+    }
+
+    pub fn cursor(&self, id: CursorId) -> Option<&Cursor> {
+        self.cursors.get(&id).filter(|tracked| !tracked.is_deleted()).map(|tracked| &tracked.cursor)
+    }
+
+    pub(super) fn track(&mut self, name: String, cursor: Cursor, saving: Option<Saving>) -> CursorId {
+        let (id, delivered) = (CursorId(self.next_cursor), cursor.mark());
+        self.next_cursor += 1;
+        self.cursors
+            .insert(id, Tracked { name, cursor, saving, delivered, offered_gaps: 0, lanes: Default::default() });
+        id
+    }
+
+    /// Changes a cursor, and sees to it that the change is saved and acted on.
+    pub(super) fn change_cursor(&mut self, id: CursorId, change: impl FnOnce(&mut Tracked)) {
+        if let Some(tracked) = self.cursors.get_mut(&id).filter(|tracked| !tracked.is_deleted()) {
+            change(tracked);
+            if let Some(saving) = &mut tracked.saving {
+                saving.mark_changed();
+            }
+            self.deleter.stir();
+        }
+    }
+
+    /// The stamp of the entry before `target`, kept within what is readable.
+    pub fn stamp_before(&mut self, target: Target) -> Result<Stamp, Blocked> {
+        // Until it is known whether the fence has moved, no place can be promised.
+        if self.deleter.proposed_fence.is_some() {
+            return Err(Blocked::Wait);
+        }
+        let (fence, end) = (self.fence(), self.end.stamp);
+        let time = match target {
+            Target::Earliest => return Ok(fence),
+            Target::Latest => return Ok(end),
+            Target::At(position) => return self.stamp(self.segments.count_before(position, end.sequence)),
+            Target::Time(time) => time,
+            Target::Age(age) => (self.context.now() + 1).saturating_sub(age),
+        };
+        let found = self.stamps.last_where(fence, end, |stamp| stamp.time < time);
+        found.map_err(|need| self.load_heads(need))
+    }
+
+    /// The stamp with `sequence`, or the nearest of a readable entry or the fence.
+    pub(super) fn stamp(&mut self, sequence: u64) -> Result<Stamp, Blocked> {
+        match sequence {
+            _ if sequence <= self.fence().sequence => Ok(self.fence()),
+            _ if sequence >= self.end.stamp.sequence => Ok(self.end.stamp),
+            _ => self.head(sequence).map(|head| head.stamp),
+        }
+    }
+
+    /// The stamp of the cursor's `count`th unacknowledged entry, or the end.
+    pub fn stamp_of_nth_unacked(&mut self, id: CursorId, count: u64) -> Result<Stamp, Blocked> {
+        self.stamp(self.cursor(id).map_or(0, |cursor| cursor.nth_unacked(count)))
+    }
+
+    /// Makes a cursor whose first entry is `start`. `start_is_read` says that its client already has that one.
+    pub fn create_cursor(
+        &mut self,
+        name: &str,
+        is_durable: bool,
+        start: Target,
+        start_is_read: bool,
+    ) -> Result<CursorId, Blocked> {
+        // A subscription of this name is still being deleted.
+        if self.cursors.values().any(|tracked| tracked.name == name) {
+            return Err(Blocked::Wait);
+        }
+        let mut cursor = Cursor::at(self.stamp_before(start)?);
+        cursor.idle_since = Some(self.context.now());
+        let saving = is_durable.then(|| Saving::unsaved(cursor.mark()));
+        let id = self.track(name.into(), cursor, saving);
+        self.record_gap_before(id, start, start_is_read);
+        self.change_cursor(id, |_| ());
+        Ok(id)
+    }
+
+    pub fn delete_cursor(&mut self, id: CursorId) {
+        self.change_cursor(id, |tracked| {
+            if let Some(saving) = &mut tracked.saving {
+                saving.is_deleted = true;
+            }
+        });
+        if self.cursors.get(&id).is_some_and(|tracked| tracked.saving.is_none()) {
+            self.cursors.remove(&id);
+        }
+        self.ticket_for(id);
+    }
+
+    pub fn set_has_consumers(&mut self, id: CursorId, has_consumers: bool) {
+        let now = self.context.now();
+        if self.cursor(id).is_some_and(|cursor| cursor.idle_since.is_none() != has_consumers) {
+            self.change_cursor(id, |tracked| {
+                tracked.cursor.idle_since = (!has_consumers).then_some(now);
+                tracked.lanes.iter_mut().for_each(ReadAhead::clear);
+            });
+        }
+    }
+
+    /// Acknowledges the entry at `position`, or with a non-empty `ack_set` the messages that have a 0 in it.
+    ///
+    /// An entry that does not exist, or no longer does, is passed over.
+    pub fn acknowledge_entry(
+        &mut self,
+        id: CursorId,
+        position: Position,
+        ack_set: &[i64],
+        is_cumulative: bool,
+    ) -> Result<(), Blocked> {
+        let is_open = |cursor: &Cursor, sequence: u64| {
+            if is_cumulative { cursor.mark().sequence < sequence } else { !cursor.is_acked(sequence) }
+        };
+        let Some(sequence) = self
+            .sequence_of(position)
+            .filter(|sequence| self.cursor(id).is_some_and(|cursor| is_open(cursor, *sequence)))
+        else {
+            return Ok(());
+        };
+        let head = self.head(sequence)?;
+        let earlier = if is_cumulative { Some(self.stamp(sequence - 1)?) } else { None };
+        self.change_cursor(id, |tracked| {
+            if let Some(earlier) = earlier {
+                tracked.cursor.ack_through(earlier);
+            }
+            tracked.cursor.ack(&head, ack_set);
+        });
+        Ok(())
+    }
+
+    /// A consumer's own seek: `target` is its next entry.
+    pub fn seek(&mut self, id: CursorId, target: Target) -> Result<(), Blocked> {
+        let mark = self.stamp_before(target)?;
+        self.reset_cursor(id, mark);
+        self.record_gap_before(id, target, false);
+        Ok(())
+    }
+
+    pub(super) fn reset_cursor(&mut self, id: CursorId, mark: Stamp) {
+        let now = self.context.now();
+        self.change_cursor(id, |tracked| {
+            tracked.cursor.seek(mark, now);
+            tracked.delivered = mark;
+        });
+    }
+
+    /// Acknowledges through `stamp` on a cursor's behalf, and records what it had not seen.
+    pub(super) fn move_cursor(&mut self, id: CursorId, through: Stamp, cause: Cause) {
+        let Some(tracked) = self.cursors.get(&id) else { return };
+        // A reader acknowledges nothing that matters: what it was handed, it has.
+        let seen =
+            if tracked.saving.is_some() { tracked.cursor.mark() } else { tracked.cursor.mark_after(tracked.delivered) };
+        let missed = tracked.cursor.unacked_between(&seen, &through);
+        if let Some(last) = self.position_of(through.sequence).filter(|_| missed.entries > 0) {
+            let first = self.segments.position_of(seen.sequence + 1);
+            self.record_gap(id, Gap { cause, first, last, messages: Some(missed.messages) });
+        }
+        self.change_cursor(id, |tracked| tracked.cursor.ack_through(through));
+    }
+}

@@ -1,0 +1,182 @@
+//! Puts the lifecycle decision, and the state of reclaiming, into words.
+
+use geminga_wire::admin::{Explanation, Hold, HoldReason, HolderMarks, Level, Marks, PolicyKind, QuotaAction, counted};
+use geminga_wire::clock::Millis;
+use geminga_wire::units::{SECOND, format_duration, format_size};
+
+use super::{CursorId, ManagedLog};
+use crate::cursor::Amount;
+use crate::policy::Rules;
+use crate::records::Mark;
+use crate::{Blocked, Stamp, lifecycle};
+
+/// As one word of a shell command.
+fn quoted(text: &str) -> String {
+    match text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./:=".contains(&byte)) {
+        true => text.into(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
+fn bare_hold(reason: HoldReason, Amount { messages, bytes, .. }: Amount) -> Hold {
+    Hold { reason, name: None, messages, bytes, releases_at: None, oldest: None, detail: String::new(), command: None }
+}
+
+impl ManagedLog {
+    pub fn explain(&mut self) -> Result<Explanation, Blocked> {
+        let (subscriptions, decision) = self.decide()?;
+        let mut held_by = Vec::new();
+        for hold in &decision.holds {
+            held_by.push(self.describe(hold, &subscriptions)?);
+        }
+        // The binding reason is the one that holds most. Mostly that is what stops the fence.
+        held_by.extend(self.describe_reclaiming(decision.safe));
+        held_by.sort_by_key(|hold| std::cmp::Reverse(hold.bytes));
+        let holders = self.reclaimed_marks().into_iter().map(|(bookie, mark)| {
+            // A bookie confirms once it has both stored the fence and erased what lies behind it.
+            HolderMarks { bookie: bookie.into(), adopted: mark.sequence, reclaimed: mark.sequence }
+        });
+        let Amount { messages, bytes, .. } = Amount::between(&self.fence(), &self.end.stamp);
+        Ok(Explanation {
+            topic: self.topic.to_string(),
+            now: self.context.now(),
+            messages,
+            bytes,
+            policies: self.rules.as_ref().map(|rules| rules.applied().clone()).unwrap_or_default(),
+            marks: Marks { end: self.end.report(), fence: self.history.fence().report(), holders: holders.collect() },
+            held_by,
+        })
+    }
+
+    fn describe(&mut self, hold: &lifecycle::Hold, subscriptions: &[CursorId]) -> Result<Hold, Blocked> {
+        let stamp = self.head(hold.after.sequence + 1)?.stamp;
+        let oldest =
+            self.position_of(stamp.sequence).and_then(|position| Mark { stamp, place: position.into() }.report());
+        let mut told = Hold { oldest, ..bare_hold(hold.reason, Amount::between(&hold.after, &self.end.stamp)) };
+        let (topic, allowances) = (quoted(self.topic.path()), self.context.config.allowances);
+        let rules = match &self.rules {
+            Ok(rules) => rules,
+            Err(error) => return Ok(Hold { detail: format!("nothing is deleted, since {error}"), ..told }),
+        };
+        let source = |kind| rules.applied().sources.get(&kind).copied().unwrap_or(Level::Namespace);
+        let set_retention = |level| match level {
+            Level::Cluster => "geminga clusters set-retention --time 0 --size 0".into(),
+            Level::Namespace => {
+                format!("geminga namespaces set-retention {} --time 0 --size 0", self.topic.namespace())
+            }
+            Level::Topic => format!("geminga topics set-retention {topic} --time 0 --size 0"),
+        };
+        let after = |age: Option<Millis>| age.map(|age| stamp.time.saturating_add(age));
+        match hold.reason {
+            HoldReason::Subscription => {
+                let tracked = &self.cursors[&subscriptions[hold.index]];
+                let age = self.context.now().saturating_sub(stamp.time) / SECOND * SECOND;
+                told.detail = format!(
+                    "subscription {:?} has {} unacknowledged, the oldest {} old, and {} consumer",
+                    tracked.name,
+                    counted(tracked.cursor.unacked_between(&hold.after, &self.end.stamp).messages, "message"),
+                    format_duration(age),
+                    if tracked.cursor.idle_since.is_some() { "no" } else { "a" },
+                );
+                told.releases_at = release_of_subscription(rules, &tracked.cursor, stamp.time);
+                told.command =
+                    Some(format!("geminga topics clear-backlog {topic} --subscription {}", quoted(&tracked.name)));
+                told.name = Some(tracked.name.clone());
+            }
+            HoldReason::Retention => {
+                let (level, retention) = (source(PolicyKind::Retention), rules.applied().values.retention);
+                told.detail =
+                    retention.map(|retention| format!("by the {level}'s retention, {retention}")).unwrap_or_default();
+                let cap = rules.applied().retention_cap;
+                told.releases_at =
+                    after(retention.into_iter().chain(cap).filter_map(|retention| retention.time_ms).min());
+                (told.name, told.command) = (Some(level.to_string()), Some(set_retention(level)));
+            }
+            HoldReason::Grace => {
+                let (time, size) = (format_duration(allowances.grace_time), format_size(allowances.grace_bytes));
+                told.detail = format!("no retention is set, so the last {time} stay, up to {size}");
+                (told.releases_at, told.command) =
+                    (after(Some(allowances.grace_time)), Some(set_retention(Level::Namespace)));
+            }
+            HoldReason::Reader => {
+                told.name = self.readers().nth(hold.index).map(|(name, _)| name.into());
+                told.detail = format!(
+                    "a connected reader has not read them, and they are under {} old",
+                    format_duration(allowances.reader_hold)
+                );
+                told.releases_at = after(Some(allowances.reader_hold));
+            }
+            HoldReason::DeletionPaused => {
+                let level = source(PolicyKind::DeletionPaused);
+                let scope =
+                    if level == Level::Cluster { String::new() } else { format!(" {}", self.topic.namespace()) };
+                told.detail = format!("deletion is paused for the {level}");
+                (told.name, told.command) = (Some(level.to_string()), Some(format!("geminga deletion resume{scope}")));
+            }
+            HoldReason::DoubtfulClock => {
+                told.detail = "the broker's clock has jumped, or disagrees with the bookies'; set it right, or let a jump hold for 10m".into();
+            }
+            _ => {
+                told.detail = "a subscription's progress is not stored yet".into();
+                told.releases_at = Some(self.context.now() + SECOND);
+            }
+        }
+        Ok(told)
+    }
+
+    /// What holds bytes that no policy keeps, up to `safe`.
+    fn describe_reclaiming(&self, safe: Stamp) -> Vec<Hold> {
+        let (mut holds, released) = (Vec::new(), self.reclaimer.released);
+        if let Some((due, _)) = self.reclaimer.delayed.front() {
+            let detail = format!(
+                "they are unreadable, and stay for the delete delay of {}",
+                format_duration(self.context.config.delete_delay)
+            );
+            holds.push(Hold {
+                releases_at: Some(*due),
+                detail,
+                ..bare_hold(HoldReason::DeleteDelay, Amount::between(&released, &self.fence()))
+            });
+        }
+        let mut slowest_reachable = released;
+        for (bookie, mark) in self.reclaimed_marks().into_iter().filter(|(_, mark)| mark.sequence < released.sequence) {
+            let error = self.reclaimer.holders.get(bookie).and_then(|holder| holder.error.as_ref());
+            if error.is_some() || self.context.bookies.is_failing(bookie) {
+                let why = error.map_or("it does not answer".into(), ToString::to_string);
+                let detail = format!(
+                    "they are unreadable, but bookie {bookie} has not erased its copy ({why}); it will once it is back"
+                );
+                holds.push(Hold {
+                    name: Some(bookie.into()),
+                    detail,
+                    ..bare_hold(HoldReason::UnreachableBookie, Amount::between(&mark, &released))
+                });
+            } else if mark.sequence < slowest_reachable.sequence {
+                slowest_reachable = mark;
+            }
+        }
+        let (hidden, removable) =
+            (Amount::between(&slowest_reachable, &released), Amount::between(&self.fence(), &safe));
+        if hidden.entries + removable.entries > 0 {
+            let amount = Amount {
+                entries: 0,
+                messages: hidden.messages + removable.messages,
+                bytes: hidden.bytes + removable.bytes,
+            };
+            let (detail, releases_at) =
+                ("nothing keeps them, and they are being erased".into(), Some(self.context.now() + 5 * SECOND));
+            holds.push(Hold { detail, releases_at, ..bare_hold(HoldReason::PendingReclaim, amount) });
+        }
+        holds
+    }
+}
+
+/// When a policy moves the subscription past an entry that was appended at `time`, or deletes it.
+fn release_of_subscription(rules: &Rules, cursor: &crate::Cursor, time: Millis) -> Option<Millis> {
+    let eviction =
+        rules.age_quota().filter(|(_, action)| *action == QuotaAction::ConsumerBacklogEviction).map(|(age, _)| age);
+    let ages = rules.hard_retentions().filter_map(|retention| retention.time_ms).chain(eviction).map(|age| (time, age));
+    let ttl = rules.ttl().map(|ttl| (time.max(cursor.last_seek), ttl));
+    let expiry = cursor.idle_since.zip(rules.applied().values.subscription_expiry_ms.filter(|expiry| *expiry > 0));
+    ages.chain(ttl).chain(expiry).map(|(since, span)| since.saturating_add(span)).min().filter(|_| !rules.is_paused())
+}

@@ -1,0 +1,98 @@
+//! No gap goes unrecorded: whoever was moved past messages can learn the range, the cause and the count.
+
+use geminga_wire::Position;
+use geminga_wire::admin::{Cause, Target};
+
+use super::{CursorId, ManagedLog};
+use crate::Gap;
+
+impl ManagedLog {
+    /// The gaps of one cause merge until a consumer is told, which bounds them.
+    pub(super) fn record_gap(&mut self, id: CursorId, gap: Gap) {
+        let Some(tracked) = self.cursors.get(&id) else { return };
+        let messages = gap.messages.unwrap_or(0);
+        if tracked.saving.is_none() {
+            self.reader_skipped_messages += messages;
+        }
+        let who = if tracked.saving.is_some() { "subscription" } else { "reader" };
+        metrics::counter!("geminga_gaps_total", "cause" => gap.cause.as_str(), "cursor" => who).increment(1);
+        metrics::counter!("geminga_skipped_messages_total", "cause" => gap.cause.as_str(), "cursor" => who)
+            .increment(messages);
+        if self.context.may_log() {
+            tracing::info!(topic = %self.topic, name = tracked.name, through = %gap.last, gap.messages, cause = %gap.cause, "a {who} was moved past messages");
+        }
+        self.change_cursor(id, |tracked| {
+            tracked.cursor.count_gap(&gap);
+            match tracked.cursor.gaps[tracked.offered_gaps..].iter_mut().find(|untold| untold.cause == gap.cause) {
+                Some(untold) => untold.merge(&gap),
+                None => tracked.cursor.gaps.push(gap),
+            }
+        });
+    }
+
+    /// Records a gap if `target` lies behind the fence.
+    pub(super) fn record_gap_before(&mut self, id: CursorId, target: Target, target_is_read: bool) {
+        let Some(latest) = self.history.deletions.last() else { return };
+        let (cause, fence, last) =
+            (Cause::from_name(&latest.cause), latest.last.stamp, Position::from(latest.last.place));
+        let first = match target {
+            Target::At(start) if target_is_read && start < last => {
+                Some(Position { entry: start.entry.saturating_add(1), ..start })
+            }
+            Target::At(start) if !target_is_read && start <= last => Some(start),
+            Target::Time(time) if time <= fence.time => None,
+            Target::Age(age) if self.context.now().saturating_sub(age) < fence.time => None,
+            _ => return,
+        };
+        // The count is proved only from a boundary that the history still has.
+        let before = self.history.deletions.iter().find_map(|deletion| match target {
+            Target::At(start) if target_is_read => (start == deletion.last.place.into()).then_some(deletion.last.stamp),
+            Target::At(start) => (start == deletion.first.into()).then_some(deletion.before),
+            _ => None,
+        });
+        self.record_gap(
+            id,
+            Gap { cause, first, last, messages: before.map(|before| fence.messages - before.messages) },
+        );
+    }
+
+    /// The gaps to tell a consumer of now. A subscription offers no more until these are confirmed or withdrawn.
+    pub fn offer_gaps(&mut self, id: CursorId) -> Vec<Gap> {
+        match self.cursors.get_mut(&id) {
+            Some(reader) if reader.saving.is_none() => std::mem::take(&mut reader.cursor.gaps),
+            Some(tracked) if tracked.offered_gaps == 0 => {
+                tracked.offered_gaps = tracked.cursor.gaps.len();
+                tracked.cursor.gaps.clone()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The oldest offered gap has reached the application.
+    pub fn confirm_gap(&mut self, id: CursorId) {
+        if self.cursors.get(&id).is_some_and(|tracked| tracked.offered_gaps > 0) {
+            self.change_cursor(id, |tracked| {
+                tracked.offered_gaps -= 1;
+                tracked.cursor.gaps.remove(0);
+            });
+            self.ticket_for(id);
+        }
+    }
+
+    /// The consumer that was offered gaps has left.
+    pub fn withdraw_gaps(&mut self, id: CursorId) {
+        let Some(tracked) = self.cursors.get_mut(&id) else { return };
+        tracked.offered_gaps = 0;
+        for gap in std::mem::take(&mut tracked.cursor.gaps) {
+            match tracked.cursor.gaps.iter_mut().find(|earlier| earlier.cause == gap.cause) {
+                Some(earlier) => earlier.merge(&gap),
+                None => tracked.cursor.gaps.push(gap),
+            }
+        }
+    }
+
+    /// Since the log was opened.
+    pub fn reader_skipped_messages(&self) -> u64 {
+        self.reader_skipped_messages
+    }
+}

@@ -1,0 +1,221 @@
+//! A managed ledger: one topic's segments, cursors and fence, as its owner holds them.
+//!
+//! The owner calls [`ManagedLog::progress`] to take in what has finished, and [`ManagedLog::drive`] to start what is
+//! due. Nothing else waits, so one task orders a topic's appends, seeks, policy changes and fence moves.
+
+mod append;
+mod close;
+mod cursors;
+mod deleter;
+mod explain;
+mod fetch;
+mod gaps;
+mod open;
+mod preview;
+mod quota;
+mod reclaim;
+mod save;
+mod segments;
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::Arc;
+
+pub use cursors::{CursorId, Ticket};
+pub use fetch::{Fetched, Lane};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use geminga_metadata::{Revision, Txn};
+use geminga_wire::clock::Millis;
+use geminga_wire::{Position, TopicName};
+pub use preview::{Hypothesis, Step};
+pub use quota::QuotaBreach;
+use tokio::time::{Instant, Sleep};
+
+use self::cursors::Tracked;
+use self::segments::Segments;
+use crate::cache::Tail;
+use crate::history::History;
+use crate::policy::Rules;
+use crate::records::{EpochRecord, Mark, Summons, epoch_key};
+use crate::stamps::StampIndex;
+use crate::{Context, LedgerError, Stamp};
+
+/// What a finished background operation does to the log.
+type Completion = Box<dyn FnOnce(&mut ManagedLog) + Send>;
+
+pub struct ManagedLog {
+    context: Arc<Context>,
+    id: u64,
+    topic: TopicName,
+    epoch: EpochRecord,
+    epoch_revision: Revision,
+    rules: Result<Rules, geminga_metadata::Error>,
+    /// When the topic's last client left.
+    idle_since: Option<Millis>,
+
+    segments: Segments,
+    end: Mark,
+    /// Its latest deletion ends at the fence. Only durable fences get here.
+    history: History,
+    stamps: StampIndex,
+    tail: Arc<Tail>,
+    cursors: BTreeMap<CursorId, Tracked>,
+    next_cursor: u64,
+    reader_skipped_messages: u64,
+
+    writer: append::Writer,
+    head_loads: fetch::HeadLoads,
+    deleter: deleter::Deleter,
+    reclaimer: reclaim::Reclaimer,
+
+    operations: FuturesUnordered<BoxFuture<'static, Completion>>,
+    wake_at: Option<Instant>,
+    timer: Pin<Box<Sleep>>,
+    failure: Option<LedgerError>,
+}
+
+impl ManagedLog {
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn topic(&self) -> &TopicName {
+        &self.topic
+    }
+
+    /// Its topic is gone, and only [`ManagedLog::finish_deleting`] is left to do.
+    pub fn is_doomed(&self) -> bool {
+        self.epoch.is_deleted
+    }
+
+    /// The last committed entry.
+    pub fn end(&self) -> Stamp {
+        self.end.stamp
+    }
+
+    /// The last entry that nobody may read any more.
+    pub fn fence(&self) -> Stamp {
+        self.history.fence().stamp
+    }
+
+    /// Known for the fence and every committed entry after it.
+    pub fn position_of(&self, sequence: u64) -> Option<Position> {
+        let fence = self.history.fence();
+        match sequence {
+            _ if sequence == fence.stamp.sequence => fence.position(),
+            _ if sequence < fence.stamp.sequence || sequence > self.end.stamp.sequence => None,
+            _ => self.segments.position_of(sequence),
+        }
+    }
+
+    /// Only for a readable entry.
+    pub fn sequence_of(&self, position: Position) -> Option<u64> {
+        let sequence = self.segments.count_before(position, self.end.stamp.sequence) + 1;
+        (sequence > self.fence().sequence && self.position_of(sequence) == Some(position)).then_some(sequence)
+    }
+
+    /// Each segment's id, entries and bytes, fenced ones included until they are reclaimed.
+    pub fn segments(&self) -> impl Iterator<Item = (u64, u64, u64)> {
+        self.segments.iter().map(|segment| {
+            let (before, last) = (segment.record.before, segment.record.last.unwrap_or(self.end.stamp));
+            (segment.record.id, last.sequence - before.sequence, last.bytes - before.bytes)
+        })
+    }
+
+    pub fn rules(&self) -> Result<&Rules, LedgerError> {
+        self.rules.as_ref().map_err(|error| LedgerError::Metadata(error.clone()))
+    }
+
+    /// While they are unreadable, nothing is deleted or appended.
+    pub fn set_rules(&mut self, rules: Result<Rules, geminga_metadata::Error>) {
+        if self.rules != rules {
+            self.rules = rules;
+            self.urge_round();
+        }
+    }
+
+    pub fn set_has_clients(&mut self, has_clients: bool) {
+        if has_clients != self.idle_since.is_none() {
+            self.idle_since = (!has_clients).then(|| self.context.now());
+            self.deleter.stir();
+        }
+    }
+
+    /// The log can do no more, and must be opened again. That raises the epoch, which settles every unknown outcome.
+    pub fn failure(&self) -> Option<&LedgerError> {
+        self.failure.as_ref()
+    }
+
+    /// Waits until something has finished or come due. Cancel-safe.
+    pub async fn progress(&mut self) {
+        if let Some(wake_at) = self.wake_at.filter(|wake_at| *wake_at != self.timer.deadline()) {
+            self.timer.as_mut().reset(wake_at);
+        }
+        let mut completion = tokio::select! {
+            biased;
+            Some(completion) = self.operations.next() => Some(completion),
+            () = &mut self.timer, if self.wake_at.is_some() => None,
+            else => std::future::pending().await,
+        };
+        while let Some(complete) = completion {
+            complete(self);
+            completion = self.operations.next().now_or_never().flatten();
+        }
+    }
+
+    /// Starts whatever is due. Call it after any other call that changes the log.
+    pub fn drive(&mut self) {
+        self.wake_at = None;
+        if self.failure.is_none() {
+            let now = Instant::now();
+            self.drive_deleter(now);
+            self.drive_reclaimer(now);
+            self.drive_writer(now);
+            self.drive_saves(now);
+            self.drive_reads(now);
+        }
+    }
+
+    fn wake_by(&mut self, at: Instant) {
+        self.wake_at = Some(self.wake_at.map_or(at, |earlier| earlier.min(at)));
+    }
+
+    /// Whether `at` has come. If not, the log wakes then.
+    fn has_come(&mut self, at: Instant, now: Instant) -> bool {
+        if at > now {
+            self.wake_by(at);
+        }
+        at <= now
+    }
+
+    fn start<T: Send + 'static>(
+        &mut self,
+        operation: impl Future<Output = T> + Send + 'static,
+        then: impl FnOnce(&mut Self, T) + Send + 'static,
+    ) {
+        self.operations
+            .push(Box::pin(operation.map(|output| Box::new(|log: &mut Self| then(log, output)) as Completion)));
+    }
+
+    /// For a metadata write, whose failure ends the log.
+    fn start_write<T: Send + 'static>(
+        &mut self,
+        write: impl Future<Output = Result<T, LedgerError>> + Send + 'static,
+        then: impl FnOnce(&mut Self, T) + Send + 'static,
+    ) {
+        self.start(write, |log, outcome| match outcome {
+            Ok(output) => then(log, output),
+            Err(error) => log.failure = Some(error),
+        });
+    }
+
+    fn guarded(&self) -> Txn {
+        Txn::default().guard(epoch_key(self.id), self.epoch_revision)
+    }
+
+    fn summons(&self) -> Summons {
+        Summons { log: self.id, topic: self.topic.to_string() }
+    }
+}

@@ -1,0 +1,145 @@
+//! Asks the lifecycle decision about the log as it is, or as it would be.
+
+use std::collections::BTreeMap;
+
+use geminga_wire::admin::{Cause, Loss, TopicPreview};
+
+use super::cursors::Awaited;
+use super::{CursorId, ManagedLog, Ticket};
+use crate::cursor::Amount;
+use crate::lifecycle::{Decision, Situation, decide};
+use crate::policy::Rules;
+use crate::{Blocked, Cursor, Stamp};
+
+/// Something that an operator does. Its stamps come from [`ManagedLog::stamp_before`], with no progress in between.
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    /// Acknowledges through the stamp.
+    Skip(CursorId, Stamp),
+    /// Makes the entry after the stamp the subscription's next.
+    Reset(CursorId, Stamp),
+    Unsubscribe(CursorId),
+    /// Deletes through the stamp, whatever holds it.
+    Trim(Stamp, Cause),
+}
+
+#[derive(Default)]
+pub struct Hypothesis {
+    pub rules: Option<Rules>,
+    pub steps: Vec<Step>,
+}
+
+impl ManagedLog {
+    fn subscriptions(&self) -> impl Iterator<Item = (CursorId, &Cursor)> {
+        self.cursors.iter().filter(|(_, tracked)| tracked.is_subscription()).map(|(id, tracked)| (*id, &tracked.cursor))
+    }
+
+    /// The connected readers, in the order that a decision's holds count them.
+    pub(super) fn readers(&self) -> impl Iterator<Item = (&str, Stamp)> {
+        let connected =
+            self.cursors.values().filter(|tracked| tracked.saving.is_none() && tracked.cursor.idle_since.is_none());
+        connected.map(|tracked| (tracked.name.as_str(), tracked.cursor.mark()))
+    }
+
+    fn situation<'a>(&'a self, subscriptions: Vec<&'a Cursor>) -> Situation<'a> {
+        let floors = self.cursors.values().filter_map(|tracked| {
+            let (floor, mark) = (tracked.saving.as_ref()?.floor, tracked.cursor.mark());
+            Some(if mark.sequence < floor.sequence { mark } else { floor })
+        });
+        Situation {
+            rules: self.rules.as_ref().ok().filter(|_| !self.epoch.is_deleted),
+            allowances: self.context.config.allowances,
+            stamps: &self.stamps,
+            fence: self.fence(),
+            end: self.end.stamp,
+            subscriptions,
+            readers: self.readers().map(|(_, mark)| mark).collect(),
+            durable_floor: floors.min_by_key(|floor| floor.sequence),
+            order: self.deleter.order,
+            idle_since: self.idle_since,
+            now: self.context.clock.now(),
+        }
+    }
+
+    /// The decision, with the subscriptions that its indexes stand for.
+    pub(super) fn decide(&mut self) -> Result<(Vec<CursorId>, Decision), Blocked> {
+        let (ids, cursors) = self.subscriptions().unzip();
+        decide(&self.situation(cursors)).map(|decision| (ids, decision)).map_err(|need| self.load_heads(need))
+    }
+
+    /// What would go now.
+    pub fn preview(&mut self, hypothesis: &Hypothesis) -> Result<TopicPreview, Blocked> {
+        let (end, now) = (self.end.stamp, self.context.now());
+        let mut cursors: BTreeMap<_, _> = self.subscriptions().map(|(id, cursor)| (id, cursor.clone())).collect();
+        let (mut order, mut losses) = (self.deleter.order, Vec::new());
+        let unacked_through = |cursor: &Cursor, through: &Stamp| cursor.unacked_between(&cursor.mark(), through);
+        for step in &hypothesis.steps {
+            match *step {
+                Step::Skip(id, through) | Step::Reset(id, through) => {
+                    let Some(cursor) = cursors.get_mut(&id) else { continue };
+                    losses.push((id, unacked_through(cursor, &through), Cause::Operator));
+                    if matches!(step, Step::Skip(..)) { cursor.ack_through(through) } else { cursor.seek(through, now) }
+                }
+                Step::Unsubscribe(id) => {
+                    losses.extend(
+                        cursors
+                            .remove(&id)
+                            .map(|cursor| (id, unacked_through(&cursor, &end), Cause::SubscriptionDeleted)),
+                    );
+                }
+                Step::Trim(through, cause) => order = Some((through, cause)),
+            }
+        }
+        let (ids, subscriptions): (Vec<CursorId>, Vec<_>) = cursors.iter().unzip();
+        let actual = self.situation(subscriptions);
+        let situation = Situation { rules: hypothesis.rules.as_ref().or(actual.rules), order, ..actual };
+        let decision = decide(&situation).map_err(|need| self.load_heads(need))?;
+
+        losses.extend(decision.moves.iter().map(|one| (ids[one.subscription], one.loss, one.cause)));
+        let expired = decision.expired.iter().map(|index| ids[*index]);
+        losses.extend(expired.map(|id| (id, unacked_through(&cursors[&id], &end), Cause::SubscriptionDeleted)));
+        let losses = losses.into_iter().filter(|(_, amount, _)| amount.entries > 0).map(
+            |(id, Amount { messages, bytes, .. }, cause)| Loss {
+                name: self.cursors[&id].name.clone(),
+                messages,
+                bytes,
+                cause,
+            },
+        );
+        let Amount { messages, bytes, .. } = Amount::between(&self.fence(), &decision.candidate);
+        Ok(TopicPreview {
+            topic: self.topic.to_string(),
+            messages,
+            bytes,
+            limit: decision.cause,
+            overridden: false,
+            subscriptions: losses.collect(),
+        })
+    }
+
+    pub fn perform(&mut self, step: Step) -> Ticket {
+        self.urge_round();
+        let id = match step {
+            Step::Skip(id, through) => {
+                self.move_cursor(id, through, Cause::Operator);
+                id
+            }
+            Step::Reset(id, mark) => {
+                self.move_cursor(id, mark, Cause::Operator);
+                self.reset_cursor(id, mark);
+                id
+            }
+            Step::Unsubscribe(id) => {
+                self.delete_cursor(id);
+                id
+            }
+            Step::Trim(through, cause) => {
+                if self.deleter.order.map_or(self.fence(), |(ordered, _)| ordered).sequence < through.sequence {
+                    self.deleter.order = Some((through, cause));
+                }
+                return Ticket(Awaited::Fence(through.sequence));
+            }
+        };
+        self.ticket_for(id)
+    }
+}

@@ -1,0 +1,213 @@
+//! Keeps subscriptions' cursors in metadata.
+
+use std::time::Duration;
+
+use geminga_metadata::record::unreadable;
+use geminga_metadata::{ABSENT, Error, Item, Metadata, Revision, Txn};
+use tokio::time::Instant;
+
+use super::cursors::Awaited;
+use super::{CursorId, ManagedLog, Ticket};
+use crate::cursor::CursorRecord;
+use crate::records::{cursors_prefix, pages_prefix};
+use crate::{Cursor, Stamp};
+
+/// How long acknowledgements that nobody waits for stay unsaved, and so may be delivered again after a crash.
+const SAVE_DELAY: Duration = Duration::from_secs(1);
+const INLINE_BYTES_MAX: usize = 16 << 10;
+const PAGE_BYTES: usize = 256 << 10;
+
+pub(super) struct Saving {
+    revision: Revision,
+    /// Which set of pages the stored record uses, if any.
+    page_set: Option<bool>,
+    /// Count the changes made, and those of them that are durable.
+    version: u64,
+    saved_version: u64,
+    /// When the unsaved changes are written.
+    due_at: Option<Instant>,
+    is_writing: bool,
+    /// The lowest mark that a crash could bring back.
+    pub(super) floor: Stamp,
+    pub(super) is_deleted: bool,
+}
+
+impl Saving {
+    pub(super) fn unsaved(mark: Stamp) -> Self {
+        Self {
+            revision: ABSENT,
+            page_set: None,
+            version: 0,
+            saved_version: 0,
+            due_at: None,
+            is_writing: false,
+            floor: mark,
+            is_deleted: false,
+        }
+    }
+
+    pub(super) fn mark_changed(&mut self) {
+        self.version += 1;
+        self.due_at.get_or_insert_with(|| Instant::now() + SAVE_DELAY);
+    }
+
+    pub(super) fn hurry(&mut self) {
+        self.due_at = self.due_at.map(|due_at| due_at.min(Instant::now()));
+    }
+
+    pub(super) fn is_saved(&self) -> bool {
+        self.saved_version == self.version
+    }
+}
+
+pub(super) struct Stored {
+    name: String,
+    cursor: Cursor,
+    saving: Saving,
+}
+
+fn page_set_prefix(log: u64, name: &str, page_set: bool) -> String {
+    format!("{}{}/", pages_prefix(log, name), u8::from(page_set))
+}
+
+pub(super) fn load_cursors(log: u64, items: &[Item]) -> Result<Vec<Stored>, Error> {
+    let prefix = cursors_prefix(log);
+    let load = |item: &Item| {
+        let (name, mut record) = (&item.key[prefix.len()..], item.decode::<CursorRecord>()?);
+        let mut acks = std::mem::take(&mut record.acks);
+        for page in 0..record.pages {
+            let key = format!("{}{page:08}", page_set_prefix(log, name, record.page_set));
+            let index = items
+                .binary_search_by(|item| item.key.cmp(&key))
+                .map_err(|_| unreadable(&item.key, "a page is missing"))?;
+            acks.extend(items[index].decode::<Vec<u8>>()?);
+        }
+        let page_set = (record.pages > 0).then_some(record.page_set);
+        let cursor =
+            Cursor::from_record(record, &acks).ok_or_else(|| unreadable(&item.key, "its ranges are malformed"))?;
+        Ok(Stored {
+            name: name.into(),
+            saving: Saving { revision: item.revision, page_set, ..Saving::unsaved(cursor.mark()) },
+            cursor,
+        })
+    };
+    items.iter().filter(|item| item.key.starts_with(&prefix)).map(load).collect()
+}
+
+/// One write of a cursor.
+struct Write {
+    metadata: Metadata,
+    /// Holds the epoch and the record's revision, so that no late page or record overwrites a newer one.
+    guard: Txn,
+    log: u64,
+    name: String,
+    old_page_set: Option<bool>,
+}
+
+impl Write {
+    fn key(&self) -> String {
+        cursors_prefix(self.log) + &self.name
+    }
+
+    async fn store(self, (mut record, acks): (CursorRecord, Vec<u8>)) -> Result<(Revision, Option<bool>), Error> {
+        if acks.len() <= INLINE_BYTES_MAX {
+            record.acks = acks;
+        } else {
+            record.page_set = self.old_page_set != Some(true);
+            for page in acks.chunks(PAGE_BYTES) {
+                let key = format!("{}{:08}", page_set_prefix(self.log, &self.name, record.page_set), record.pages);
+                self.metadata.settle(self.guard.clone().put(key, &page.to_vec())).await?;
+                record.pages += 1;
+            }
+        }
+        let mut txn = self.guard.clone().put(self.key(), &record);
+        if let Some(old) = self.old_page_set {
+            txn = txn.delete_prefix(page_set_prefix(self.log, &self.name, old));
+        }
+        Ok((self.metadata.settle(txn).await?, (record.pages > 0).then_some(record.page_set)))
+    }
+
+    async fn delete(self) -> Result<Revision, Error> {
+        self.metadata
+            .settle(self.guard.clone().delete(self.key()).delete_prefix(pages_prefix(self.log, &self.name)))
+            .await
+    }
+}
+
+impl ManagedLog {
+    pub(super) fn adopt_cursor(&mut self, Stored { name, mut cursor, saving }: Stored) {
+        let needs_saving = cursor.idle_since.is_none() || cursor.mark().sequence < self.fence().sequence;
+        cursor.idle_since.get_or_insert(self.context.now());
+        cursor.ack_through(self.fence());
+        let id = self.track(name, cursor, Some(saving));
+        if needs_saving {
+            self.change_cursor(id, |_| ());
+        }
+    }
+
+    /// Saves the cursor now, and returns a ticket for all its changes so far.
+    pub fn ticket_for(&mut self, id: CursorId) -> Ticket {
+        let saving = self.cursors.get_mut(&id).and_then(|tracked| tracked.saving.as_mut());
+        Ticket(Awaited::Cursor(
+            id,
+            saving.map_or(0, |saving| {
+                saving.hurry();
+                saving.version
+            }),
+        ))
+    }
+
+    pub fn is_durable(&self, ticket: Ticket) -> bool {
+        match ticket.0 {
+            Awaited::Cursor(id, version) => self
+                .cursors
+                .get(&id)
+                .and_then(|tracked| tracked.saving.as_ref())
+                .is_none_or(|saving| saving.saved_version >= version),
+            Awaited::Fence(sequence) => self.fence().sequence >= sequence,
+        }
+    }
+
+    pub(super) fn drive_saves(&mut self, now: Instant) {
+        let waiting = self.cursors.iter().filter_map(|(id, tracked)| {
+            tracked.saving.as_ref().filter(|saving| !saving.is_writing).and_then(|saving| Some((*id, saving.due_at?)))
+        });
+        let (mut due, mut next) = (Vec::new(), None::<Instant>);
+        for (id, due_at) in waiting {
+            if due_at <= now { due.push(id) } else { next = Some(next.map_or(due_at, |next| next.min(due_at))) }
+        }
+        if let Some(next) = next {
+            self.wake_by(next);
+        }
+        due.into_iter().for_each(|id| self.save(id));
+    }
+
+    fn save(&mut self, id: CursorId) {
+        let guard = self.guarded();
+        let Some(tracked) = self.cursors.get_mut(&id) else { return };
+        let Some(saving) = &mut tracked.saving else { return };
+        let (metadata, name) = (self.context.metadata.clone(), tracked.name.clone());
+        let guard = guard.guard(cursors_prefix(self.id) + &name, saving.revision);
+        let write = Write { metadata, guard, log: self.id, name, old_page_set: saving.page_set };
+        let (version, mark) = (saving.version, tracked.cursor.mark());
+        (saving.is_writing, saving.due_at) = (true, None);
+        if mark.sequence < saving.floor.sequence {
+            saving.floor = mark;
+        }
+        if saving.is_deleted {
+            return self.start_write(async { Ok(write.delete().await?) }, move |log, _| {
+                log.cursors.remove(&id);
+                log.deleter.follow_up();
+            });
+        }
+        let stored = write.store(tracked.cursor.to_record());
+        self.start_write(async { Ok(stored.await?) }, move |log, (revision, page_set)| {
+            if let Some(saving) = log.cursors.get_mut(&id).and_then(|tracked| tracked.saving.as_mut()) {
+                (saving.revision, saving.page_set, saving.saved_version, saving.floor) =
+                    (revision, page_set, version, mark);
+                saving.is_writing = false;
+            }
+            log.deleter.follow_up();
+        });
+    }
+}

@@ -1,0 +1,182 @@
+//! Policies: one record for every level, one validator, one resolver.
+
+mod record;
+mod validate;
+
+use geminga_metadata::{ABSENT, Error, Revision, Snapshot, Txn};
+use geminga_wire::admin::{
+    AppliedPolicies, BacklogQuota, Level, Persistence, Policies, PolicyChange, PolicyKind, QuotaAction, Retention,
+};
+use geminga_wire::clock::Millis;
+use geminga_wire::{NamespaceName, TopicName};
+pub use record::PolicyRecord;
+pub use validate::PolicyError;
+
+pub const POLICIES: &str = "/policies/";
+pub const CLUSTER_POLICIES: &str = "/policies/cluster";
+/// Then `tenant/namespace`. A namespace exists as long as its record does.
+pub const NAMESPACE_POLICIES: &str = "/policies/namespaces/";
+/// Then `tenant/namespace/topic`. Once made, a record stays as long as its topic, so "absent" is a sound guard.
+pub const TOPIC_POLICIES: &str = "/policies/topics/";
+
+/// Whose policies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Cluster,
+    Namespace(NamespaceName),
+    Topic(TopicName),
+}
+
+impl Subject {
+    pub fn key(&self) -> String {
+        match self {
+            Self::Cluster => CLUSTER_POLICIES.into(),
+            Self::Namespace(namespace) => format!("{NAMESPACE_POLICIES}{namespace}"),
+            Self::Topic(topic) => format!("{TOPIC_POLICIES}{}", topic.path()),
+        }
+    }
+
+    pub fn level(&self) -> Level {
+        match self {
+            Self::Cluster => Level::Cluster,
+            Self::Namespace(_) => Level::Namespace,
+            Self::Topic(_) => Level::Topic,
+        }
+    }
+
+    /// From the cluster down to this one.
+    pub fn lineage(&self) -> Vec<Self> {
+        match self {
+            Self::Cluster => vec![Self::Cluster],
+            Self::Namespace(_) => vec![Self::Cluster, self.clone()],
+            Self::Topic(topic) => vec![Self::Cluster, Self::Namespace(topic.namespace().clone()), self.clone()],
+        }
+    }
+}
+
+/// The policies of a subject and of the levels above it, and what they come to.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rules {
+    layers: Vec<Layer>,
+    applied: AppliedPolicies,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Layer {
+    subject: Subject,
+    record: PolicyRecord,
+    policies: Policies,
+    revision: Revision,
+}
+
+impl Rules {
+    /// Reads them from a mirror of [`POLICIES`].
+    pub fn read(copy: &Snapshot, subject: &Subject) -> Result<Self, Error> {
+        let layers = subject.lineage().into_iter().map(|subject| {
+            let key = subject.key();
+            let (record, revision) = copy.read::<PolicyRecord>(&key)?.unwrap_or_default();
+            let policies = record
+                .policies()
+                .ok_or_else(|| geminga_metadata::record::unreadable(&key, "it holds an unknown or invalid policy"))?;
+            Ok(Layer { subject, record, policies, revision })
+        });
+        Ok(Self::resolve(layers.collect::<Result<_, Error>>()?))
+    }
+
+    fn resolve(layers: Vec<Layer>) -> Self {
+        let mut applied = AppliedPolicies::default();
+        for Layer { subject, policies, revision, .. } in &layers {
+            if subject.level() == Level::Topic
+                && policies.retention.is_some()
+                && applied.sources.get(&PolicyKind::Retention) == Some(&Level::Namespace)
+            {
+                applied.retention_cap = applied.values.retention.filter(|retention| retention.hard);
+            }
+            // No lower level releases a brake.
+            let is_paused = applied.values.deletion_paused == Some(true);
+            for policy in policies.iter().filter(|policy| !(is_paused && policy.kind() == PolicyKind::DeletionPaused)) {
+                applied.values.apply(PolicyChange::Set(policy));
+                applied.sources.insert(policy.kind(), subject.level());
+            }
+            applied.version = applied.version.max(*revision);
+        }
+        let copies = layers[0].record.default_copies.max(1);
+        applied.values.persistence.get_or_insert(Persistence::new(copies, copies, copies));
+        Self { layers, applied }
+    }
+
+    pub fn applied(&self) -> &AppliedPolicies {
+        &self.applied
+    }
+
+    /// What the subject itself sets.
+    pub fn own(&self) -> &Policies {
+        &self.layers[self.layers.len() - 1].policies
+    }
+
+    /// The record of the subject's namespace, if that exists.
+    pub fn namespace(&self) -> Option<&PolicyRecord> {
+        self.layers.get(1).filter(|layer| layer.revision != ABSENT).map(|layer| &layer.record)
+    }
+
+    /// As they would be after `change` at `level`. It is not validated.
+    pub fn with_change(&self, level: Level, change: PolicyChange) -> Self {
+        let mut layers = self.layers.clone();
+        layers.iter_mut().filter(|layer| layer.subject.level() == level).for_each(|layer| layer.policies.apply(change));
+        Self::resolve(layers)
+    }
+
+    /// Adds guards that fail once any of the levels has changed, or has been made.
+    pub fn guard(&self, txn: Txn) -> Txn {
+        self.layers.iter().fold(txn, |txn, layer| txn.guard(layer.subject.key(), layer.revision))
+    }
+
+    /// The transaction that makes `change` to the subject's own policies, if it is valid.
+    pub fn change(&self, change: PolicyChange) -> Result<Txn, PolicyError> {
+        let own = &self.layers[self.layers.len() - 1];
+        let changed = self.with_change(own.subject.level(), change);
+        if let PolicyChange::Set(policy) = change {
+            validate::check(&policy)?;
+            validate::check_against_others(&policy, own.subject.level(), &changed.applied.values)?;
+        }
+        Ok(self.guard(Txn::default()).put(own.subject.key(), &own.record.with_policies(changed.own())))
+    }
+
+    pub(crate) fn persistence(&self) -> Persistence {
+        self.applied.values.persistence.unwrap_or(Persistence::new(1, 1, 1))
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.applied.values.deletion_paused == Some(true)
+    }
+
+    pub(crate) fn ttl(&self) -> Option<Millis> {
+        self.applied.values.message_ttl_ms.filter(|ttl| *ttl > 0)
+    }
+
+    pub fn size_quota(&self) -> Option<(u64, QuotaAction)> {
+        self.applied.values.size_quota.and_then(|BacklogQuota { size_bytes, action, .. }| Some((size_bytes?, action)))
+    }
+
+    pub fn age_quota(&self) -> Option<(Millis, QuotaAction)> {
+        self.applied
+            .values
+            .age_quota
+            .and_then(|BacklogQuota { age_ms, action, .. }| Some((age_ms.filter(|age| *age > 0)?, action)))
+    }
+
+    /// The hard limits in force: the topic's, and its namespace's cap.
+    pub(crate) fn hard_retentions(&self) -> impl Iterator<Item = Retention> + use<> {
+        self.applied.values.retention.into_iter().chain(self.applied.retention_cap).filter(|retention| retention.hard)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn of(levels: [&[geminga_wire::admin::Policy]; 3]) -> Self {
+        let layers = Subject::Topic("t".parse().unwrap()).lineage().into_iter().zip(levels).map(|(subject, set)| {
+            let mut policies = Policies::default();
+            set.iter().for_each(|policy| policies.apply(PolicyChange::Set(*policy)));
+            Layer { subject, record: PolicyRecord::default(), policies, revision: 1 }
+        });
+        Self::resolve(layers.collect())
+    }
+}

@@ -1,0 +1,156 @@
+use geminga_wire::admin::{
+    BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, QuotaAction, Retention, Rollover,
+};
+use prost::Message;
+
+/// Stored as their index plus one, so that a missing value is none of them. Append only.
+const ACTIONS: [QuotaAction; 3] =
+    [QuotaAction::ProducerRequestHold, QuotaAction::ProducerException, QuotaAction::ConsumerBacklogEviction];
+const MODES: [InactiveMode; 2] =
+    [InactiveMode::DeleteWhenNoSubscriptions, InactiveMode::DeleteWhenSubscriptionsCaughtUp];
+
+fn number_of<T: PartialEq>(all: &[T], value: &T) -> u32 {
+    all.iter().position(|other| other == value).map_or(0, |index| index as u32 + 1)
+}
+
+fn numbered<T: Copy>(all: &[T], number: u32) -> Option<T> {
+    all.get(number.checked_sub(1)? as usize).copied()
+}
+
+/// The policies of the cluster, a namespace or a topic.
+#[derive(Clone, PartialEq, Message)]
+pub struct PolicyRecord {
+    #[prost(message, optional, tag = 1)]
+    retention: Option<Limits>,
+    #[prost(uint64, optional, tag = 2)]
+    message_ttl_ms: Option<u64>,
+    #[prost(message, optional, tag = 3)]
+    size_quota: Option<Limits>,
+    #[prost(message, optional, tag = 4)]
+    age_quota: Option<Limits>,
+    #[prost(message, optional, tag = 5)]
+    persistence: Option<Quorums>,
+    #[prost(message, optional, tag = 6)]
+    rollover: Option<Limits>,
+    #[prost(uint64, optional, tag = 7)]
+    subscription_expiry_ms: Option<u64>,
+    #[prost(message, optional, tag = 8)]
+    inactive_topics: Option<Limits>,
+    #[prost(bool, optional, tag = 9)]
+    deletion_paused: Option<bool>,
+    /// Of the cluster: E, Qw and Qa where no level sets a persistence.
+    #[prost(uint32, tag = 10)]
+    pub(super) default_copies: u32,
+    /// Of a namespace: its topics are being deleted, and no new one may be made.
+    #[prost(bool, tag = 11)]
+    is_deleting: bool,
+}
+
+/// A missing limit is unlimited, so a record that lost a field keeps more, not less.
+#[derive(Clone, Copy, PartialEq, Message)]
+struct Limits {
+    #[prost(uint64, optional, tag = 1)]
+    time_ms: Option<u64>,
+    #[prost(uint64, optional, tag = 2)]
+    size_bytes: Option<u64>,
+    /// A quota's action, or the mode for inactive topics.
+    #[prost(uint32, tag = 3)]
+    choice: u32,
+    /// Retention is hard, or inactive topics are deleted.
+    #[prost(bool, tag = 4)]
+    is_strict: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+struct Quorums {
+    #[prost(uint32, tag = 1)]
+    ensemble: u32,
+    #[prost(uint32, tag = 2)]
+    write_quorum: u32,
+    #[prost(uint32, tag = 3)]
+    ack_quorum: u32,
+    #[prost(double, tag = 4)]
+    mark_delete_rate: f64,
+}
+
+impl PolicyRecord {
+    pub fn for_new_cluster(default_copies: u32) -> Self {
+        Self { default_copies, ..Self::default() }
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.is_deleting
+    }
+
+    pub fn marked_as_deleting(&self) -> Self {
+        Self { is_deleting: true, ..self.clone() }
+    }
+
+    pub(super) fn with_policies(&self, policies: &Policies) -> Self {
+        let limits = |time_ms, size_bytes, choice, is_strict| Limits { time_ms, size_bytes, choice, is_strict };
+        let quota =
+            |quota: BacklogQuota| limits(quota.age_ms, quota.size_bytes, number_of(&ACTIONS, &quota.action), false);
+        Self {
+            retention: policies
+                .retention
+                .map(|retention| limits(retention.time_ms, retention.size_bytes, 0, retention.hard)),
+            message_ttl_ms: policies.message_ttl_ms,
+            size_quota: policies.size_quota.map(quota),
+            age_quota: policies.age_quota.map(quota),
+            persistence: policies.persistence.map(
+                |Persistence { ensemble, write_quorum, ack_quorum, mark_delete_rate, .. }| Quorums {
+                    ensemble,
+                    write_quorum,
+                    ack_quorum,
+                    mark_delete_rate,
+                },
+            ),
+            rollover: policies.rollover.map(|rollover| limits(rollover.age_ms, rollover.size_bytes, 0, false)),
+            subscription_expiry_ms: policies.subscription_expiry_ms,
+            inactive_topics: policies
+                .inactive_topics
+                .map(|rule| limits(Some(rule.idle_ms), None, number_of(&MODES, &rule.mode), rule.enabled)),
+            deletion_paused: policies.deletion_paused,
+            ..self.clone()
+        }
+    }
+
+    /// `None` if any is unknown or invalid: a policy is never guessed at.
+    pub(super) fn policies(&self) -> Option<Policies> {
+        fn convert<T>(stored: Option<Limits>, convert: impl Fn(Limits) -> Option<T>) -> Option<Option<T>> {
+            stored.map_or(Some(None), |limits| convert(limits).map(Some))
+        }
+        let quota = |limits: Limits| {
+            Some(BacklogQuota {
+                size_bytes: limits.size_bytes,
+                age_ms: limits.time_ms,
+                action: numbered(&ACTIONS, limits.choice)?,
+            })
+        };
+        let policies = Policies {
+            retention: self.retention.map(|limits| {
+                Retention::new(limits.time_ms.map(std::time::Duration::from_millis), limits.size_bytes)
+                    .with_hard(limits.is_strict)
+            }),
+            message_ttl_ms: self.message_ttl_ms,
+            size_quota: convert(self.size_quota, quota)?,
+            age_quota: convert(self.age_quota, quota)?,
+            persistence: self.persistence.map(|stored| {
+                let mut persistence = Persistence::new(stored.ensemble, stored.write_quorum, stored.ack_quorum);
+                persistence.mark_delete_rate = stored.mark_delete_rate;
+                persistence
+            }),
+            rollover: self.rollover.map(|limits| Rollover { size_bytes: limits.size_bytes, age_ms: limits.time_ms }),
+            subscription_expiry_ms: self.subscription_expiry_ms,
+            inactive_topics: convert(self.inactive_topics, |limits| {
+                Some(InactiveTopics {
+                    enabled: limits.is_strict,
+                    mode: numbered(&MODES, limits.choice)?,
+                    idle_ms: limits.time_ms?,
+                })
+            })?,
+            deletion_paused: self.deletion_paused,
+        };
+        policies.iter().all(|policy| super::validate::check(&policy).is_ok()).then_some(policies)
+    }
+}

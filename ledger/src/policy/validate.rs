@@ -1,0 +1,75 @@
+use geminga_wire::admin::{Level, Policies, Policy};
+use geminga_wire::units::{GIB, KIB, SECOND, format_duration, format_size};
+
+const ENSEMBLE_MAX: u32 = 5;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PolicyError {
+    #[error("{0}")]
+    Invalid(String),
+    /// It is valid alone, but not beside another policy.
+    #[error("{0}")]
+    Clash(String),
+}
+
+pub(super) fn check(policy: &Policy) -> Result<(), PolicyError> {
+    let refusal = match *policy {
+        Policy::Retention(retention) if (retention.time_ms == Some(0)) != (retention.size_bytes == Some(0)) => format!(
+            "retention time {} with size {} would keep nothing; set both to 0 for that, or use -1 for no limit",
+            retention.time_ms.map_or("-1".into(), format_duration),
+            retention.size_bytes.map_or("-1".into(), format_size)
+        ),
+        Policy::Retention(retention) if retention.hard && retention.time_ms == Some(0) => {
+            "hard retention of 0/0 would delete every message before it is read; give it a time or a size".into()
+        }
+        Policy::Persistence(quorum)
+            if ![1, quorum.ack_quorum, quorum.write_quorum, quorum.ensemble, ENSEMBLE_MAX].is_sorted() =>
+        {
+            format!(
+                "the quorum {}/{}/{} is invalid; it needs {ENSEMBLE_MAX} >= ensemble >= write quorum >= ack quorum >= 1",
+                quorum.ensemble, quorum.write_quorum, quorum.ack_quorum
+            )
+        }
+        Policy::Persistence(quorum) if !(0.0..=f64::MAX).contains(&quorum.mark_delete_rate) => {
+            format!("the mark-delete rate {} is invalid; it must be 0 or more", quorum.mark_delete_rate)
+        }
+        Policy::Rollover(rollover) => match (rollover.size_bytes, rollover.age_ms) {
+            (Some(size), _) if !(KIB..=16 * GIB).contains(&size) => {
+                format!("the segment size {} is invalid; it must be from 1 KiB to 16 GiB", format_size(size))
+            }
+            (_, Some(age)) if age < SECOND => {
+                format!("the segment age {} is invalid; it must be 1s or more", format_duration(age))
+            }
+            _ => return Ok(()),
+        },
+        _ => return Ok(()),
+    };
+    Err(PolicyError::Invalid(refusal))
+}
+
+/// Pulsar's rule that retention must exceed the backlog quota. Only a topic compares the age quota.
+pub(super) fn check_against_others(policy: &Policy, level: Level, applied: &Policies) -> Result<(), PolicyError> {
+    let age_quota = applied.age_quota.filter(|_| level == Level::Topic);
+    let quotas = match policy {
+        Policy::Retention(_) => [applied.size_quota, age_quota],
+        Policy::SizeQuota(_) => [applied.size_quota, None],
+        Policy::AgeQuota(_) => [None, age_quota],
+        _ => return Ok(()),
+    };
+    let Some(retention) = applied.retention else { return Ok(()) };
+    for quota in quotas.into_iter().flatten() {
+        let limits = [
+            ("size", retention.size_bytes, quota.size_bytes, format_size as fn(u64) -> String),
+            ("time", retention.time_ms, quota.age_ms, format_duration),
+        ];
+        for (what, kept, backlog, format) in limits {
+            if let Some((kept, backlog)) = kept.zip(backlog).filter(|(kept, backlog)| (1..=*backlog).contains(kept)) {
+                let (kept, backlog) = (format(kept), format(backlog));
+                return Err(PolicyError::Clash(format!(
+                    "the retention {what} ({kept}) must be greater than the backlog quota ({backlog}); raise the one or lower the other"
+                )));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,138 @@
+//! Where logs keep their state in metadata. `docs/formats.md` has the whole map.
+
+pub use geminga_bookie::records::log_prefix;
+use geminga_wire::clock::Millis;
+use geminga_wire::{NamespaceName, Position, TopicName, admin};
+use prost::Message;
+
+use crate::Stamp;
+
+/// Then `tenant/namespace/topic`: a [`TopicRecord`].
+pub const TOPICS: &str = "/topics/";
+/// Then a log's id: a [`Summons`] for each log that an owner has open, or had when it died.
+pub const ACTIVE: &str = "/active/";
+/// Then a time and a log's id: a [`Summons`] for a closed log that has work to do at that time.
+pub const DUE: &str = "/due/";
+/// Then a log's id: a [`Summons`] for a deleted topic whose bytes are not all gone.
+pub const DOOMED: &str = "/doomed/";
+
+pub fn topic_key(topic: &TopicName) -> String {
+    format!("{TOPICS}{}", topic.path())
+}
+
+pub fn topics_prefix(namespace: &NamespaceName) -> String {
+    format!("{TOPICS}{namespace}/")
+}
+
+pub fn due_key(time: Millis, log: u64) -> String {
+    format!("{DUE}{time:020}/{log:016x}")
+}
+
+pub(crate) fn active_key(log: u64) -> String {
+    format!("{ACTIVE}{log:016x}")
+}
+
+pub(crate) fn doomed_key(log: u64) -> String {
+    format!("{DOOMED}{log:016x}")
+}
+
+pub(crate) fn epoch_key(log: u64) -> String {
+    log_prefix(log) + "epoch"
+}
+
+pub(crate) fn end_key(log: u64) -> String {
+    log_prefix(log) + "end"
+}
+
+pub(crate) fn fence_key(log: u64) -> String {
+    log_prefix(log) + "fence"
+}
+
+pub(crate) fn segments_prefix(log: u64) -> String {
+    log_prefix(log) + "segments/"
+}
+
+pub(crate) fn cursors_prefix(log: u64) -> String {
+    log_prefix(log) + "cursors/"
+}
+
+/// No name holds a line break, so one name is never a prefix of another's pages.
+pub(crate) fn pages_prefix(log: u64, cursor: &str) -> String {
+    format!("{}pages/{cursor}\n", log_prefix(log))
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct TopicRecord {
+    #[prost(uint64, tag = 1)]
+    pub log: u64,
+}
+
+/// Calls for a log to be opened.
+#[derive(Clone, PartialEq, Message)]
+pub struct Summons {
+    #[prost(uint64, tag = 1)]
+    pub log: u64,
+    #[prost(string, tag = 2)]
+    pub topic: String,
+}
+
+/// Written by each takeover. Its revision guards every other write of the log.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct EpochRecord {
+    #[prost(uint64, tag = 1)]
+    pub(crate) epoch: u64,
+    #[prost(string, tag = 2)]
+    pub(crate) topic: String,
+    /// Tells two takeovers to the same epoch apart, when one has to find out whether its write landed.
+    #[prost(uint64, tag = 3)]
+    pub(crate) claim: u64,
+    /// The time in its key under [`DUE`].
+    #[prost(uint64, optional, tag = 4)]
+    pub(crate) due_at: Option<Millis>,
+    /// When its last client left, if it was closed in good order.
+    #[prost(uint64, optional, tag = 5)]
+    pub(crate) idle_since: Option<Millis>,
+    #[prost(bool, tag = 6)]
+    pub(crate) is_deleted: bool,
+}
+
+/// A [`Position`] as it is stored.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub(crate) struct Place {
+    #[prost(uint64, tag = 1)]
+    pub(crate) segment: u64,
+    #[prost(uint64, tag = 2)]
+    pub(crate) entry: u64,
+}
+
+impl From<Position> for Place {
+    fn from(Position { segment, entry }: Position) -> Self {
+        Self { segment, entry }
+    }
+}
+
+impl From<Place> for Position {
+    fn from(Place { segment, entry }: Place) -> Self {
+        Self { segment, entry }
+    }
+}
+
+/// An entry's stamp and place. The default lies before the first entry.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub(crate) struct Mark {
+    #[prost(message, required, tag = 1)]
+    pub(crate) stamp: Stamp,
+    #[prost(message, required, tag = 2)]
+    pub(crate) place: Place,
+}
+
+impl Mark {
+    pub(crate) fn position(&self) -> Option<Position> {
+        (self.stamp.sequence > 0).then_some(self.place.into())
+    }
+
+    pub(crate) fn report(&self) -> Option<admin::Mark> {
+        let Stamp { sequence, time, messages, bytes } = self.stamp;
+        self.position().map(|position| admin::Mark { position, sequence, time, messages, bytes })
+    }
+}

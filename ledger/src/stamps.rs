@@ -1,0 +1,145 @@
+//! The heads of a log's entries, as far as they are in memory. The rest are read from bookies when a search needs them.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::{Head, Stamp};
+
+pub(crate) const PAGE_HEADS: usize = 512;
+const PAGES_MAX: usize = 512;
+
+/// The head with this sequence number is not in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Need(pub(crate) u64);
+
+#[derive(Default)]
+pub(crate) struct StampIndex {
+    /// By first sequence number. No two overlap.
+    pages: BTreeMap<u64, Page>,
+}
+
+struct Page {
+    heads: Vec<Head>,
+    was_used: AtomicBool,
+}
+
+impl Page {
+    fn touch(&self) -> &[Head] {
+        self.was_used.store(true, Ordering::Relaxed);
+        &self.heads
+    }
+}
+
+impl StampIndex {
+    pub(crate) fn insert(&mut self, head: Head) {
+        let sequence = head.stamp.sequence;
+        if let Some((first, page)) = self.pages.range_mut(..=sequence).next_back() {
+            let next = first + page.touch().len() as u64;
+            if sequence < next {
+                return;
+            } else if sequence == next && page.heads.len() < PAGE_HEADS {
+                return page.heads.push(head);
+            }
+        }
+        if self.pages.len() >= PAGES_MAX {
+            self.sweep();
+        }
+        if self.pages.len() >= PAGES_MAX {
+            let middle = self.pages.keys().nth(PAGES_MAX / 2).copied();
+            self.pages.retain(|first, _| Some(*first) != middle);
+        }
+        self.pages.insert(sequence, Page { heads: vec![head], was_used: true.into() });
+    }
+
+    pub(crate) fn head(&self, sequence: u64) -> Result<&Head, Need> {
+        let page = self.pages.range(..=sequence).next_back();
+        page.and_then(|(first, page)| page.touch().get((sequence - first) as usize)).ok_or(Need(sequence))
+    }
+
+    /// The last stamp in `low..=high` that passes `test`, or `low`. Once a stamp fails it, all later ones must.
+    pub(crate) fn last_where(
+        &self,
+        mut low: Stamp,
+        mut high: Stamp,
+        test: impl Fn(&Stamp) -> bool,
+    ) -> Result<Stamp, Need> {
+        if high.sequence <= low.sequence {
+            return Ok(low);
+        } else if test(&high) {
+            return Ok(high);
+        } else if !test(&self.head(low.sequence + 1)?.stamp) {
+            return Ok(low);
+        }
+        let start = self.pages.range(..=low.sequence + 1).next_back().map_or(0, |(first, _)| *first);
+        for page in self.pages.range(start..high.sequence).map(|(_, page)| page) {
+            let passing = page.heads.partition_point(|head| test(&head.stamp));
+            if passing > 0 {
+                low = page.heads[passing - 1].stamp;
+            }
+            if passing < page.heads.len() {
+                high = page.touch()[passing].stamp;
+                break;
+            }
+        }
+        match high.sequence - low.sequence {
+            1 => Ok(low),
+            unknown if unknown <= PAGE_HEADS as u64 => Err(Need(low.sequence + 1)),
+            unknown => Err(Need(low.sequence + unknown / 2)),
+        }
+    }
+
+    pub(crate) fn forget_through(&mut self, sequence: u64) {
+        while let Some(page) =
+            self.pages.first_entry().filter(|page| page.key() + page.get().heads.len() as u64 <= sequence + 1)
+        {
+            page.remove();
+        }
+    }
+
+    /// Drops the pages that were not used since the last sweep.
+    pub(crate) fn sweep(&mut self) {
+        self.pages.retain(|_, page| std::mem::take(page.was_used.get_mut()));
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::NewEntry;
+
+    /// One single message for each time and size.
+    pub(crate) fn heads(entries: &[(u64, usize)]) -> Vec<Head> {
+        let mut previous = Stamp::default();
+        let heads = entries.iter().map(|(time, size)| {
+            let head = Head::after(
+                &previous,
+                &NewEntry { body: vec![0; *size].into(), messages: 1, is_batch: false, due: None },
+                *time,
+            );
+            previous = head.stamp;
+            head
+        });
+        heads.collect()
+    }
+
+    #[test]
+    fn a_search_finds_the_exact_boundary_in_few_loads() {
+        let all = heads(&(0..400_000).map(|n| (n / 3, 1)).collect::<Vec<_>>());
+        let (mut index, mut random) = (StampIndex::default(), fastrand::Rng::with_seed(3));
+        for _ in 0..400 {
+            let (limit, low, mut loads) = (random.u64(..140_000), all[random.usize(..1000)].stamp, 0);
+            let found = loop {
+                match index.last_where(low, all[all.len() - 1].stamp, |stamp| stamp.time < limit) {
+                    Ok(found) => break found,
+                    Err(Need(sequence)) => {
+                        all[sequence as usize - 1..].iter().take(PAGE_HEADS).for_each(|head| index.insert(*head))
+                    }
+                }
+                loads += 1;
+                assert!(loads < 30);
+            };
+            assert_eq!(found.sequence, (limit * 3).clamp(low.sequence, 400_000));
+            assert!(index.pages.len() <= PAGES_MAX);
+        }
+    }
+}
