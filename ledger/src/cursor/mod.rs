@@ -91,6 +91,10 @@ impl Cursor {
         self.mark
     }
 
+    pub fn has_gaps(&self) -> bool {
+        !self.gaps.is_empty()
+    }
+
     fn span_at(&self, sequence: u64) -> Option<&Span> {
         self.spans.range(..=sequence).next_back().map(|(_, span)| span).filter(|span| span.through.sequence >= sequence)
     }

@@ -40,16 +40,17 @@ impl ManagedLog {
         round.into_iter().chain(reclaim).chain(self.reclaimer.delayed.front().map(|(due, _)| *due)).min()
     }
 
+    fn closing(&self, due_at: Option<Millis>) -> Txn {
+        let epoch = EpochRecord { due_at, idle_since: self.idle_since, ..self.epoch.clone() };
+        let txn = self.guarded().put(records::epoch_key(self.id), &epoch).delete(records::active_key(self.id));
+        due_at.into_iter().fold(txn, |txn, due_at| txn.put(records::due_key(due_at, self.id), &self.summons()))
+    }
+
     /// Records when the log is next due, so that it is served then although nobody has it open.
     pub async fn release(self) -> Result<(), LedgerError> {
-        let closing = |due_at: Option<Millis>| {
-            let epoch = EpochRecord { due_at, idle_since: self.idle_since, ..self.epoch.clone() };
-            let txn = self.guarded().put(records::epoch_key(self.id), &epoch).delete(records::active_key(self.id));
-            due_at.into_iter().fold(txn, |txn, due_at| txn.put(records::due_key(due_at, self.id), &self.summons()))
-        };
         // The time rests on the policies. If they have just changed, the log is due now.
-        let (as_decided, at_once) =
-            (self.rules.as_ref().ok().map(|rules| rules.guard(closing(self.next_due()))), closing(Some(0)));
+        let as_decided = self.rules.as_ref().ok().map(|rules| rules.guard(self.closing(self.next_due())));
+        let at_once = self.closing(Some(0));
         let metadata = self.context.metadata.clone();
         let outcome = match as_decided {
             Some(txn) => metadata.settle(txn).await,

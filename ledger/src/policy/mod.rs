@@ -27,6 +27,16 @@ pub enum Subject {
     Topic(TopicName),
 }
 
+impl std::fmt::Display for Subject {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Cluster => f.write_str("cluster"),
+            Self::Namespace(namespace) => namespace.fmt(f),
+            Self::Topic(topic) => topic.fmt(f),
+        }
+    }
+}
+
 impl Subject {
     pub fn key(&self) -> String {
         match self {
@@ -131,13 +141,16 @@ impl Rules {
         self.layers.iter().fold(txn, |txn, layer| txn.guard(layer.subject.key(), layer.revision))
     }
 
-    /// The transaction that makes `change` to the subject's own policies, if it is valid.
-    pub fn change(&self, change: PolicyChange) -> Result<Txn, PolicyError> {
+    /// The transaction that makes `changes` to the subject's own policies, if they are valid.
+    pub fn change(&self, changes: &[PolicyChange]) -> Result<Txn, PolicyError> {
         let own = &self.layers[self.layers.len() - 1];
-        let changed = self.with_change(own.subject.level(), change);
-        if let PolicyChange::Set(policy) = change {
-            validate::check(&policy)?;
-            validate::check_against_others(&policy, own.subject.level(), &changed.applied.values)?;
+        let changed =
+            changes.iter().fold(self.clone(), |rules, change| rules.with_change(own.subject.level(), *change));
+        for change in changes {
+            if let PolicyChange::Set(policy) = change {
+                validate::check(policy)?;
+                validate::check_against_others(policy, own.subject.level(), &changed.applied.values)?;
+            }
         }
         Ok(self.guard(Txn::default()).put(own.subject.key(), &own.record.with_policies(changed.own())))
     }

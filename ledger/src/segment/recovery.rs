@@ -1,5 +1,6 @@
 //! Seals a segment that an earlier owner left open, at or beyond the last entry that it can have receipted.
 
+use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use geminga_bookie::records::{Ensemble, SegmentRecord, SegmentState, segment_key};
 use geminga_bookie::store::Append;
@@ -53,6 +54,22 @@ pub(crate) async fn recover(
     Ok((recovery.record, recovery.revision))
 }
 
+/// One slot's share of `tail`, in appends of a bounded size.
+fn batches_for(slot: usize, stripe: Stripe, tail: &[Entry]) -> Vec<Vec<Entry>> {
+    let (mut batches, mut bytes) = (Vec::<Vec<Entry>>::new(), 0);
+    for entry in tail.iter().filter(|entry| stripe.includes(entry.id, slot)) {
+        match batches.last_mut().filter(|_| bytes < BATCH_BYTES) {
+            Some(batch) => batch.push(entry.clone()),
+            None => {
+                batches.push(vec![entry.clone()]);
+                bytes = 0;
+            }
+        }
+        bytes += entry.size();
+    }
+    batches
+}
+
 struct Recovery<'a> {
     context: &'a Context,
     guard: Txn,
@@ -73,22 +90,18 @@ impl Recovery<'_> {
     }
 
     /// Asks all of `bookies` at once. Each answer comes with its slot, and each failure names its bookie.
-    fn ask<T, F: Future<Output = Result<T, BookieError>>>(
-        &self,
-        bookies: &[String],
+    fn ask<'a, T: 'a, F: Future<Output = Result<T, BookieError>> + Send + 'a>(
+        &'a self,
+        bookies: &'a [String],
         question: impl Fn(usize, BookieClient) -> F,
-    ) -> FuturesUnordered<impl Future<Output = (usize, Result<T, String>)>> {
+    ) -> FuturesUnordered<BoxFuture<'a, (usize, Result<T, String>)>> {
         let asked = bookies.iter().enumerate().map(|(slot, bookie)| {
             let answer = self.context.bookies.client(bookie).map(|client| question(slot, client));
-            async move {
+            Box::pin(async move {
                 let answer = async { answer?.await }.await;
-                (
-                    slot,
-                    answer
-                        .inspect_err(|error| self.context.bookies.report(bookie, error))
-                        .map_err(|error| format!("{bookie}: {error}")),
-                )
-            }
+                let answer = answer.inspect_err(|error| self.context.bookies.report(bookie, error));
+                (slot, answer.map_err(|error| format!("{bookie}: {error}")))
+            }) as BoxFuture<'a, _>
         });
         asked.collect()
     }
@@ -156,18 +169,8 @@ impl Recovery<'_> {
         let (ids, stripe, key) = (quorum.send(tail.len()), quorum.stripe, self.key);
         let mut answers = self.ask(bookies, |slot, client| async move {
             client.create(key, true).await?;
-            let mut share = tail.iter().filter(|entry| stripe.includes(entry.id, slot)).peekable();
-            while share.peek().is_some() {
-                let mut bytes = 0;
-                let next = || share.next_if(|_| bytes < BATCH_BYTES).inspect(|entry| bytes += entry.size()).cloned();
-                client
-                    .append(Append {
-                        key,
-                        entries: std::iter::from_fn(next).collect(),
-                        committed: 0,
-                        for_recovery: true,
-                    })
-                    .await?;
+            for entries in batches_for(slot, stripe, tail) {
+                client.append(Append { key, entries, committed: 0, for_recovery: true }).await?;
             }
             Ok(())
         });

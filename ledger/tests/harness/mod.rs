@@ -1,0 +1,101 @@
+//! A whole cluster in simulated time: metadata, bookies on disks in memory, and the owners of one topic.
+
+// Each test file uses a part of it.
+#![allow(dead_code)]
+
+pub mod flaky;
+mod node;
+mod owner;
+
+use std::sync::Arc;
+
+use geminga_bookie::records::{SegmentRecord, log_prefix};
+use geminga_ledger::policy::{POLICIES, Rules, Subject};
+use geminga_ledger::{Connector, Context, LedgerConfig, LedgerError, ManagedLog};
+use geminga_metadata::{Engine, Metadata, Mirror, Txn};
+use geminga_wire::TopicName;
+use geminga_wire::admin::{Policy, PolicyChange};
+use geminga_wire::clock::{Clock, SimulatedClock};
+pub use node::Node;
+pub use owner::Owner;
+
+pub struct Cluster {
+    pub metadata: Metadata,
+    pub nodes: Vec<Arc<Node>>,
+    /// The bookies' clock.
+    pub clock: Arc<SimulatedClock>,
+    pub config: LedgerConfig,
+    pub topic: TopicName,
+    pub log: u64,
+    policies: Mirror,
+}
+
+impl Cluster {
+    /// Its topic has `policies`. Its brokers cache nothing, so every read goes to a bookie.
+    pub async fn start(bookies: usize, policies: &[Policy]) -> Self {
+        let metadata = Metadata::served_by(Arc::new(Engine::in_memory()));
+        let clock = Arc::new(SimulatedClock::starting_at(1_800_000_000_000));
+        let mut nodes = Vec::new();
+        for number in 0..bookies {
+            nodes.push(Node::start(format!("bookie-{number}"), metadata.clone(), clock.clone()).await);
+        }
+        let mut cluster = Self {
+            policies: Mirror::start(metadata.clone(), POLICIES).await.unwrap(),
+            metadata,
+            nodes,
+            clock,
+            config: LedgerConfig { cache_bytes: 0, ..LedgerConfig::default() },
+            topic: "orders".parse().unwrap(),
+            log: 0,
+        };
+        cluster.log = cluster.broker().await.create_log(&cluster.topic, Txn::default()).await.unwrap();
+        let changes: Vec<_> = policies.iter().copied().map(PolicyChange::Set).collect();
+        cluster.commit_policies(cluster.rules().change(&changes).unwrap()).await;
+        cluster
+    }
+
+    pub fn rules(&self) -> Rules {
+        self.policies.with(|copy| Rules::read(copy, &Subject::Topic(self.topic.clone()))).unwrap()
+    }
+
+    /// No owner is told.
+    pub async fn commit_policies(&self, txn: Txn) {
+        self.metadata.commit(txn).await.unwrap();
+        self.policies.catch_up(&Subject::Topic(self.topic.clone()).key()).await.unwrap();
+    }
+
+    pub async fn broker(&self) -> Arc<Context> {
+        self.broker_with(self.metadata.clone(), self.clock.clone()).await
+    }
+
+    pub async fn broker_with(&self, metadata: Metadata, clock: Arc<dyn Clock>) -> Arc<Context> {
+        let nodes = self.nodes.clone();
+        let connector: Connector = Arc::new(move |id, _| nodes.iter().find(|node| node.id == id).unwrap().clone());
+        Context::start(metadata, connector, clock, self.config.clone()).await.unwrap()
+    }
+
+    pub async fn open_on(&self, broker: Arc<Context>) -> Result<Owner, LedgerError> {
+        ManagedLog::open(broker, self.log, Txn::default(), Ok(self.rules())).await.map(|log| Owner { log })
+    }
+
+    /// A new broker takes the topic over.
+    pub async fn try_open(&self) -> Result<Owner, LedgerError> {
+        self.open_on(self.broker().await).await
+    }
+
+    pub async fn open(&self) -> Owner {
+        self.try_open().await.unwrap()
+    }
+
+    /// As metadata has them, oldest first.
+    pub async fn segments(&self) -> Vec<SegmentRecord> {
+        let page = self.metadata.list_all(&format!("{}segments/", log_prefix(self.log))).await.unwrap();
+        page.items.iter().map(|item| item.decode().unwrap()).collect()
+    }
+
+    /// The newest segment's bookies, by slot.
+    pub async fn ensemble(&self) -> Vec<Arc<Node>> {
+        let ensemble = self.segments().await.pop().unwrap().ensembles.pop().unwrap();
+        ensemble.bookies.iter().map(|id| self.nodes.iter().find(|node| node.id == *id).unwrap().clone()).collect()
+    }
+}

@@ -1,0 +1,103 @@
+use std::time::Duration;
+
+use bytes::Bytes;
+use geminga_ledger::{Blocked, CursorId, Fetched, Lane, ManagedLog, NewEntry};
+use geminga_wire::admin::Target;
+use tokio::time::{Instant, timeout_at};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Runs a log as a broker's topic task does. Dropping it is a crash.
+pub struct Owner {
+    pub log: ManagedLog,
+}
+
+impl Owner {
+    /// What [`Owner::append`] stores as the entry numbered `sequence`.
+    pub fn body(sequence: u64) -> Bytes {
+        format!("{:-<100}", format!("entry {sequence:08}")).into()
+    }
+
+    /// `None` if `look` has found nothing within `span`.
+    pub async fn within<T>(&mut self, span: Duration, mut look: impl FnMut(&mut ManagedLog) -> Option<T>) -> Option<T> {
+        let deadline = Instant::now() + span;
+        loop {
+            self.log.drive();
+            let found = look(&mut self.log);
+            self.log.drive();
+            if found.is_some() {
+                return found;
+            }
+            timeout_at(deadline, self.log.progress()).await.ok()?;
+        }
+    }
+
+    pub async fn get<T>(&mut self, what: &str, look: impl FnMut(&mut ManagedLog) -> Option<T>) -> T {
+        let found = self.within(PATIENCE, look).await;
+        found.unwrap_or_else(|| panic!("waited in vain for {what}; the log's failure is {:?}", self.log.failure()))
+    }
+
+    pub async fn until(&mut self, what: &str, mut has_come: impl FnMut(&mut ManagedLog) -> bool) {
+        self.get(what, |log| has_come(log).then_some(())).await;
+    }
+
+    pub async fn run_for(&mut self, span: Duration) {
+        self.within(span, |_| None::<()>).await;
+    }
+
+    /// Repeats a call for as long as it is told to wait.
+    pub async fn call<T>(&mut self, mut call: impl FnMut(&mut ManagedLog) -> Result<T, Blocked>) -> T {
+        let outcome = self.get("a call", |log| Some(call(log)).filter(|done| !matches!(done, Err(Blocked::Wait))));
+        outcome.await.unwrap()
+    }
+
+    pub fn append(&mut self, sequences: impl IntoIterator<Item = u64>) {
+        for sequence in sequences {
+            let entry = NewEntry { body: Self::body(sequence), messages: 1, is_batch: false, due: None };
+            assert_eq!(self.log.append(entry), sequence);
+        }
+    }
+
+    /// Appends up to the entry numbered `last`, and waits until that is committed.
+    pub async fn publish_through(&mut self, last: u64) {
+        self.append(self.log.end().sequence + 1..=last);
+        self.commit_through(last).await;
+    }
+
+    pub async fn commit_through(&mut self, last: u64) {
+        self.until("a commit", |log| {
+            assert_eq!(log.take_refusal(), None);
+            log.end().sequence >= last
+        })
+        .await;
+    }
+
+    pub async fn connect(&mut self, name: &str, is_durable: bool) -> CursorId {
+        let id = self.call(|log| log.create_cursor(name, is_durable, Target::Earliest, false)).await;
+        self.log.set_has_consumers(id, true);
+        id
+    }
+
+    pub async fn save(&mut self, id: CursorId) {
+        let ticket = self.log.ticket_for(id);
+        self.until("a cursor to be saved", |log| log.is_durable(ticket)).await;
+    }
+
+    /// Checks that the log ends at `last`, and that all from its fence on reads back intact and in order.
+    pub async fn assert_holds_through(&mut self, last: u64) {
+        assert_eq!(self.log.end().sequence, last);
+        let (reader, mut previous) = (self.connect("checker", false).await, None);
+        for sequence in self.log.fence().sequence + 1..=last {
+            let fetch = |log: &mut ManagedLog| match log.fetch(reader, Lane::New, sequence) {
+                Fetched::Entry(entry, _) => Some(entry),
+                _ => None,
+            };
+            let entry = self.get(&format!("entry {sequence}"), fetch).await;
+            assert_eq!((entry.sequence(), entry.body), (sequence, Self::body(sequence)));
+            let position = self.log.position_of(sequence);
+            assert!(position > previous, "entry {sequence} is at {position:?}, after {previous:?}");
+            previous = position;
+        }
+        self.log.delete_cursor(reader);
+    }
+}

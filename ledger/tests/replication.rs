@@ -1,0 +1,355 @@
+//! Segments on bookies that die, freeze and rot, and owners that take over from each other.
+
+mod harness;
+
+use std::time::Duration;
+
+use geminga_bookie::records::SegmentState;
+use geminga_bookie::store::Append;
+use geminga_bookie::{BookieError, SegmentKey, StartError};
+use geminga_ledger::{LedgerError, Step};
+use geminga_wire::admin::{Cause, Persistence, Policy, Rollover, Target};
+use harness::{Cluster, Owner};
+use tokio::time::{Instant, sleep};
+
+const SECOND: Duration = Duration::from_secs(1);
+/// Long enough for a bookie to move its entries from the journal to their files.
+const CHECKPOINTS: Duration = Duration::from_secs(15);
+
+fn quorums(ensemble: u32, write: u32, ack: u32) -> Policy {
+    Policy::Persistence(Persistence::new(ensemble, write, ack))
+}
+
+fn segment_size(bytes: u64) -> Policy {
+    Policy::Rollover(Rollover { size_bytes: Some(bytes), age_ms: None })
+}
+
+fn entries_per_segment(owner: &Owner) -> Vec<u64> {
+    owner.log.segments().map(|(_, entries, _)| entries).collect()
+}
+
+async fn delete_all(owner: &mut Owner) {
+    let end = owner.call(|log| log.stamp_before(Target::Latest)).await;
+    let ticket = owner.log.perform(Step::Trim(end, Cause::Operator));
+    owner.until("the fence", |log| log.is_durable(ticket)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn entries_are_striped_over_the_ensemble() {
+    let cluster = Cluster::start(3, &[quorums(3, 2, 2)]).await;
+    let mut owner = cluster.open().await;
+    owner.publish_through(30).await;
+    let segment = cluster.segments().await[0].id;
+    for (slot, node) in (0..).zip(cluster.ensemble().await) {
+        let share: Vec<u64> = (0..30).filter(|id| id % 3 == slot || (id + 1) % 3 == slot).collect();
+        assert_eq!(node.entries(cluster.log, segment).await, share);
+    }
+    owner.assert_holds_through(30).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn reads_go_around_any_dead_bookie() {
+    let cluster = Cluster::start(3, &[quorums(3, 2, 2)]).await;
+    let mut owner = cluster.open().await;
+    owner.publish_through(30).await;
+    for node in &cluster.nodes {
+        node.kill();
+        owner.assert_holds_through(30).await;
+        node.restart().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn reads_go_around_damaged_copies() {
+    let cluster = Cluster::start(3, &[quorums(3, 2, 2)]).await;
+    let mut owner = cluster.open().await;
+    owner.publish_through(30).await;
+    owner.run_for(CHECKPOINTS).await;
+    let ensemble = cluster.ensemble().await;
+    for id in 0..30 {
+        ensemble[(id + id % 2) % 3].damage(&Owner::body(id as u64 + 1));
+    }
+    owner.assert_holds_through(30).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_segment_rolls_over_with_the_entry_that_fills_it() {
+    let cluster = Cluster::start(3, &[quorums(3, 2, 2), segment_size(1024)]).await;
+    let mut owner = cluster.open().await;
+    owner.publish_through(40).await;
+    assert_eq!(entries_per_segment(&owner), [11, 11, 11, 7]);
+    owner.assert_holds_through(40).await;
+    cluster.open().await.assert_holds_through(40).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_segment_rolls_over_at_its_age() {
+    let cluster = Cluster::start(1, &[Policy::Rollover(Rollover { size_bytes: None, age_ms: Some(10_000) })]).await;
+    let mut owner = cluster.open().await;
+    owner.publish_through(3).await;
+    owner.run_for(9 * SECOND).await;
+    owner.publish_through(5).await;
+    assert_eq!(cluster.segments().await[0].state(), SegmentState::Open);
+    owner.run_for(2 * SECOND).await;
+    assert_eq!(cluster.segments().await[0].state(), SegmentState::Sealed);
+    owner.publish_through(7).await;
+    assert_eq!(entries_per_segment(&owner), [5, 2]);
+    owner.assert_holds_through(7).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_takeover_keeps_what_was_committed_and_stops_the_old_writer() {
+    let cluster = Cluster::start(3, &[quorums(3, 3, 2)]).await;
+    let mut old = cluster.open().await;
+    old.publish_through(10).await;
+    old.publish_through(20).await;
+
+    let mut new = cluster.open().await;
+    old.append(21..=25);
+    assert_eq!(old.get("its failure", |log| log.failure().cloned()).await, LedgerError::Superseded);
+    assert_eq!(old.log.end().sequence, 20);
+    new.assert_holds_through(20).await;
+    new.publish_through(22).await;
+    cluster.open().await.assert_holds_through(22).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_takeover_under_load_keeps_every_receipt() {
+    for (seed, (write, ack)) in (0..60).zip([(3, 2), (2, 2), (3, 3), (2, 1)].into_iter().cycle()) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let cluster = Cluster::start(3, &[quorums(3, write, ack), segment_size(2048)]).await;
+        cluster.nodes.iter().for_each(|node| node.set_latency(Duration::from_millis(random.u64(..8))));
+        let (mut old, broker) = (cluster.open().await, cluster.broker().await);
+        let load = async {
+            for sequence in 1..=100 {
+                old.append([sequence]);
+                old.run_for(Duration::from_millis(1)).await;
+            }
+            old.until("its failure", |log| log.failure().is_some()).await;
+        };
+        let takeover = async {
+            sleep(Duration::from_millis(random.u64(..60))).await;
+            cluster.open_on(broker).await.unwrap()
+        };
+        let ((), mut new) = tokio::join!(load, takeover);
+        let end = new.log.end().sequence;
+        assert!(end >= old.log.end().sequence, "seed {seed}");
+        assert!((1..=old.log.end().sequence).all(|n| old.log.position_of(n) == new.log.position_of(n)), "seed {seed}");
+        new.assert_holds_through(end).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn recovery_does_not_wait_for_a_frozen_bookie() {
+    for frozen in 0..3 {
+        let cluster = Cluster::start(3, &[quorums(3, 3, 2)]).await;
+        let mut old = cluster.open().await;
+        old.publish_through(10).await;
+        cluster.nodes[frozen].freeze();
+        old.publish_through(20).await;
+
+        let began = Instant::now();
+        let mut new = cluster.open().await;
+        assert!(began.elapsed() < SECOND, "it took {:?}", began.elapsed());
+        new.assert_holds_through(20).await;
+
+        old.append(21..=25);
+        cluster.nodes[frozen].thaw();
+        old.until("its failure", |log| log.failure().is_some()).await;
+        assert_eq!(old.log.end().sequence, 20);
+        cluster.open().await.assert_holds_through(20).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn damage_is_not_taken_for_absence_while_the_sound_copy_is_away() {
+    for (is_checkpointed, restarts) in [(true, false), (true, true), (false, true)] {
+        let cluster = Cluster::start(3, &[quorums(3, 3, 2)]).await;
+        let [damaged, away, behind] = [0, 1, 2].map(|number| &cluster.nodes[number]);
+        let mut old = cluster.open().await;
+        old.publish_through(5).await;
+        old.run_for(CHECKPOINTS).await;
+        behind.kill();
+        old.publish_through(6).await;
+        drop(old);
+        if is_checkpointed {
+            sleep(CHECKPOINTS).await;
+        }
+        behind.restart().await.unwrap();
+        away.kill();
+        damaged.damage(&Owner::body(6));
+        if restarts {
+            damaged.kill();
+            damaged.restart().await.unwrap();
+        }
+
+        let outcome = cluster.try_open().await.map(|owner| owner.log.end().sequence);
+        assert!(matches!(outcome, Err(LedgerError::Unrecovered { .. })), "{is_checkpointed} {restarts}: {outcome:?}");
+        away.restart().await.unwrap();
+        cluster.open().await.assert_holds_through(6).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn recovery_replaces_a_dead_bookie_that_the_ack_quorum_needs() {
+    for dead in 0..3 {
+        let cluster = Cluster::start(4, &[quorums(3, 2, 2)]).await;
+        let mut old = cluster.open().await;
+        old.publish_through(9).await;
+        old.publish_through(18).await;
+        drop(old);
+        let dead = cluster.ensemble().await.remove(dead);
+        dead.kill();
+
+        let mut new = cluster.open().await;
+        let (segment, replacement) = (cluster.segments().await.remove(0), cluster.ensemble().await);
+        assert_eq!((segment.state(), segment.ensembles.len()), (SegmentState::Sealed, 2));
+        for node in replacement {
+            assert_ne!(node.id, dead.id);
+            let entries = node.entries(cluster.log, segment.id).await;
+            assert!((9..18).all(|id| entries.contains(&id)), "{} has {entries:?}", node.id);
+        }
+        new.publish_through(20).await;
+        new.assert_holds_through(20).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn recovery_never_seals_below_the_fence() {
+    for later in [0, 3] {
+        let cluster = Cluster::start(3, &[quorums(3, 3, 2)]).await;
+        let mut old = cluster.open().await;
+        // In one append, so that no bookie is told that any of it is committed.
+        old.publish_through(10).await;
+        delete_all(&mut old).await;
+        old.run_for(SECOND).await;
+        let (fence, segment) = (old.log.fence(), cluster.segments().await.remove(0));
+        assert_eq!(segment.state(), SegmentState::Open);
+        assert!(cluster.nodes[0].entries(cluster.log, segment.id).await.is_empty());
+        old.publish_through(10 + later).await;
+        drop(old);
+
+        let mut new = cluster.open().await;
+        assert_eq!((new.log.fence(), new.log.end().sequence), (fence, 10 + later));
+        new.publish_through(15).await;
+        new.assert_holds_through(15).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn losing_a_bookie_under_load_loses_and_reorders_nothing() {
+    let shapes = [(4, 3, 2, 2), (3, 3, 2, 2), (3, 3, 3, 2), (4, 3, 3, 3), (2, 1, 1, 1)];
+    for (seed, (bookies, ensemble, write, ack)) in (0..40).zip(shapes.into_iter().cycle()) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let cluster = Cluster::start(bookies, &[quorums(ensemble, write, ack), segment_size(8192)]).await;
+        cluster.nodes.iter().for_each(|node| node.set_latency(Duration::from_millis(random.u64(..8))));
+        let mut owner = cluster.open().await;
+        let (fails_at, mut victim) = (random.u64(5..50), None);
+        for round in 0..60 {
+            owner.append(round * 5 + 1..=round * 5 + 5);
+            owner.run_for(Duration::from_millis(random.u64(1..4))).await;
+            if round == fails_at {
+                let node = victim.insert(cluster.ensemble().await.remove(random.usize(..ensemble as usize)));
+                if seed % 2 == 0 { node.kill() } else { node.freeze() }
+            }
+        }
+        owner.commit_through(300).await;
+        let victim = victim.unwrap();
+        victim.kill();
+        if write == 1 {
+            victim.restart().await.unwrap();
+        }
+        owner.assert_holds_through(300).await;
+        cluster.open().await.assert_holds_through(300).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ensemble_wider_than_the_cluster_is_refused() {
+    let cluster = Cluster::start(2, &[quorums(3, 2, 2)]).await;
+    let mut owner = cluster.open().await;
+    let refusal = LedgerError::TooFewBookies { needed: 3, available: 2, why: String::new() };
+    assert_eq!(owner.log.check_writable(), Err(refusal.clone()));
+    owner.append(1..=3);
+    assert_eq!(owner.get("the refusal", |log| log.take_refusal()).await, refusal);
+    assert_eq!((owner.log.end().sequence, cluster.segments().await.len()), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn entries_refused_for_want_of_an_ack_quorum_never_appear() {
+    let cluster = Cluster::start(3, &[quorums(3, 3, 2)]).await;
+    let mut owner = cluster.open().await;
+    owner.publish_through(5).await;
+    cluster.nodes[1..].iter().for_each(|node| node.kill());
+    owner.append(6..=9);
+    let refusal = owner.get("the refusal", |log| log.take_refusal()).await;
+    assert!(matches!(refusal, LedgerError::TooFewBookies { needed: 2, available: 1, .. }), "{refusal}");
+    assert!(refusal.to_string().contains("bookie-1 does not answer"), "{refusal}");
+
+    cluster.nodes[1].restart().await.unwrap();
+    owner.run_for(SECOND).await;
+    owner.publish_through(7).await;
+    cluster.open().await.assert_holds_through(7).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_segment_cannot_be_created_again() {
+    let cluster = Cluster::start(1, &[]).await;
+    let (node, mut owner) = (&cluster.nodes[0], cluster.open().await);
+    owner.publish_through(5).await;
+    let key = SegmentKey { log: cluster.log, segment: cluster.segments().await[0].id };
+    delete_all(&mut owner).await;
+    owner.until("the segment to go", |log| log.segments().count() == 0).await;
+
+    for for_recovery in [false, true, false] {
+        let entries = vec![geminga_bookie::Entry { id: 5, head: "head".into(), body: "body".into() }];
+        assert_eq!(node.client().create(key, for_recovery).await, Err(BookieError::SealedOff));
+        let append = Append { key, entries, committed: 5, for_recovery };
+        assert_eq!(node.client().append(append).await, Err(BookieError::NoSegment));
+        assert_eq!(node.client().usage().await.unwrap().segments, []);
+        node.kill();
+        node.restart().await.unwrap();
+    }
+    assert_eq!(node.disk().find(&Owner::body(1)), []);
+
+    let mut new = cluster.open().await;
+    new.publish_through(6).await;
+    assert!(new.log.position_of(6).unwrap().segment > key.segment);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cursor_with_30_000_ranges_survives_a_reopen_exactly() {
+    let cluster = Cluster::start(1, &[]).await;
+    let mut owner = cluster.open().await;
+    let mut id = owner.connect("billing", true).await;
+    owner.publish_through(60_002).await;
+    // The second save overwrites the first one's pages, and the third has none.
+    let saves =
+        [((2..=60_000).step_by(2), false), ((60_002..=60_002).step_by(1), false), ((60_000..=60_000).step_by(1), true)];
+    for (sequences, is_cumulative) in saves {
+        for position in sequences.map(|sequence| owner.log.position_of(sequence).unwrap()).collect::<Vec<_>>() {
+            owner.call(|log| log.acknowledge_entry(id, position, &[], is_cumulative)).await;
+        }
+        owner.log.set_has_consumers(id, false);
+        owner.save(id).await;
+        let saved = owner.log.cursor(id).unwrap().clone();
+        assert!(is_cumulative || (1..=60_000).all(|sequence| saved.is_acked(sequence) == (sequence % 2 == 0)));
+
+        owner = cluster.open().await;
+        id = owner.log.cursors().find(|(_, name, _)| *name == "billing").unwrap().0;
+        assert!(owner.log.cursor(id) == Some(&saved));
+    }
+    let keys = cluster.metadata.names(&geminga_ledger::records::log_prefix(cluster.log)).await.unwrap();
+    assert!(!keys.iter().any(|key| key.starts_with("pages/")), "{keys:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bookie_on_a_wiped_disk_refuses_to_start() {
+    let cluster = Cluster::start(3, &[quorums(3, 3, 2)]).await;
+    cluster.open().await.publish_through(5).await;
+    cluster.nodes[0].wipe();
+    for _ in 0..2 {
+        assert!(matches!(cluster.nodes[0].restart().await, Err(StartError::OtherDirectory(id)) if id == "bookie-0"));
+    }
+    cluster.open().await.assert_holds_through(5).await;
+}
