@@ -1,0 +1,98 @@
+//! Commands about the cluster as a whole: `clusters`, `brokers`, `bookies` and `deletion`.
+
+use anyhow::Result;
+use clap::Subcommand;
+use geminga_wire::admin::{Policy, PolicyChange, PolicyKind, Scope};
+
+use super::change::Safety;
+use super::explain;
+use super::options::AdminOptions;
+use super::policies::{self, PolicyCommand, WholeCluster};
+
+#[derive(Subcommand)]
+pub enum ClustersCommand {
+    /// List the clusters
+    List,
+    #[command(flatten)]
+    Policy(PolicyCommand<WholeCluster>),
+}
+
+impl ClustersCommand {
+    pub async fn run(self, options: &AdminOptions) -> Result<()> {
+        match self {
+            Self::List => options.show_names(options.admin()?.clusters().await?),
+            Self::Policy(command) => command.run(options).await,
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum BrokersCommand {
+    /// List the live brokers
+    List {
+        /// The cluster's name [default: every cluster]
+        cluster: Option<String>,
+    },
+    /// Check that the broker can serve, and fail if it cannot
+    Healthcheck,
+}
+
+impl BrokersCommand {
+    pub async fn run(self, options: &AdminOptions) -> Result<()> {
+        let admin = options.admin()?;
+        match self {
+            Self::List { cluster: Some(cluster) } => options.show_names(admin.brokers(&cluster).await?),
+            Self::List { cluster: None } => {
+                let mut brokers = Vec::new();
+                for cluster in admin.clusters().await? {
+                    brokers.extend(admin.brokers(&cluster).await?);
+                }
+                options.show_names(brokers)
+            }
+            Self::Healthcheck => {
+                admin.check_health().await?;
+                options.show_done("ok".into())
+            }
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum BookiesCommand {
+    /// Show what fills each bookie's disk, by topic and cause
+    Usage,
+}
+
+impl BookiesCommand {
+    pub async fn run(self, options: &AdminOptions) -> Result<()> {
+        let Self::Usage = self;
+        options.show(&options.admin()?.bookie_usage().await?, |bookies| explain::print_bookies(bookies))
+    }
+}
+
+#[derive(Subcommand)]
+pub enum DeletionCommand {
+    /// Stop every policy from deleting or skipping messages
+    Pause {
+        /// tenant/namespace [default: the whole cluster]
+        namespace: Option<String>,
+    },
+    /// Enforce the policies again
+    Resume {
+        /// tenant/namespace [default: the whole cluster]
+        namespace: Option<String>,
+        #[command(flatten)]
+        safety: Safety,
+    },
+}
+
+impl DeletionCommand {
+    pub async fn run(self, options: &AdminOptions) -> Result<()> {
+        let (namespace, change, safety) = match self {
+            Self::Pause { namespace } => (namespace, PolicyChange::Set(Policy::DeletionPaused(true)), Safety::UNNEEDED),
+            Self::Resume { namespace, safety } => (namespace, PolicyChange::Remove(PolicyKind::DeletionPaused), safety),
+        };
+        let scope = namespace.as_deref().map_or(Scope::Cluster, Scope::Namespace);
+        policies::apply(options, scope, change, &safety).await
+    }
+}

@@ -1,0 +1,147 @@
+//! The commands that talk to a running cluster. They parse flags and print; the SDK does the rest.
+
+mod capacity;
+mod change;
+mod cluster;
+mod consume;
+mod explain;
+mod kafka;
+mod namespaces;
+mod options;
+mod output;
+mod policies;
+mod produce;
+mod stats;
+mod tenants;
+mod topics;
+mod values;
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use self::options::Group;
+
+#[derive(Subcommand)]
+pub enum ClientCommand {
+    /// Publish messages to a topic
+    Produce(produce::Produce),
+    /// Print a topic's messages
+    Consume(consume::Consume),
+    /// Manage tenants
+    Tenants(Group<tenants::TenantsCommand>),
+    /// Manage namespaces and their policies
+    Namespaces(Group<namespaces::NamespacesCommand>),
+    /// Manage topics, their subscriptions and their own policies
+    Topics(Group<topics::TopicsCommand>),
+    /// List clusters, and manage the cluster's default policies
+    Clusters(Group<cluster::ClustersCommand>),
+    /// List brokers, and check their health
+    Brokers(Group<cluster::BrokersCommand>),
+    /// See what fills the disks
+    Bookies(Group<cluster::BookiesCommand>),
+    /// Pause or resume all deletion by policy
+    Deletion(Group<cluster::DeletionCommand>),
+    /// Work out the disk needed, from flags or from a namespace's rates and policies
+    Capacity(capacity::Capacity),
+}
+
+impl ClientCommand {
+    pub async fn run(self) -> Result<()> {
+        let outcome = match self {
+            Self::Produce(command) => command.run().await,
+            Self::Consume(command) => command.run().await,
+            Self::Tenants(group) => group.command.run(&group.options).await,
+            Self::Namespaces(group) => group.command.run(&group.options).await,
+            Self::Topics(group) => group.command.run(&group.options).await,
+            Self::Clusters(group) => group.command.run(&group.options).await,
+            Self::Brokers(group) => group.command.run(&group.options).await,
+            Self::Bookies(group) => group.command.run(&group.options).await,
+            Self::Deletion(group) => group.command.run(&group.options).await,
+            Self::Capacity(command) => command.run().await,
+        };
+        match outcome {
+            Err(error) if error.is::<output::OutputClosed>() => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+/// Rewrites `pulsar-admin`'s long flags with a single dash, which clap would read as bundles of short ones.
+pub fn normalize_argument(argument: OsString) -> OsString {
+    let long_form = argument.to_str().and_then(|text| {
+        let (flag, value) = text.split_at(text.find('=').unwrap_or(text.len()));
+        match flag {
+            "-ttl" => Some(format!("--messageTTL{value}")),
+            "-lt" => Some(format!("--limitTime{value}")),
+            _ => None,
+        }
+    });
+    long_form.map_or(argument, OsString::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, Parser};
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Program {
+        #[command(subcommand)]
+        _command: ClientCommand,
+    }
+
+    fn parse(line: &str) -> Result<Program, clap::Error> {
+        let words = std::iter::once("geminga").chain(line.split(' '));
+        Program::try_parse_from(words.map(|word| normalize_argument(word.into())))
+    }
+
+    #[test]
+    fn every_command_and_flag_has_help() {
+        fn check(command: &clap::Command) {
+            for argument in command.get_arguments() {
+                assert!(argument.get_help().is_some(), "{command} {}", argument.get_id());
+            }
+            for subcommand in command.get_subcommands() {
+                assert!(subcommand.get_about().is_some(), "{subcommand}");
+                check(subcommand);
+            }
+        }
+        Program::command().debug_assert();
+        check(&Program::command());
+    }
+
+    #[test]
+    fn pulsar_admin_lines_parse() {
+        for line in [
+            "namespaces set-retention a/b --time -1 --size 5M --dry-run --json",
+            "namespaces --json --admin-url http://localhost:1 set-retention -t 7d -s -1 a/b",
+            "clusters set-retention -t 0 -s 0",
+            "topics set-message-ttl t -ttl 10m",
+            "topics set-backlog-quota t -t message_age -lt=1h -p producer_exception",
+            "namespaces set-persistence a/b -e 3 -w 3 -a 2 -r 0",
+            "topics reset-cursor t -s s -t 2026-01-01T00:00:00Z",
+            "topics expire-messages t -s s -m 3:4",
+            "capacity --window 7d --rate 10M/s --write-quorum 3",
+        ] {
+            assert_eq!(parse(line).err().map(|error| error.to_string()), None, "{line}");
+        }
+    }
+
+    #[test]
+    fn incomplete_or_ambiguous_lines_are_refused() {
+        for line in [
+            "namespaces set-retention a/b --time 7 --size 5M",
+            "namespaces set-retention a/b --time 7d --size 500",
+            "namespaces set-retention a/b --time 7d",
+            "namespaces set-retention a/b --time 7d --from-kafka server.properties",
+            "topics reset-cursor t -s s",
+            "topics expire-messages t -s s -t 1h -m 3:4",
+            "capacity --window 7d",
+        ] {
+            assert!(parse(line).is_err(), "{line}");
+        }
+    }
+}

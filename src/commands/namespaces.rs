@@ -1,0 +1,71 @@
+//! `geminga namespaces`
+
+use anyhow::Result;
+use clap::Subcommand;
+use geminga_wire::admin::NamespaceAction;
+
+use super::change::Safety;
+use super::explain;
+use super::options::AdminOptions;
+use super::policies::{OneNamespace, PolicyCommand};
+
+#[derive(Subcommand)]
+pub enum NamespacesCommand {
+    /// List a tenant's namespaces
+    List {
+        /// The tenant's name
+        tenant: String,
+    },
+    /// Create a namespace
+    Create(OneNamespace),
+    /// Delete a namespace
+    Delete {
+        /// tenant/namespace
+        namespace: String,
+        /// Delete its topics too
+        #[arg(short, long)]
+        force: bool,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// List a namespace's topics
+    Topics(OneNamespace),
+    /// Acknowledge everything on all of a namespace's topics
+    ClearBacklog {
+        /// tenant/namespace
+        namespace: String,
+        /// Only for subscriptions of this name [default: all]
+        #[arg(short, long, visible_alias = "sub")]
+        subscription: Option<String>,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// Rank a namespace's topics by the disk they take, and say what holds each
+    Explain(OneNamespace),
+    #[command(flatten)]
+    Policy(PolicyCommand<OneNamespace>),
+}
+
+impl NamespacesCommand {
+    pub async fn run(self, options: &AdminOptions) -> Result<()> {
+        let admin = options.admin()?;
+        match self {
+            Self::List { tenant } => options.show_names(admin.namespaces(&tenant).await?),
+            Self::Create(OneNamespace { namespace }) => {
+                admin.create_namespace(&namespace).await?;
+                options.show_done(format!("Created the namespace {namespace}."))
+            }
+            Self::Delete { namespace, force, safety } => {
+                safety.act_on_namespace(options, &namespace, NamespaceAction::Delete { force }).await
+            }
+            Self::Topics(OneNamespace { namespace }) => options.show_names(admin.topics(&namespace).await?),
+            Self::ClearBacklog { namespace, subscription, safety } => {
+                safety.act_on_namespace(options, &namespace, NamespaceAction::ClearBacklog { subscription }).await
+            }
+            Self::Explain(OneNamespace { namespace }) => {
+                options.show(&admin.explain_namespace(&namespace).await?, explain::print_namespace)
+            }
+            Self::Policy(command) => command.run(options).await,
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Flags that many commands share: where the cluster is, and how to print.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use geminga_client::{Admin, Client};
+use serde::Serialize;
+
+use super::output::{self, say};
+
+/// A family of admin commands.
+#[derive(Args)]
+pub struct Group<C: Subcommand> {
+    #[command(flatten)]
+    pub options: AdminOptions,
+    #[command(subcommand)]
+    pub command: C,
+}
+
+#[derive(Args)]
+pub struct AdminOptions {
+    /// The admin address of any broker
+    #[arg(long, global = true, display_order = 900, value_name = "URL")]
+    #[arg(env = "GEMINGA_ADMIN_URL", default_value = "http://127.0.0.1:8080")]
+    admin_url: String,
+    /// Print JSON
+    #[arg(long, global = true, display_order = 901)]
+    pub json: bool,
+}
+
+impl AdminOptions {
+    pub fn admin(&self) -> Result<Admin> {
+        Ok(Admin::new(&self.admin_url)?)
+    }
+
+    /// Prints a value as JSON or, by default, for people.
+    pub fn show<T: Serialize>(&self, value: &T, in_words: impl FnOnce(&T) -> Result<()>) -> Result<()> {
+        if self.json { output::json(value) } else { in_words(value) }
+    }
+
+    pub fn show_names(&self, names: Vec<String>) -> Result<()> {
+        self.show(&names, |names| names.iter().try_for_each(|name| say!("{name}")))
+    }
+
+    /// Confirms a change that has nothing more to report.
+    pub fn show_done(&self, message: String) -> Result<()> {
+        self.show(&serde_json::json!({ "message": message }), |_| say!("{message}"))
+    }
+}
+
+#[derive(Args)]
+pub struct ServiceOptions {
+    /// The address of any broker
+    #[arg(long, env = "GEMINGA_URL", default_value = "pulsar://127.0.0.1:6650")]
+    url: String,
+    /// A PEM file with the authority that signed the brokers' certificates
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+}
+
+impl ServiceOptions {
+    pub async fn connect(&self) -> Result<Client> {
+        let mut builder = Client::builder(&self.url);
+        if let Some(path) = &self.tls_ca {
+            let pem = std::fs::read(path).with_context(|| format!("cannot read --tls-ca {}", path.display()))?;
+            builder = builder.tls_ca(pem);
+        }
+        Ok(builder.connect().await?)
+    }
+}

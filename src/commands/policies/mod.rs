@@ -1,0 +1,233 @@
+//! The policy commands, which `clusters`, `namespaces` and `topics` all offer.
+
+mod flags;
+mod pulsar_json;
+mod words;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use geminga_wire::admin::{Level, PolicyChange, PolicyKind, Scope};
+use serde_json::json;
+
+use self::flags::{
+    ExpiryFlags, InactiveFlags, PersistenceFlags, PolicyFlags, QuotaFlags, QuotaTypeFlag, RetentionFlags,
+    RolloverFlags, TtlFlags,
+};
+pub use self::words::print_all;
+use super::change::{Change, Safety};
+use super::options::AdminOptions;
+use super::output::{self, say};
+
+/// The arguments that say where a policy is set.
+pub trait Subject: Args {
+    fn scope(&self) -> Scope<'_>;
+}
+
+#[derive(Args)]
+pub struct WholeCluster {}
+
+#[derive(Args)]
+pub struct OneNamespace {
+    /// tenant/namespace
+    pub namespace: String,
+}
+
+#[derive(Args)]
+pub struct OneTopic {
+    /// persistent://tenant/namespace/topic, or a short name in public/default
+    pub topic: String,
+}
+
+impl Subject for WholeCluster {
+    fn scope(&self) -> Scope<'_> {
+        Scope::Cluster
+    }
+}
+
+impl Subject for OneNamespace {
+    fn scope(&self) -> Scope<'_> {
+        Scope::Namespace(&self.namespace)
+    }
+}
+
+impl Subject for OneTopic {
+    fn scope(&self) -> Scope<'_> {
+        Scope::Topic(&self.topic)
+    }
+}
+
+#[derive(Subcommand)]
+pub enum PolicyCommand<S: Subject> {
+    /// Show all policies in force, and where each comes from
+    Policies(S),
+    /// Set how long, and how much, is kept once it is acknowledged
+    SetRetention(Set<S, RetentionFlags>),
+    /// Show the retention
+    GetRetention(Get<S>),
+    /// Remove this level's retention
+    RemoveRetention(Remove<S>),
+    /// Set when subscriptions skip what they have not acknowledged
+    SetMessageTtl(Set<S, TtlFlags>),
+    /// Show the message TTL
+    GetMessageTtl(Get<S>),
+    /// Remove this level's message TTL
+    RemoveMessageTtl(Remove<S>),
+    /// Limit the size or the age of a backlog
+    SetBacklogQuota(Set<S, QuotaFlags>),
+    /// Show the backlog quotas
+    GetBacklogQuotas(Get<S>),
+    /// Remove one of this level's backlog quotas
+    RemoveBacklogQuota {
+        #[command(flatten)]
+        quota: QuotaTypeFlag,
+        #[command(flatten)]
+        remove: Remove<S>,
+    },
+    /// Set how many bookies hold each new entry
+    SetPersistence {
+        #[command(flatten)]
+        subject: S,
+        #[command(flatten)]
+        flags: PersistenceFlags,
+    },
+    /// Show the persistence
+    GetPersistence(Get<S>),
+    /// Remove this level's persistence
+    RemovePersistence(S),
+    /// Set the size and age at which a segment is sealed
+    SetRollover {
+        #[command(flatten)]
+        subject: S,
+        #[command(flatten)]
+        flags: RolloverFlags,
+    },
+    /// Show the rollover
+    GetRollover(Get<S>),
+    /// Remove this level's rollover
+    RemoveRollover(S),
+    /// Set when a subscription without consumers is deleted
+    SetSubscriptionExpirationTime(Set<S, ExpiryFlags>),
+    /// Show the subscription expiry
+    GetSubscriptionExpirationTime(Get<S>),
+    /// Remove this level's subscription expiry
+    RemoveSubscriptionExpirationTime(Remove<S>),
+    /// Set whether and when unused topics are deleted
+    SetInactiveTopicPolicies(Set<S, InactiveFlags>),
+    /// Show the policy for inactive topics
+    GetInactiveTopicPolicies(Get<S>),
+    /// Remove this level's policy for inactive topics
+    RemoveInactiveTopicPolicies(Remove<S>),
+}
+
+impl<S: Subject> PolicyCommand<S> {
+    pub async fn run(self, options: &AdminOptions) -> Result<()> {
+        let safety = Safety::UNNEEDED;
+        match self {
+            Self::Policies(subject) => options.show(&options.admin()?.policies(subject.scope()).await?, print_all),
+            Self::SetRetention(set) => set.run(options).await,
+            Self::GetRetention(get) => get.run(options, &[PolicyKind::Retention]).await,
+            Self::RemoveRetention(remove) => remove.run(options, PolicyKind::Retention).await,
+            Self::SetMessageTtl(set) => set.run(options).await,
+            Self::GetMessageTtl(get) => get.run(options, &[PolicyKind::MessageTtl]).await,
+            Self::RemoveMessageTtl(remove) => remove.run(options, PolicyKind::MessageTtl).await,
+            Self::SetBacklogQuota(set) => set.run(options).await,
+            Self::GetBacklogQuotas(get) => get.run(options, &[PolicyKind::SizeQuota, PolicyKind::AgeQuota]).await,
+            Self::RemoveBacklogQuota { quota, remove } => remove.run(options, quota.kind()).await,
+            Self::SetPersistence { subject, flags } => Set { subject, flags, safety }.run(options).await,
+            Self::GetPersistence(get) => get.run(options, &[PolicyKind::Persistence]).await,
+            Self::RemovePersistence(subject) => Remove { subject, safety }.run(options, PolicyKind::Persistence).await,
+            Self::SetRollover { subject, flags } => Set { subject, flags, safety }.run(options).await,
+            Self::GetRollover(get) => get.run(options, &[PolicyKind::Rollover]).await,
+            Self::RemoveRollover(subject) => Remove { subject, safety }.run(options, PolicyKind::Rollover).await,
+            Self::SetSubscriptionExpirationTime(set) => set.run(options).await,
+            Self::GetSubscriptionExpirationTime(get) => get.run(options, &[PolicyKind::SubscriptionExpiry]).await,
+            Self::RemoveSubscriptionExpirationTime(remove) => remove.run(options, PolicyKind::SubscriptionExpiry).await,
+            Self::SetInactiveTopicPolicies(set) => set.run(options).await,
+            Self::GetInactiveTopicPolicies(get) => get.run(options, &[PolicyKind::InactiveTopics]).await,
+            Self::RemoveInactiveTopicPolicies(remove) => remove.run(options, PolicyKind::InactiveTopics).await,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Set<S: Subject, F: PolicyFlags> {
+    #[command(flatten)]
+    subject: S,
+    #[command(flatten)]
+    flags: F,
+    #[command(flatten)]
+    safety: Safety,
+}
+
+impl<S: Subject, F: PolicyFlags> Set<S, F> {
+    async fn run(self, options: &AdminOptions) -> Result<()> {
+        apply(options, self.subject.scope(), PolicyChange::Set(self.flags.into_policy()?), &self.safety).await
+    }
+}
+
+#[derive(Args)]
+pub struct Remove<S: Subject> {
+    #[command(flatten)]
+    subject: S,
+    #[command(flatten)]
+    safety: Safety,
+}
+
+impl<S: Subject> Remove<S> {
+    async fn run(self, options: &AdminOptions, kind: PolicyKind) -> Result<()> {
+        apply(options, self.subject.scope(), PolicyChange::Remove(kind), &self.safety).await
+    }
+}
+
+#[derive(Args)]
+pub struct Get<S: Subject> {
+    #[command(flatten)]
+    subject: S,
+    /// With --json, give the inherited value where this level sets none
+    #[arg(long)]
+    applied: bool,
+}
+
+impl<S: Subject> Get<S> {
+    async fn run(self, options: &AdminOptions, kinds: &[PolicyKind]) -> Result<()> {
+        let scope = self.subject.scope();
+        let policies = options.admin()?.policies(scope).await?;
+        if !options.json {
+            return kinds.iter().try_for_each(|&kind| words::print_one("", &policies, kind));
+        }
+        let level = match scope {
+            Scope::Cluster => Level::Cluster,
+            Scope::Namespace(_) => Level::Namespace,
+            Scope::Topic(_) => Level::Topic,
+        };
+        let shown = kinds.iter().filter(|kind| self.applied || policies.sources.get(kind) == Some(&level));
+        output::json(&pulsar_json::merged(shown.filter_map(|&kind| policies.values.get(kind))))
+    }
+}
+
+/// Sets or removes a policy, and says in words what holds from now on.
+pub async fn apply(options: &AdminOptions, scope: Scope<'_>, change: PolicyChange, safety: &Safety) -> Result<()> {
+    if !safety.permits(options, Change::Policy(scope, change)).await? {
+        return Ok(());
+    }
+    let admin = options.admin()?;
+    let place = match scope {
+        Scope::Cluster => "the cluster".into(),
+        Scope::Namespace(name) => format!("the namespace {name}"),
+        Scope::Topic(name) => format!("the topic {name}"),
+    };
+    let (message, in_force) = match change {
+        PolicyChange::Set(policy) => {
+            admin.set_policy(scope, policy).await?;
+            (format!("Set {} on {place}: {policy}.", policy.kind()), Some(policy))
+        }
+        PolicyChange::Remove(kind) => {
+            admin.remove_policy(scope, kind).await?;
+            let policies = admin.policies(scope).await?;
+            let now = words::in_force(&policies, kind);
+            (format!("Removed {kind} from {place}. Now {now}."), policies.values.get(kind))
+        }
+    };
+    let echo = json!({ "message": message, "applied": pulsar_json::merged(in_force) });
+    options.show(&echo, |_| say!("{message}"))
+}

@@ -1,0 +1,90 @@
+//! Policies as `pulsar-admin` prints them. Its coarse units are rounded up, and the exact values stand beside them.
+
+use geminga_wire::admin::{BacklogQuota, Policy};
+use geminga_wire::units::{MIB, MINUTE, SECOND};
+use serde_json::{Value, json};
+
+/// One policy, or both quotas in one map; null for none.
+pub fn merged(policies: impl IntoIterator<Item = Policy>) -> Value {
+    policies.into_iter().map(shape).fold(Value::Null, |all, next| match (all, next) {
+        (Value::Object(mut all), Value::Object(next)) => {
+            all.extend(next);
+            all.into()
+        }
+        (_, next) => next,
+    })
+}
+
+fn in_units(limit: Option<u64>, unit: u64) -> Value {
+    limit.map_or(json!(-1), |limit| json!(limit.div_ceil(unit)))
+}
+
+fn quota(quota: BacklogQuota) -> Value {
+    json!({
+        "limit": in_units(quota.size_bytes, 1),
+        "limitSize": in_units(quota.size_bytes, 1),
+        "limitTime": in_units(quota.age_ms, SECOND),
+        "policy": quota.action,
+        "size_bytes": quota.size_bytes,
+        "age_ms": quota.age_ms,
+    })
+}
+
+fn shape(policy: Policy) -> Value {
+    match policy {
+        Policy::Retention(retention) => json!({
+            "retentionTimeInMinutes": in_units(retention.time_ms, MINUTE),
+            "retentionSizeInMB": in_units(retention.size_bytes, MIB),
+            "time_ms": retention.time_ms,
+            "size_bytes": retention.size_bytes,
+            "hard": retention.hard,
+        }),
+        Policy::MessageTtl(millis) => json!(millis.div_ceil(SECOND)),
+        Policy::SizeQuota(limit) => json!({ "destination_storage": quota(limit) }),
+        Policy::AgeQuota(limit) => json!({ "message_age": quota(limit) }),
+        Policy::Persistence(persistence) => json!({
+            "bookkeeperEnsemble": persistence.ensemble,
+            "bookkeeperWriteQuorum": persistence.write_quorum,
+            "bookkeeperAckQuorum": persistence.ack_quorum,
+            "managedLedgerMaxMarkDeleteRate": persistence.mark_delete_rate,
+        }),
+        Policy::Rollover(rollover) => json!(rollover),
+        Policy::SubscriptionExpiry(millis) => json!(millis.div_ceil(MINUTE)),
+        Policy::InactiveTopics(inactive) => json!({
+            "inactiveTopicDeleteMode": inactive.mode,
+            "maxInactiveDurationSeconds": inactive.idle_ms.div_ceil(SECOND),
+            "deleteWhileInactive": inactive.enabled,
+            "idle_ms": inactive.idle_ms,
+        }),
+        Policy::DeletionPaused(paused) => json!(paused),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use geminga_wire::admin::{QuotaAction, Retention};
+
+    use super::*;
+
+    #[test]
+    fn small_limits_round_up_and_stay_exact() {
+        assert_eq!(
+            merged([Policy::Retention(Retention::new(Some(Duration::from_secs(5)), None))]),
+            json!({
+                "retentionTimeInMinutes": 1, "retentionSizeInMB": -1, "time_ms": 5000, "size_bytes": null, "hard": false
+            })
+        );
+        assert_eq!(merged([Policy::MessageTtl(1500)]), json!(2));
+        assert_eq!(merged([]), Value::Null);
+    }
+
+    #[test]
+    fn quotas_share_one_map() {
+        let action = QuotaAction::ProducerException;
+        let quotas = merged([Policy::size_quota(Some(7), action), Policy::age_quota(None, action)]);
+        assert_eq!(quotas["destination_storage"]["limitSize"], 7);
+        assert_eq!(quotas["message_age"]["policy"], "producer_exception");
+    }
+}

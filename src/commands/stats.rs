@@ -1,0 +1,37 @@
+//! A topic's figures, for people.
+
+use anyhow::Result;
+use geminga_wire::admin::{TopicStats, counted};
+use geminga_wire::units::format_size;
+
+use super::output::{amount, say, table};
+
+pub fn print(stats: &TopicStats) -> Result<()> {
+    let rate = |messages: f64, bytes: f64| format!("{messages:.1} messages/s, {}/s", format_size(bytes as u64));
+    let published = amount(stats.msg_in_counter, stats.bytes_in_counter);
+    let delivered = amount(stats.msg_out_counter, stats.bytes_out_counter);
+    say!("Stored:    {}", amount(stats.storage_messages, stats.storage_size))?;
+    say!("Backlog:   {}", format_size(stats.backlog_size))?;
+    say!("Published: {published}; now {}", rate(stats.msg_rate_in, stats.msg_throughput_in))?;
+    say!("Delivered: {delivered}; now {}", rate(stats.msg_rate_out, stats.msg_throughput_out))?;
+
+    say!("")?;
+    say!("{}", counted(stats.publishers.len() as u64, "producer"))?;
+    let producers = stats.publishers.iter().cloned();
+    table(["NAME", "ADDRESS", "CLIENT"], producers.map(|it| [it.producer_name, it.address, it.client_version]))?;
+
+    say!("")?;
+    say!("{}", counted(stats.subscriptions.len() as u64, "subscription"))?;
+    let subscriptions = stats.subscriptions.iter().map(|(name, subscription)| {
+        [
+            name.clone(),
+            if subscription.is_durable { subscription.kind.clone() } else { "Reader".into() },
+            subscription.consumers.len().to_string(),
+            amount(subscription.backlog_messages, subscription.unacked_bytes),
+            subscription.total_msg_expired.to_string(),
+            subscription.total_msg_evicted.to_string(),
+            subscription.total_msg_skipped.to_string(),
+        ]
+    });
+    table(["NAME", "TYPE", "CONSUMERS", "BACKLOG", "EXPIRED", "EVICTED", "SKIPPED"], subscriptions)
+}

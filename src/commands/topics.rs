@@ -1,0 +1,213 @@
+//! `geminga topics`
+
+use anyhow::{Context, Result};
+use clap::{ArgGroup, Args, Subcommand};
+use geminga_client::Start;
+use geminga_wire::admin::{Target, TopicAction};
+
+use super::change::Safety;
+use super::options::AdminOptions;
+use super::policies::{OneNamespace, OneTopic, PolicyCommand};
+use super::{explain, stats, values};
+
+#[derive(Subcommand)]
+pub enum TopicsCommand {
+    /// List a namespace's topics
+    List(OneNamespace),
+    /// Create a topic, which its first producer or consumer would do too
+    Create(OneTopic),
+    /// Close a topic on its broker; its clients connect again by themselves
+    Unload(OneTopic),
+    /// Show a topic's rates, sizes, producers and subscriptions
+    Stats(OneTopic),
+    /// Say what holds a topic's data, until when, and what would free it
+    Explain(OneTopic),
+    /// List what has gone from a topic, when and why
+    Deletions(OneTopic),
+    /// List a topic's subscriptions
+    Subscriptions(OneTopic),
+    /// Create a subscription
+    CreateSubscription {
+        #[command(flatten)]
+        on: OneSubscription,
+        /// Where it starts: earliest, latest or SEGMENT:ENTRY
+        #[arg(short = 'm', long = "messageId", value_name = "ID", default_value = "latest")]
+        #[arg(value_parser = values::start)]
+        start: Start,
+    },
+    #[command(flatten)]
+    Action(ActionCommand),
+    #[command(flatten)]
+    Policy(PolicyCommand<OneTopic>),
+}
+
+impl TopicsCommand {
+    pub async fn run(self, options: &AdminOptions) -> Result<()> {
+        let admin = options.admin()?;
+        match self {
+            Self::List(OneNamespace { namespace }) => options.show_names(admin.topics(&namespace).await?),
+            Self::Create(OneTopic { topic }) => {
+                admin.create_topic(&topic).await?;
+                options.show_done(format!("Created the topic {topic}."))
+            }
+            Self::Unload(OneTopic { topic }) => {
+                admin.unload_topic(&topic).await?;
+                options.show_done(format!("Unloaded the topic {topic}."))
+            }
+            Self::Stats(OneTopic { topic }) => options.show(&admin.stats(&topic).await?, stats::print),
+            Self::Explain(OneTopic { topic }) => {
+                options.show(&admin.explain_topic(&topic).await?, explain::print_topic)
+            }
+            Self::Deletions(OneTopic { topic }) => {
+                options.show(&admin.deletions(&topic).await?, |deletions| explain::print_deletions(deletions))
+            }
+            Self::Subscriptions(OneTopic { topic }) => options.show_names(admin.subscriptions(&topic).await?),
+            Self::CreateSubscription { on: OneSubscription { of: OneTopic { topic }, subscription }, start } => {
+                admin.create_subscription(&topic, &subscription, start).await?;
+                options.show_done(format!("Created the subscription {subscription} on the topic {topic}."))
+            }
+            Self::Action(command) => {
+                let (OneTopic { topic }, action, safety) = command.into_parts()?;
+                safety.act_on_topic(options, &topic, action).await
+            }
+            Self::Policy(command) => command.run(options).await,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct OneSubscription {
+    #[command(flatten)]
+    of: OneTopic,
+    /// The subscription's name
+    #[arg(short, long)]
+    subscription: String,
+}
+
+// The commands that can drop data.
+#[derive(Subcommand)]
+pub enum ActionCommand {
+    /// Delete a subscription
+    Unsubscribe {
+        #[command(flatten)]
+        on: OneSubscription,
+        /// Even if it has consumers
+        #[arg(short, long)]
+        force: bool,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// Acknowledge a subscription's next entries
+    Skip {
+        #[command(flatten)]
+        on: OneSubscription,
+        /// How many entries; a batch is one entry
+        #[arg(short = 'n', long, allow_negative_numbers = true)]
+        count: u64,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// Acknowledge everything for a subscription
+    ClearBacklog {
+        #[command(flatten)]
+        on: OneSubscription,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// Acknowledge a subscription's older messages
+    #[command(group = ArgGroup::new("before").required(true))]
+    ExpireMessages {
+        #[command(flatten)]
+        on: OneSubscription,
+        /// Those older than this: an age such as 1h, or an RFC 3339 time
+        #[arg(short, long = "expireTime", group = "before", value_parser = values::moment)]
+        time: Option<Target>,
+        /// Those before this message: SEGMENT:ENTRY or latest
+        #[arg(short = 'm', long = "messageId", alias = "position", group = "before")]
+        #[arg(value_parser = values::message_id)]
+        id: Option<Target>,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// Acknowledge every subscription's older messages
+    ExpireMessagesAllSubscriptions {
+        #[command(flatten)]
+        of: OneTopic,
+        /// Those older than this: an age such as 1h, or an RFC 3339 time
+        #[arg(short, long = "expireTime", value_parser = values::moment)]
+        time: Target,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// Move a subscription forward or back
+    #[command(group = ArgGroup::new("to").required(true))]
+    ResetCursor {
+        #[command(flatten)]
+        on: OneSubscription,
+        /// To this long ago, such as 1h, or to an RFC 3339 time
+        #[arg(short, long, group = "to", value_parser = values::moment)]
+        time: Option<Target>,
+        /// To this message: earliest, latest or SEGMENT:ENTRY
+        #[arg(short = 'm', long = "messageId", group = "to", value_parser = values::message_id)]
+        id: Option<Target>,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// Delete a topic's older messages, whatever holds them
+    Trim {
+        #[command(flatten)]
+        of: OneTopic,
+        /// The first message that stays: SEGMENT:ENTRY, an age such as 1h, or an RFC 3339 time
+        #[arg(long, value_name = "TIME|ID", value_parser = values::moment_or_message_id)]
+        before: Target,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// Delete all of a topic's messages, whatever holds them
+    Truncate {
+        #[command(flatten)]
+        of: OneTopic,
+        #[command(flatten)]
+        safety: Safety,
+    },
+    /// Delete a topic with its messages and subscriptions
+    Delete {
+        #[command(flatten)]
+        of: OneTopic,
+        /// Even if it has producers or consumers
+        #[arg(short, long)]
+        force: bool,
+        #[command(flatten)]
+        safety: Safety,
+    },
+}
+
+impl ActionCommand {
+    fn into_parts(self) -> Result<(OneTopic, TopicAction, Safety)> {
+        Ok(match self {
+            Self::Unsubscribe { on, force, safety } => {
+                (on.of, TopicAction::Unsubscribe { subscription: on.subscription, force }, safety)
+            }
+            Self::Skip { on, count, safety } => {
+                (on.of, TopicAction::Skip { subscription: on.subscription, entries: count }, safety)
+            }
+            Self::ClearBacklog { on, safety } => {
+                (on.of, TopicAction::ClearBacklog { subscription: Some(on.subscription) }, safety)
+            }
+            Self::ExpireMessages { on, time, id, safety } => {
+                let before = time.or(id).context("give --expireTime or --messageId")?;
+                (on.of, TopicAction::Expire { subscription: Some(on.subscription), before }, safety)
+            }
+            Self::ExpireMessagesAllSubscriptions { of, time, safety } => {
+                (of, TopicAction::Expire { subscription: None, before: time }, safety)
+            }
+            Self::ResetCursor { on, time, id, safety } => {
+                let to = time.or(id).context("give --time or --messageId")?;
+                (on.of, TopicAction::ResetCursor { subscription: on.subscription, to }, safety)
+            }
+            Self::Trim { of, before, safety } => (of, TopicAction::Trim { before }, safety),
+            Self::Truncate { of, safety } => (of, TopicAction::Trim { before: Target::Latest }, safety),
+            Self::Delete { of, force, safety } => (of, TopicAction::Delete { force }, safety),
+        })
+    }
+}
