@@ -1,1 +1,19 @@
+//! Connections, topic ownership, dispatch, quota admission and the admin API.
+//!
+//! This crate is internal and may change in any release. Programs should use `geminga-client`.
 
+mod admin;
+mod broker;
+mod catalog;
+mod connection;
+mod error;
+mod ownership;
+mod queries;
+mod scheduler;
+mod topic;
+
+pub use admin::router;
+pub use broker::{Broker, BrokerConfig};
+pub use connection::serve_clients;
+pub use error::BrokerError;
+pub use ownership::Addresses;

@@ -145,7 +145,7 @@ pub struct Explanation {
 }
 
 /// One topic of a [`NamespaceExplanation`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "cluster"), non_exhaustive)]
 pub struct TopicSummary {
     /// Its full name.

@@ -433,8 +433,8 @@ pub struct GapNotice {
     /// Absent where it cannot be proved.
     #[prost(uint64, optional, tag = 6)]
     pub messages: Option<u64>,
-    #[prost(message, required, tag = 7)]
-    pub resumes_at: MessageIdData,
+    #[prost(message, optional, tag = 7)]
+    pub resumes_at: Option<MessageIdData>,
 }
 
 /// The application has been told of a gap, so the subscription may forget it.

@@ -1,0 +1,114 @@
+//! What handlers take from a request.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use axum::http::Uri;
+use axum::http::request::Parts;
+use bytes::Bytes;
+use geminga_ledger::policy::Subject;
+use geminga_wire::{NamespaceName, TopicName};
+use serde::de::DeserializeOwned;
+
+use super::{ApiError, Outcome};
+use crate::Broker;
+use crate::ownership::Location;
+
+/// The parameters of a request's path and query.
+pub(super) struct Params {
+    path: BTreeMap<String, String>,
+    query: BTreeMap<String, String>,
+    uri: Uri,
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Params {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Outcome<Self> {
+        let Path(path) =
+            Path::from_request_parts(parts, state).await.map_err(|error| ApiError::Malformed(error.body_text()))?;
+        let Query(query) = Query::try_from_uri(&parts.uri).map_err(|error| ApiError::Malformed(error.body_text()))?;
+        Ok(Self { path, query, uri: parts.uri.clone() })
+    }
+}
+
+impl Params {
+    pub(super) fn text(&self, name: &str) -> &str {
+        self.path.get(name).map_or("", String::as_str)
+    }
+
+    /// From the path, or else the query.
+    pub(super) fn get<T: FromStr>(&self, name: &str) -> Outcome<Option<T>> {
+        let text = self.path.get(name).or(self.query.get(name));
+        text.map(|text| text.parse().map_err(|_| ApiError::Malformed(format!("{text:?} is not a valid {name}"))))
+            .transpose()
+    }
+
+    pub(super) fn flag(&self, name: &str) -> Outcome<bool> {
+        Ok(self.get(name)?.unwrap_or(false))
+    }
+
+    /// A mistyped `dry_run` must not be taken for a real run, so no other parameter may stand beside it.
+    pub(super) fn is_dry_run(&self) -> Outcome<bool> {
+        match self.query.keys().find(|name| !matches!(name.as_str(), "dry_run" | "authoritative")) {
+            Some(name) => {
+                Err(ApiError::Malformed(format!("{name:?} is not a parameter here; the only one is dry_run")))
+            }
+            None => self.flag("dry_run"),
+        }
+    }
+
+    pub(super) fn namespace(&self) -> Outcome<NamespaceName> {
+        Ok(format!("{}/{}", self.text("tenant"), self.text("namespace")).parse()?)
+    }
+
+    pub(super) fn topic(&self) -> Outcome<TopicName> {
+        Ok(format!("persistent://{}/{}", self.namespace()?, self.text("topic")).parse()?)
+    }
+
+    /// The most specific thing that the path names.
+    pub(super) fn subject(&self) -> Outcome<Subject> {
+        match (self.path.contains_key("namespace"), self.path.contains_key("topic")) {
+            (_, true) => self.topic().map(Subject::Topic),
+            (true, _) => self.namespace().map(Subject::Namespace),
+            _ => Ok(Subject::Cluster),
+        }
+    }
+
+    /// The topic, if this broker owns it, and else a redirect.
+    pub(super) async fn owned_topic(&self, broker: &Arc<Broker>) -> Outcome<TopicName> {
+        let topic = self.topic()?;
+        let Location::Elsewhere(owner) = broker.locate(&topic, self.flag("authoritative")?).await? else {
+            return Ok(topic);
+        };
+        let kept = self
+            .uri
+            .query()
+            .unwrap_or_default()
+            .split('&')
+            .filter(|pair| !pair.is_empty() && !pair.starts_with("authoritative="));
+        let query: Vec<_> = kept.chain(["authoritative=true"]).collect();
+        Err(ApiError::Elsewhere(format!("http://{}{}?{}", owner.http, self.uri.path(), query.join("&"))))
+    }
+}
+
+/// A JSON body. An empty one reads as `null`.
+pub(super) struct Body<T>(pub(super) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Outcome<Self> {
+        let bytes =
+            Bytes::from_request(request, state).await.map_err(|error| ApiError::Malformed(error.body_text()))?;
+        serde_json::from_slice(if bytes.trim_ascii().is_empty() { b"null" } else { &bytes })
+            .map(Self)
+            .map_err(malformed)
+    }
+}
+
+pub(super) fn malformed(error: serde_json::Error) -> ApiError {
+    ApiError::Malformed(format!("the body is invalid: {error}"))
+}

@@ -1,0 +1,85 @@
+//! The admin API: Pulsar's under `/admin/v2`, and Geminga's additions under `/admin/geminga/v1`.
+
+mod catalog;
+mod extract;
+mod gauges;
+mod native;
+mod policies;
+mod policy_bodies;
+mod topics;
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Redirect, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use geminga_wire::admin::Failure;
+use metrics_exporter_prometheus::PrometheusHandle;
+
+use crate::{Broker, BrokerError};
+
+type Routes = Router<Arc<Broker>>;
+type Shared = State<Arc<Broker>>;
+type Outcome<T = Done> = Result<T, ApiError>;
+
+/// `process_metrics` has everything but the topics' gauges, which are made anew for each scrape.
+pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router {
+    let metrics =
+        get(move |State(broker): Shared| async move { process_metrics.render() + &gauges::render(&broker).await });
+    let unknown = async |uri: Uri| BrokerError::Relayed {
+        status: 404,
+        reason: format!("the route {} is not supported", uri.path()),
+    };
+    Router::new()
+        .merge(catalog::routes())
+        .merge(policies::routes())
+        .merge(topics::routes())
+        .merge(native::routes())
+        .route("/metrics", metrics.clone())
+        .route("/metrics/", metrics)
+        .fallback(move |uri| async move { ApiError::from(unknown(uri).await) })
+        .layer(middleware::from_fn(finish_regardless))
+        .with_state(broker)
+}
+
+/// A change goes on to its end although its caller hangs up.
+async fn finish_regardless(request: Request, next: Next) -> Response {
+    tokio::spawn(next.run(request)).await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+}
+
+struct Done;
+
+impl IntoResponse for Done {
+    fn into_response(self) -> Response {
+        StatusCode::NO_CONTENT.into_response()
+    }
+}
+
+enum ApiError {
+    Refused(BrokerError),
+    Malformed(String),
+    /// The same request belongs at this URL.
+    Elsewhere(String),
+}
+
+impl<E: Into<BrokerError>> From<E> for ApiError {
+    fn from(error: E) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        match self {
+            Self::Refused(error) => {
+                let status = StatusCode::from_u16(error.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+                (status, Json(Failure { reason: error.to_string() })).into_response()
+            }
+            Self::Malformed(reason) => (StatusCode::BAD_REQUEST, reason).into_response(),
+            Self::Elsewhere(url) => Redirect::temporary(&url).into_response(),
+        }
+    }
+}

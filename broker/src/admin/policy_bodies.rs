@@ -1,0 +1,181 @@
+//! Policies as Pulsar's API writes them: in minutes, seconds and MiB, with -1 for no limit.
+//!
+//! Finer values are shown rounded up, so that none looks like 0. One that comes back as it was shown stays as it is.
+
+use std::time::Duration;
+
+use geminga_ledger::policy::PolicyError;
+use geminga_wire::admin::{
+    BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, Policy, PolicyChange, PolicyKind, QuotaAction,
+    Retention,
+};
+use geminga_wire::units::{MIB, MINUTE, SECOND};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::extract::malformed;
+use super::{ApiError, Outcome};
+use crate::BrokerError;
+
+pub(super) const QUOTA_TYPES: [(&str, PolicyKind); 2] =
+    [("destination_storage", PolicyKind::SizeQuota), ("message_age", PolicyKind::AgeQuota)];
+/// The fields of a namespace's own body.
+const NAMESPACE_FIELDS: [(&str, PolicyKind); 5] = [
+    ("retention_policies", PolicyKind::Retention),
+    ("message_ttl_in_seconds", PolicyKind::MessageTtl),
+    ("persistence", PolicyKind::Persistence),
+    ("subscription_expiration_time_minutes", PolicyKind::SubscriptionExpiry),
+    ("inactive_topic_policies", PolicyKind::InactiveTopics),
+];
+
+fn shown(value: Option<u64>, unit: u64) -> i64 {
+    value.map_or(-1, |value| value.div_ceil(unit).min(i64::MAX as u64) as i64)
+}
+
+/// The inverse of [`shown`]. `current` is the value that the sender may have read.
+fn exact(given: i64, unit: u64, current: Option<u64>) -> Option<u64> {
+    if given == shown(current, unit) {
+        current
+    } else {
+        u64::try_from(given).ok().map(|given| given.saturating_mul(unit).min(i64::MAX as u64))
+    }
+}
+
+pub(super) fn show(policy: Policy) -> Value {
+    match policy {
+        Policy::Retention(retention) => {
+            json!({"retentionTimeInMinutes": shown(retention.time_ms, MINUTE), "retentionSizeInMB": shown(retention.size_bytes, MIB)})
+        }
+        Policy::MessageTtl(ttl) => json!(shown(Some(ttl), SECOND)),
+        Policy::SubscriptionExpiry(idle) => json!(shown(Some(idle), MINUTE)),
+        Policy::SizeQuota(quota) | Policy::AgeQuota(quota) => {
+            let size = shown(quota.size_bytes, 1);
+            json!({"limitSize": size, "limit": size, "limitTime": shown(quota.age_ms, SECOND), "policy": quota.action})
+        }
+        Policy::Persistence(quorum) => json!({
+            "bookkeeperEnsemble": quorum.ensemble,
+            "bookkeeperWriteQuorum": quorum.write_quorum,
+            "bookkeeperAckQuorum": quorum.ack_quorum,
+            "managedLedgerMaxMarkDeleteRate": quorum.mark_delete_rate,
+        }),
+        Policy::InactiveTopics(rule) => json!({
+            "inactiveTopicDeleteMode": rule.mode,
+            "maxInactiveDurationSeconds": shown(Some(rule.idle_ms), SECOND),
+            "deleteWhileInactive": rule.enabled,
+        }),
+        Policy::Rollover(_) | Policy::DeletionPaused(_) => Value::Null,
+    }
+}
+
+/// What is in force where no level sets it.
+pub(super) fn unset(kind: PolicyKind) -> Option<Policy> {
+    let no_quota = BacklogQuota { size_bytes: None, age_ms: None, action: QuotaAction::ProducerRequestHold };
+    Some(match kind {
+        PolicyKind::Retention => Policy::Retention(Retention::NONE),
+        PolicyKind::MessageTtl => Policy::MessageTtl(0),
+        PolicyKind::SubscriptionExpiry => Policy::SubscriptionExpiry(0),
+        PolicyKind::SizeQuota => Policy::SizeQuota(no_quota),
+        PolicyKind::AgeQuota => Policy::AgeQuota(no_quota),
+        PolicyKind::InactiveTopics => Policy::InactiveTopics(InactiveTopics {
+            enabled: false,
+            mode: InactiveMode::DeleteWhenNoSubscriptions,
+            idle_ms: MINUTE,
+        }),
+        PolicyKind::Persistence | PolicyKind::Rollover | PolicyKind::DeletionPaused => return None,
+    })
+}
+
+pub(super) fn show_quotas(quota_of: impl Fn(PolicyKind) -> Option<Policy>) -> Value {
+    QUOTA_TYPES.into_iter().filter_map(|(name, kind)| Some((name, show(quota_of(kind)?)))).collect()
+}
+
+pub(super) fn show_namespace(own: &Policies) -> Value {
+    let fields = NAMESPACE_FIELDS.into_iter().filter_map(|(name, kind)| Some((name, show(own.get(kind)?))));
+    fields.chain([("backlog_quota_map", show_quotas(|kind| own.get(kind)))]).collect()
+}
+
+pub(super) fn read_namespace(body: &Value) -> Outcome<Vec<PolicyChange>> {
+    let quotas = QUOTA_TYPES.map(|(name, kind)| (&body["backlog_quota_map"][name], kind));
+    let given = NAMESPACE_FIELDS.map(|(name, kind)| (&body[name], kind)).into_iter().chain(quotas);
+    given.filter(|(value, _)| !value.is_null()).map(|(value, kind)| read(kind, value, &Policies::default())).collect()
+}
+
+/// Pulsar also takes a number in quotes. A missing one is 0.
+fn number(value: &Value) -> Outcome<i64> {
+    let number = if value.is_null() { Some(0) } else { value.as_i64().or_else(|| value.as_str()?.parse().ok()) };
+    number.ok_or_else(|| ApiError::Malformed(format!("the body is invalid: {value} is not a whole number")))
+}
+
+/// `null` removes the policy. `current` are the policies in force.
+pub(super) fn read(kind: PolicyKind, body: &Value, current: &Policies) -> Outcome<PolicyChange> {
+    if body.is_null() {
+        return Ok(PolicyChange::Remove(kind));
+    }
+    if !body.is_object() && !matches!(kind, PolicyKind::MessageTtl | PolicyKind::SubscriptionExpiry) {
+        return Err(ApiError::Malformed(format!("the body is invalid: {body} is not an object")));
+    }
+    let span = |value: &Value, unit, current| {
+        let negative = || BrokerError::Precondition(format!("the {kind} {value} is invalid; it must be 0 or more"));
+        Ok::<_, ApiError>(exact(number(value)?, unit, current).ok_or_else(negative)?)
+    };
+    let quota = |current: Option<BacklogQuota>| {
+        let size = number(if body["limitSize"].is_null() { &body["limit"] } else { &body["limitSize"] })?;
+        let age_ms = exact(number(&body["limitTime"])?, SECOND, current.and_then(|quota| quota.age_ms));
+        Ok::<_, ApiError>(BacklogQuota {
+            size_bytes: exact(size, 1, None),
+            age_ms,
+            action: QuotaAction::deserialize(&body["policy"]).map_err(malformed)?,
+        })
+    };
+    Ok(PolicyChange::Set(match kind {
+        PolicyKind::Retention => {
+            Policy::Retention(read_retention(body, current.retention.unwrap_or(Retention::UNLIMITED))?)
+        }
+        PolicyKind::MessageTtl => Policy::MessageTtl(span(body, SECOND, current.message_ttl_ms)?),
+        PolicyKind::SubscriptionExpiry => {
+            Policy::SubscriptionExpiry(span(body, MINUTE, current.subscription_expiry_ms)?)
+        }
+        PolicyKind::SizeQuota => Policy::SizeQuota(quota(current.size_quota)?),
+        PolicyKind::AgeQuota => Policy::AgeQuota(quota(current.age_quota)?),
+        PolicyKind::Persistence => {
+            let count = |name| number(&body[name]).map(|count| count.clamp(0, u32::MAX.into()) as u32);
+            let mut quorum = Persistence::new(
+                count("bookkeeperEnsemble")?,
+                count("bookkeeperWriteQuorum")?,
+                count("bookkeeperAckQuorum")?,
+            );
+            quorum.mark_delete_rate = body["managedLedgerMaxMarkDeleteRate"].as_f64().unwrap_or(0.0);
+            Policy::Persistence(quorum)
+        }
+        PolicyKind::InactiveTopics => Policy::InactiveTopics(InactiveTopics {
+            enabled: body["deleteWhileInactive"] == true,
+            mode: Option::deserialize(&body["inactiveTopicDeleteMode"])
+                .map_err(malformed)?
+                .unwrap_or(InactiveMode::DeleteWhenNoSubscriptions),
+            idle_ms: span(
+                &body["maxInactiveDurationSeconds"],
+                SECOND,
+                current.inactive_topics.map(|rule| rule.idle_ms),
+            )?,
+        }),
+        PolicyKind::Rollover | PolicyKind::DeletionPaused => {
+            return Err(ApiError::Malformed(format!("Pulsar's API has no {kind}")));
+        }
+    }))
+}
+
+fn read_retention(body: &Value, current: Retention) -> Outcome<Retention> {
+    let (minutes, mebibytes) = (number(&body["retentionTimeInMinutes"])?, number(&body["retentionSizeInMB"])?);
+    if minutes < -1 || mebibytes < -1 {
+        return Err(PolicyError::Invalid(format!(
+            "the retention {minutes}/{mebibytes} is invalid; each limit must be -1 or more"
+        ))
+        .into());
+    }
+    let given = Retention::new(
+        exact(minutes, MINUTE, current.time_ms).map(Duration::from_millis),
+        exact(mebibytes, MIB, current.size_bytes),
+    );
+    // A stock tool knows nothing of hard retention, so new limits from one are never hard.
+    Ok(if given == current.with_hard(false) { current } else { given })
+}

@@ -1,0 +1,178 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use dashmap::DashMap;
+use futures_util::future::join_all;
+use geminga_ledger::Context;
+use geminga_ledger::policy::{POLICIES, Subject, TOPIC_POLICIES};
+use geminga_metadata::{Metadata, Mirror};
+use geminga_wire::transport::Dialer;
+use geminga_wire::{Task, TopicName};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
+
+use crate::ownership::{Location, Ownership};
+use crate::topic::{self, Halt, Topic, TopicHandle};
+use crate::{Addresses, BrokerError, catalog, scheduler};
+
+/// What all producers together may have in flight. Beyond it, their connections are not read.
+pub(crate) const PUBLISH_BYTES_MAX: usize = 64 << 20;
+const STOP_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct BrokerConfig {
+    /// The same across restarts, so that a restart need not wait for the old lease to end.
+    pub id: String,
+    pub cluster_name: String,
+    pub addresses: Addresses,
+    /// Clients stay on the address that they dialled, so that a mapped port works.
+    pub is_standalone: bool,
+    /// E, Qw and Qa where no policy sets them. Only the first broker of a new cluster has a say.
+    pub default_copies: u32,
+    pub message_bytes_max: usize,
+    pub keep_alive: Duration,
+    /// How many closed topics the scheduler opens at a time.
+    pub topics_per_round: usize,
+    /// Reaches other brokers' admin ports.
+    pub http_dialer: Arc<dyn Dialer>,
+}
+
+pub struct Broker {
+    pub(crate) config: BrokerConfig,
+    pub(crate) context: Arc<Context>,
+    pub(crate) ownership: Ownership,
+    pub(crate) policies: Mirror,
+    pub(crate) topics: DashMap<TopicName, TopicHandle>,
+    pub(crate) publish_budget: Arc<Semaphore>,
+    /// Wakes the scheduler early.
+    pub(crate) scheduler_bell: Notify,
+    /// Some topic may be marked active in metadata and yet be open nowhere.
+    pub(crate) has_strays: AtomicBool,
+    names_given: AtomicU64,
+    is_stopping: AtomicBool,
+    tasks: Mutex<Vec<Task>>,
+}
+
+impl Broker {
+    /// It runs until [`Broker::stop`].
+    pub async fn start(context: Arc<Context>, config: BrokerConfig) -> Result<Arc<Self>, BrokerError> {
+        let metadata = context.metadata.clone();
+        catalog::found_cluster(&metadata, &config.cluster_name, config.default_copies).await?;
+        let broker = Arc::new(Self {
+            ownership: Ownership::join(metadata.clone(), config.id.clone(), &config.addresses).await?,
+            policies: Mirror::start(metadata, POLICIES).await?,
+            topics: DashMap::new(),
+            publish_budget: Arc::new(Semaphore::new(PUBLISH_BYTES_MAX)),
+            scheduler_bell: Notify::new(),
+            has_strays: true.into(),
+            names_given: 0.into(),
+            is_stopping: false.into(),
+            tasks: Mutex::default(),
+            context,
+            config,
+        });
+        let (announcer, mut changes) = (broker.clone(), broker.policies.changes());
+        let announce = async move {
+            loop {
+                announcer.announce_policy(changes.recv().await.ok().as_deref());
+            }
+        };
+        *broker.tasks.lock() = vec![Task::spawn(announce), Task::spawn(scheduler::run(broker.clone()))];
+        Ok(broker)
+    }
+
+    /// Closes every topic in good order, so that the next owner has nothing to recover.
+    pub async fn stop(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+        self.tasks.lock().clear();
+        let closed = join_all(self.loaded_topics().into_iter().map(|(_, handle)| async move { handle.unload().await }));
+        if tokio::time::timeout(STOP_TIMEOUT, closed).await.is_err() {
+            tracing::warn!(
+                topics = self.topics.len(),
+                "some topics did not close in time; their next owner recovers them"
+            );
+        }
+        self.ownership.membership.leave().await;
+    }
+
+    pub(crate) fn metadata(&self) -> &Metadata {
+        &self.context.metadata
+    }
+
+    pub(crate) fn loaded_topics(&self) -> Vec<(TopicName, TopicHandle)> {
+        self.topics.iter().map(|entry| (entry.key().clone(), entry.value().clone())).collect()
+    }
+
+    /// No other producer in the cluster gets the same: a lease's id is never reused.
+    pub(crate) fn new_producer_name(&self) -> String {
+        let lease = self.ownership.membership.lease().unwrap_or(0);
+        format!("{}-{lease}-{}", self.config.cluster_name, self.names_given.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Tells the open topics that the policies under `key`, or any, have changed.
+    pub(crate) fn announce_policy(&self, key: Option<&str>) {
+        if let Some(topic) = key.and_then(|key| key.strip_prefix(TOPIC_POLICIES)) {
+            return topic
+                .parse::<TopicName>()
+                .ok()
+                .and_then(|topic| self.topics.get(&topic))
+                .into_iter()
+                .for_each(|handle| handle.reread_policies());
+        }
+        let is_affected = |topic: &TopicName| {
+            key.is_none_or(|key| {
+                key == Subject::Cluster.key() || key == Subject::Namespace(topic.namespace().clone()).key()
+            })
+        };
+        self.topics.iter().filter(|entry| is_affected(entry.key())).for_each(|entry| entry.reread_policies());
+    }
+
+    pub(crate) async fn locate(&self, topic: &TopicName, is_authoritative: bool) -> Result<Location, BrokerError> {
+        if self.is_stopping.load(Ordering::Relaxed) {
+            return Err(BrokerError::NotReady("this broker is stopping".into()));
+        }
+        self.check_namespace(topic.namespace()).await?;
+        self.ownership.locate(topic, is_authoritative).await
+    }
+
+    async fn open_topic(self: &Arc<Self>, name: &TopicName, may_create: bool) -> Result<TopicHandle, BrokerError> {
+        if let Some(handle) = self.topics.get(name) {
+            return Ok(handle.clone());
+        }
+        let Location::Here(title) = self.locate(name, false).await? else { return Err(BrokerError::NotOwner) };
+        let log = if may_create { self.ensure_topic(name).await?.0 } else { self.log_of(name).await?.0 };
+        Ok(self
+            .topics
+            .entry(name.clone())
+            .or_insert_with(|| topic::spawn(self.clone(), name.clone(), log, title))
+            .clone())
+    }
+
+    /// Runs `job` on a topic that this broker owns, opening it if need be. See [`TopicHandle::call`].
+    pub(crate) async fn with_topic<T: Send + 'static>(
+        self: &Arc<Self>,
+        name: &TopicName,
+        access: Access,
+        job: impl FnMut(&mut Topic) -> Result<T, Halt> + Clone + Send + 'static,
+    ) -> Result<(T, TopicHandle), BrokerError> {
+        // A topic that was just closing is opened again.
+        for _ in 0..5 {
+            let handle = self.open_topic(name, access == Access::Create).await?;
+            match if access == Access::Look { handle.look(job.clone()).await } else { handle.call(job.clone()).await } {
+                Err(BrokerError::Unloaded) => {}
+                outcome => return outcome.map(|output| (output, handle)),
+            }
+        }
+        Err(BrokerError::Unloaded)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// The job changes nothing, so it holds up no other.
+    Look,
+    Change,
+    /// Also makes the topic if there is none.
+    Create,
+}

@@ -1,0 +1,211 @@
+use std::sync::Arc;
+
+use geminga_ledger::Ticket;
+use geminga_wire::admin::Target;
+use geminga_wire::pulsar::MessageIdData;
+use geminga_wire::pulsar::commands::{
+    self, Ack, AckResponse, AckType, CloseConsumer, Flow, GapSeen, GetLastMessageId, GetLastMessageIdResponse,
+    InitialPosition, Redeliver, Seek, SubType, Success, Unsubscribe,
+};
+use geminga_wire::units::SECOND;
+
+use super::{Attachment, Connection, conclude, is_ready};
+use crate::BrokerError;
+use crate::broker::Access;
+use crate::topic::{Halt, Link, Subscribe, Topic, TopicHandle};
+
+/// In order, so that the consumer's last acknowledgements count.
+pub(super) async fn leave(Attachment { link, name, topic }: Attachment) {
+    if let Some(topic) = topic {
+        let left = topic.call(move |topic| {
+            topic.remove_consumer(&name, &link);
+            Ok(())
+        });
+        // A topic that has closed has no consumers.
+        let _ = left.await;
+    }
+}
+
+fn target_of(id: &MessageIdData) -> Target {
+    id.start().map_or(Target::Earliest, Target::At)
+}
+
+/// Where a new subscription begins. Only a reader may name a message.
+fn start_of(request: &commands::Subscribe, is_durable: bool) -> Target {
+    match (request.start_message_id.as_ref().filter(|_| !is_durable), request.start_message_rollback_duration_sec()) {
+        (_, seconds @ 1..) => Target::Age(seconds.saturating_mul(SECOND)),
+        (Some(id), _) => target_of(id),
+        (None, _) if request.initial_position() == InitialPosition::Earliest => Target::Earliest,
+        (None, _) => Target::Latest,
+    }
+}
+
+impl Connection {
+    pub(super) fn subscribe(&mut self, request: commands::Subscribe) {
+        let (id, request_id) = (request.consumer_id, request.request_id);
+        let kind = match (is_ready(&self.consumers, id), SubType::try_from(request.sub_type)) {
+            (Some(Ok(_)), _) => return self.peer.outbox.send(Success { request_id }),
+            (Some(Err(error)), _) => return self.refuse(request_id, &error),
+            (None, Ok(kind @ (SubType::Exclusive | SubType::Shared))) => kind,
+            (None, other) => {
+                let kind = other.map_or(request.sub_type.to_string(), |kind| format!("{kind:?}"));
+                let refusal = format!("the subscription type {kind} is not supported; use Exclusive or Shared");
+                return self.refuse(request_id, &BrokerError::NotAllowed(refusal));
+            }
+        };
+        let made = Attachment {
+            link: Link::new(self.peer.clone(), id),
+            name: request.subscription.as_str().into(),
+            topic: None,
+        };
+        self.consumers.insert(id, Attachment { link: made.link.clone(), name: made.name.clone(), topic: None });
+        let is_durable = request.durable != Some(false);
+        let subscribe = Subscribe {
+            link: made.link.clone(),
+            subscription: made.name.clone(),
+            consumer_name: request.consumer_name().into(),
+            kind,
+            is_durable,
+            start: start_of(&request, is_durable),
+            start_is_read: request.start_is_read(),
+            epoch: request.consumer_epoch,
+        };
+        let (broker, access) = (
+            self.broker.clone(),
+            if request.force_topic_creation == Some(false) { Access::Change } else { Access::Create },
+        );
+        let subscribed = async move {
+            let (ticket, topic) =
+                broker.with_topic(&request.topic.parse()?, access, move |topic| topic.subscribe(&subscribe)).await?;
+            topic.durable(vec![ticket]).await?;
+            Ok(topic)
+        };
+        self.start(subscribed, move |connection, outcome| match conclude(&mut connection.consumers, made, outcome) {
+            Ok(()) => connection.peer.outbox.send(Success { request_id }),
+            Err((error, made)) => {
+                connection.refuse(request_id, &error);
+                tokio::spawn(leave(made));
+            }
+        });
+    }
+
+    fn consumer(&self, id: u64) -> Result<(TopicHandle, Arc<str>, Arc<Link>), BrokerError> {
+        let found = self
+            .consumers
+            .get(&id)
+            .and_then(|found| Some((found.topic.clone()?, found.name.clone(), found.link.clone())));
+        found.ok_or(BrokerError::NoConsumer(id))
+    }
+
+    /// Queues `job` on the consumer's topic. The future that it returns gives the outcome.
+    async fn submit<T: Send + 'static, J: FnMut(&mut Topic, &str, &Arc<Link>) -> Result<T, Halt> + Send + 'static>(
+        &mut self,
+        id: u64,
+        mut job: J,
+    ) -> impl Future<Output = Result<(T, TopicHandle), BrokerError>> + use<T, J> {
+        let submitted = match self.consumer(id) {
+            Ok((handle, name, link)) => Ok((handle.submit(move |topic| job(topic, &name, &link)).await, handle)),
+            Err(error) => Err(error),
+        };
+        async move {
+            let (outcome, handle) = submitted?;
+            Ok((outcome.await?, handle))
+        }
+    }
+
+    /// Answers with success once what `job` has changed is durable.
+    async fn change(
+        &mut self,
+        id: u64,
+        request_id: u64,
+        job: impl FnMut(&mut Topic, &str, &Arc<Link>) -> Result<Ticket, Halt> + Send + 'static,
+    ) {
+        let outcome = self.submit(id, job).await;
+        self.answer(request_id, async move {
+            let (ticket, topic) = outcome.await?;
+            topic.durable(vec![ticket]).await.map(|()| Success { request_id })
+        });
+    }
+
+    pub(super) async fn flow(&mut self, Flow { consumer_id, message_permits }: Flow) {
+        if let Ok((topic, name, link)) = self.consumer(consumer_id) {
+            topic.tell(move |topic| topic.add_permits(&name, &link, message_permits)).await;
+        }
+    }
+
+    pub(super) async fn confirm_gap(&mut self, GapSeen { consumer_id, number }: GapSeen) {
+        if let Ok((topic, name, link)) = self.consumer(consumer_id) {
+            topic.tell(move |topic| topic.confirm_gap(&name, &link, number)).await;
+        }
+    }
+
+    pub(super) async fn acknowledge(&mut self, ack: Ack) {
+        let is_cumulative = ack.ack_type() == AckType::Cumulative;
+        let Ack { consumer_id, message_id: mut ids, request_id, .. } = ack;
+        // They are taken from the back, and in rising order they move the mark instead of making ranges.
+        ids.reverse();
+        let job = move |topic: &mut Topic, name: &str, link: &Arc<Link>| {
+            let cursor = topic.acknowledge(name, link, &mut ids, is_cumulative)?;
+            Ok(request_id.map(|_| topic.log.ticket_for(cursor)))
+        };
+        let outcome = self.submit(consumer_id, job).await;
+        if request_id.is_some() {
+            let stored = async move {
+                let (ticket, topic) = outcome.await?;
+                topic.durable(ticket.into_iter().collect()).await
+            };
+            self.start(stored, move |connection, stored| {
+                let (error, message) = stored.err().map(|error| (error.code().into(), error.to_string())).unzip();
+                connection.peer.outbox.send(AckResponse { consumer_id, error, message, request_id });
+            });
+        }
+    }
+
+    pub(super) async fn redeliver(&mut self, Redeliver { consumer_id, message_ids, consumer_epoch }: Redeliver) {
+        drop(
+            self.submit(consumer_id, move |topic, name, link| {
+                topic.redeliver(name, link, &message_ids, consumer_epoch)
+            })
+            .await,
+        );
+    }
+
+    pub(super) async fn seek(&mut self, Seek { consumer_id, request_id, message_id, message_publish_time }: Seek) {
+        match message_id.as_ref().map(target_of).or(message_publish_time.map(Target::Time)) {
+            Some(target) => {
+                self.change(consumer_id, request_id, move |topic, name, link| topic.seek(name, link, target)).await
+            }
+            None => self.refuse(request_id, &BrokerError::NotAllowed("a seek needs a message id or a time".into())),
+        }
+    }
+
+    pub(super) async fn unsubscribe(&mut self, Unsubscribe { consumer_id, request_id, force }: Unsubscribe) {
+        self.change(consumer_id, request_id, move |topic, name, link| {
+            topic.unsubscribe(name, link, force == Some(true))
+        })
+        .await;
+        self.consumers.retain(|_, attachment| !attachment.link.is_closed());
+    }
+
+    pub(super) async fn last_message_id(&mut self, GetLastMessageId { consumer_id, request_id }: GetLastMessageId) {
+        let outcome =
+            self.submit(consumer_id, |topic, name, _| Ok((topic.last_message_id()?, topic.mark_of(name)?))).await;
+        self.answer(request_id, async move {
+            let ((last_message_id, mark), _) = outcome.await?;
+            Ok(GetLastMessageIdResponse { last_message_id, request_id, consumer_mark_delete_position: Some(mark) })
+        });
+    }
+
+    /// Answers once the consumer's acknowledgements are durable, so that a clean close repeats no message.
+    pub(super) async fn close_consumer(&mut self, CloseConsumer { consumer_id, request_id }: CloseConsumer) {
+        let outcome = self.submit(consumer_id, |topic, name, link| Ok(topic.remove_consumer(name, link))).await;
+        self.consumers.remove(&consumer_id);
+        self.answer(request_id, async move {
+            if let Ok((Some(ticket), topic)) = outcome.await {
+                // The consumer is closed either way.
+                let _ = topic.durable(vec![ticket]).await;
+            }
+            Ok(Success { request_id })
+        });
+    }
+}

@@ -1,0 +1,277 @@
+//! One client's connection, in Pulsar's binary protocol.
+
+mod consumers;
+mod lookup;
+mod producers;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use geminga_wire::pulsar::commands::{self, Connected, FeatureFlags, GetSchemaResponse, Ping, Pong, ServerError};
+use geminga_wire::pulsar::{self, Command, FRAME_PADDING_BYTES, PROTOCOL_VERSION};
+use geminga_wire::transport::{Listener, Stream};
+use geminga_wire::{FrameError, FrameReader, Outbox, Task};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, MissedTickBehavior};
+
+use crate::topic::{Link, Offer, Peer, TopicHandle};
+use crate::{Broker, BrokerError};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDSHAKE_BYTES_MAX: usize = 64 << 10;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+const REQUESTS_MAX: usize = 50_000;
+/// One connection's share of the broker's budget for sends in flight.
+const PUBLISH_BYTES_MAX: usize = crate::broker::PUBLISH_BYTES_MAX / 2;
+/// A client that leaves this much unread is not read either.
+const OUTBOX_BYTES_MAX: usize = 64 << 20;
+
+/// Serves every connection of `listener`.
+pub async fn serve_clients(broker: Arc<Broker>, mut listener: Listener) {
+    while let Some(stream) = listener.accept().await {
+        tokio::spawn(serve(broker.clone(), stream));
+    }
+}
+
+async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address }: Stream) {
+    let connections = metrics::gauge!("geminga_connections");
+    connections.increment(1);
+    let outbox = Outbox::default();
+    let mut writer = tokio::spawn({
+        let outbox = outbox.clone();
+        async move { outbox.write_to(write).await }
+    });
+    let mut frames = FrameReader::new(read, HANDSHAKE_BYTES_MAX);
+    let ended = match tokio::time::timeout(HANDSHAKE_TIMEOUT, frames.next()).await.map(|frame| pulsar::decode(frame?)) {
+        Ok(Ok((Command::Connect(connect), _))) => {
+            frames.set_limit(broker.config.message_bytes_max + FRAME_PADDING_BYTES);
+            let mut connection = Connection::accept(broker, outbox.clone(), address, connect);
+            let Err(ended) = connection.run(frames).await;
+            outbox.close();
+            connection.leave_topics().await;
+            ended
+        }
+        Ok(Ok(_)) => FrameError::malformed("the first command must be CONNECT"),
+        Ok(Err(error)) => error,
+        Err(_) => FrameError::Closed,
+    };
+    if matches!(ended, FrameError::Malformed(_) | FrameError::TooLarge { .. }) {
+        tracing::warn!(peer = %address, error = %ended, "closing a client's connection");
+    }
+    outbox.close();
+    if tokio::time::timeout(FLUSH_TIMEOUT, &mut writer).await.is_err() {
+        writer.abort();
+    }
+    connections.decrement(1);
+}
+
+/// What a finished request does to its connection.
+type Completion = Box<dyn FnOnce(&mut Connection) + Send>;
+
+/// A producer or consumer.
+struct Attachment {
+    link: Arc<Link>,
+    /// The producer's name, or the consumer's subscription.
+    name: Arc<str>,
+    /// `None` while it is being made.
+    topic: Option<TopicHandle>,
+}
+
+struct Connection {
+    broker: Arc<Broker>,
+    peer: Arc<Peer>,
+    producers: BTreeMap<u64, Attachment>,
+    consumers: BTreeMap<u64, Attachment>,
+    requests: FuturesUnordered<BoxFuture<'static, Completion>>,
+    /// Consecutive sends of one producer, which go to its topic together.
+    gathered: Vec<Offer>,
+    gathered_bytes: usize,
+    publish_budget: Arc<Semaphore>,
+}
+
+impl Connection {
+    fn accept(broker: Arc<Broker>, outbox: Outbox, address: std::net::SocketAddr, connect: commands::Connect) -> Self {
+        let is_geminga = connect.feature_flags.is_some_and(|flags| flags.supports_geminga());
+        outbox.send(Connected {
+            server_version: concat!("Geminga ", env!("CARGO_PKG_VERSION")).into(),
+            protocol_version: Some(connect.protocol_version.unwrap_or(0).min(PROTOCOL_VERSION)),
+            max_message_size: Some(broker.config.message_bytes_max as i32),
+            feature_flags: Some(FeatureFlags {
+                supports_get_partitioned_metadata_without_auto_creation: Some(true),
+                supports_geminga: is_geminga.then_some(true),
+            }),
+        });
+        Self {
+            broker,
+            peer: Arc::new(Peer { outbox, address, client_version: connect.client_version, is_geminga }),
+            producers: BTreeMap::new(),
+            consumers: BTreeMap::new(),
+            requests: FuturesUnordered::new(),
+            gathered: Vec::new(),
+            gathered_bytes: 0,
+            publish_budget: Arc::new(Semaphore::new(PUBLISH_BYTES_MAX)),
+        }
+    }
+
+    async fn run(&mut self, mut frames: FrameReader) -> Result<std::convert::Infallible, FrameError> {
+        let (outbox, interval) = (self.peer.outbox.clone(), self.broker.config.keep_alive);
+        // On a task of its own, so that a client hears from us even while its sends are held back.
+        let _pinger = Task::spawn({
+            let outbox = outbox.clone();
+            async move {
+                loop {
+                    tokio::time::sleep(interval).await;
+                    outbox.send(Ping {});
+                }
+            }
+        });
+        let mut checks = tokio::time::interval_at(Instant::now() + 2 * interval, 2 * interval);
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut has_heard = false;
+        loop {
+            let next_frame = async {
+                outbox.below(OUTBOX_BYTES_MAX).await;
+                frames.next().await
+            };
+            tokio::select! {
+                biased;
+                Some(complete) = self.requests.next() => complete(self),
+                frame = next_frame => {
+                    let mut frame = Some(frame?);
+                    while let Some(bytes) = frame {
+                        let (command, payload) = pulsar::decode(bytes)?;
+                        self.handle(command, payload).await?;
+                        frame = frames.buffered()?;
+                    }
+                    self.pass_on_sends().await;
+                    has_heard = true;
+                }
+                _ = checks.tick() => if !std::mem::take(&mut has_heard) {
+                    return Err(FrameError::Io(std::io::ErrorKind::TimedOut.into()));
+                }
+            }
+        }
+    }
+
+    async fn handle(&mut self, command: Command, payload: Bytes) -> Result<(), FrameError> {
+        if let Command::Send(send) = command {
+            return self.gather_send(send, payload).await;
+        }
+        self.pass_on_sends().await;
+        match command {
+            Command::Ping(_) => self.peer.outbox.send(Pong {}),
+            Command::Pong(_) => {}
+            Command::Lookup(request) => self.look_up(request),
+            Command::PartitionedMetadata(request) => self.count_partitions(request),
+            Command::Producer(request) => self.add_producer(request),
+            Command::CloseProducer(request) => self.close_producer(request),
+            Command::Subscribe(request) => self.subscribe(request),
+            Command::Flow(flow) => self.flow(flow).await,
+            Command::Ack(ack) => self.acknowledge(ack).await,
+            Command::Redeliver(request) => self.redeliver(request).await,
+            Command::GapSeen(seen) => self.confirm_gap(seen).await,
+            Command::Seek(request) => self.seek(request).await,
+            Command::GetLastMessageId(request) => self.last_message_id(request).await,
+            Command::Unsubscribe(request) => self.unsubscribe(request).await,
+            Command::CloseConsumer(request) => self.close_consumer(request).await,
+            // Clients take this answer to mean that the topic has no schema.
+            Command::GetSchema(request) => self.peer.outbox.send(GetSchemaResponse {
+                request_id: request.request_id,
+                error_code: Some(ServerError::TopicNotFound.into()),
+                error_message: Some("the command GET_SCHEMA is not supported: schemas are not stored".into()),
+            }),
+            Command::Other { request_id, .. } => {
+                let unsupported = format!("the command {} is not supported", command.unsupported_name());
+                self.refuse(
+                    request_id.ok_or_else(|| FrameError::malformed(&unsupported))?,
+                    &BrokerError::NotAllowed(unsupported),
+                );
+            }
+            other => {
+                return Err(FrameError::malformed(format!("a client may not send command {} here", other.number())));
+            }
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, request_id: u64, error: &BrokerError) {
+        self.peer.outbox.send(commands::Error { request_id, error: error.code().into(), message: error.to_string() });
+    }
+
+    /// Runs `work` beside the connection's other requests, then `then`.
+    fn start<T: Send + 'static>(
+        &mut self,
+        work: impl Future<Output = Result<T, BrokerError>> + Send + 'static,
+        then: impl FnOnce(&mut Self, Result<T, BrokerError>) + Send + 'static,
+    ) {
+        if self.requests.len() >= REQUESTS_MAX {
+            return then(self, Err(BrokerError::TooManyRequests));
+        }
+        // A task, since it must go on while this one waits for the publish budget.
+        let work = tokio::spawn(work).map(|outcome| outcome.unwrap_or(Err(BrokerError::Unloaded)));
+        self.requests.push(Box::pin(
+            work.map(|outcome| Box::new(|connection: &mut Self| then(connection, outcome)) as Completion),
+        ));
+    }
+
+    /// Like [`Connection::start`], for a request that needs only its answer sent.
+    fn answer<C: Into<Command> + Send + 'static>(
+        &mut self,
+        request_id: u64,
+        work: impl Future<Output = Result<C, BrokerError>> + Send + 'static,
+    ) {
+        self.start(work, move |connection, outcome| match outcome {
+            Ok(answer) => connection.peer.outbox.send(answer),
+            Err(error) => connection.refuse(request_id, &error),
+        });
+    }
+
+    async fn leave_topics(&mut self) {
+        self.pass_on_sends().await;
+        // Those still being made leave by themselves, once they find that they are no longer listed.
+        for attachment in std::mem::take(&mut self.producers).into_values() {
+            producers::leave(attachment, None).await;
+        }
+        for attachment in std::mem::take(&mut self.consumers).into_values() {
+            consumers::leave(attachment).await;
+        }
+        while let Some(complete) = self.requests.next().await {
+            complete(self);
+        }
+    }
+}
+
+/// Whether `id` is in use already, and if so whether that one is ready.
+fn is_ready(attachments: &BTreeMap<u64, Attachment>, id: u64) -> Option<Result<&Attachment, BrokerError>> {
+    let found = attachments.get(&id).filter(|attachment| !attachment.link.is_closed())?;
+    Some(if found.topic.is_some() {
+        Ok(found)
+    } else {
+        Err(BrokerError::NotReady(format!("{id} is still being made")))
+    })
+}
+
+/// Ends the making of `made`. An error comes with `made` if it is attached to its topic, and has to leave.
+fn conclude(
+    attachments: &mut BTreeMap<u64, Attachment>,
+    made: Attachment,
+    outcome: Result<TopicHandle, BrokerError>,
+) -> Result<(), (BrokerError, Attachment)> {
+    let is_listed = attachments.get(&made.link.id).is_some_and(|listed| Arc::ptr_eq(&listed.link, &made.link));
+    if is_listed {
+        attachments.remove(&made.link.id);
+    }
+    match outcome {
+        Ok(topic) if is_listed && !made.link.is_closed() => {
+            attachments.insert(made.link.id, Attachment { topic: Some(topic), ..made });
+            Ok(())
+        }
+        Ok(topic) => Err((BrokerError::Unloaded, Attachment { topic: Some(topic), ..made })),
+        Err(error) => Err((error, made)),
+    }
+}

@@ -1,0 +1,102 @@
+use geminga_ledger::policy::PolicyError;
+use geminga_ledger::{LedgerError, QuotaBreach};
+use geminga_wire::admin::QuotaAction;
+use geminga_wire::pulsar::commands::ServerError;
+use geminga_wire::{NameError, NamespaceName, TopicName};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum BrokerError {
+    #[error(transparent)]
+    Name(#[from] NameError),
+    #[error("tenant {0} does not exist")]
+    NoTenant(String),
+    #[error("namespace {0} does not exist")]
+    NoNamespace(NamespaceName),
+    #[error("topic {0} does not exist")]
+    NoTopic(TopicName),
+    #[error("subscription {0:?} does not exist")]
+    NoSubscription(String),
+    #[error("consumer {0} is not connected")]
+    NoConsumer(u64),
+    /// It exists already, or is not empty.
+    #[error("{0}")]
+    Conflict(String),
+    /// It is in use, or a condition is not met.
+    #[error("{0}")]
+    Precondition(String),
+    #[error("{0}")]
+    NotAllowed(String),
+    #[error("{0}")]
+    ConsumerBusy(String),
+    #[error("a producer named {0:?} is already connected")]
+    ProducerBusy(String),
+    #[error("{0}")]
+    Quota(QuotaBreach),
+    #[error(transparent)]
+    Policy(#[from] PolicyError),
+    #[error("another broker owns the topic; look it up again")]
+    NotOwner,
+    #[error("the topic was unloaded; try again")]
+    Unloaded,
+    #[error("{0}")]
+    NotReady(String),
+    #[error("too many requests are waiting on this connection")]
+    TooManyRequests,
+    #[error(transparent)]
+    Ledger(#[from] LedgerError),
+    #[error(transparent)]
+    Metadata(#[from] geminga_metadata::Error),
+    /// Another broker's answer.
+    #[error("{reason}")]
+    Relayed { status: u16, reason: String },
+}
+
+impl BrokerError {
+    pub(crate) fn code(&self) -> ServerError {
+        match self {
+            Self::Name(_) => ServerError::InvalidTopicName,
+            Self::NoTenant(_) | Self::NoNamespace(_) | Self::NoTopic(_) => ServerError::TopicNotFound,
+            Self::NoSubscription(_) => ServerError::SubscriptionNotFound,
+            Self::NoConsumer(_) => ServerError::ConsumerNotFound,
+            Self::Conflict(_) | Self::Precondition(_) | Self::NotAllowed(_) | Self::Policy(_) => {
+                ServerError::NotAllowed
+            }
+            Self::ConsumerBusy(_) => ServerError::ConsumerBusy,
+            Self::ProducerBusy(_) => ServerError::ProducerBusy,
+            Self::Quota(breach) if breach.action == QuotaAction::ProducerRequestHold => ServerError::QuotaHold,
+            Self::Quota(_) => ServerError::QuotaException,
+            Self::TooManyRequests => ServerError::TooManyRequests,
+            Self::Ledger(LedgerError::TooFewBookies { .. } | LedgerError::Unreadable { .. }) => {
+                ServerError::Persistence
+            }
+            Self::NotOwner
+            | Self::Unloaded
+            | Self::NotReady(_)
+            | Self::Ledger(_)
+            | Self::Metadata(_)
+            | Self::Relayed { .. } => ServerError::ServiceNotReady,
+        }
+    }
+
+    pub(crate) fn status(&self) -> u16 {
+        match self {
+            Self::NoTenant(_)
+            | Self::NoNamespace(_)
+            | Self::NoTopic(_)
+            | Self::NoSubscription(_)
+            | Self::NoConsumer(_) => 404,
+            Self::Conflict(_) | Self::Metadata(geminga_metadata::Error::Conflict) => 409,
+            Self::Policy(PolicyError::Invalid(_)) => 400,
+            Self::Name(_)
+            | Self::Precondition(_)
+            | Self::ConsumerBusy(_)
+            | Self::ProducerBusy(_)
+            | Self::Policy(_)
+            | Self::Quota(_) => 412,
+            Self::NotAllowed(_) => 405,
+            Self::TooManyRequests => 429,
+            Self::NotOwner | Self::Unloaded | Self::NotReady(_) | Self::Ledger(_) | Self::Metadata(_) => 503,
+            Self::Relayed { status, .. } => *status,
+        }
+    }
+}

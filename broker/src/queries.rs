@@ -1,0 +1,234 @@
+//! Questions and orders for topics, whichever brokers own them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+use geminga_ledger::policy::Subject;
+use geminga_ledger::usage::{self, Progress};
+use geminga_wire::admin::{
+    BookieUsage, Explanation, Level, NamespaceAction, NamespaceExplanation, PolicyChange, Preview, TopicAction,
+    TopicPreview, TopicSummary,
+};
+use geminga_wire::http::{self, HttpError, Method};
+use geminga_wire::{NamespaceName, TopicName};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::broker::Access;
+use crate::ownership::Location;
+use crate::{Broker, BrokerError, catalog};
+
+/// Where one broker asks another. It is no part of the admin API.
+pub(crate) const RELAY_PATH: &str = "/admin/geminga/internal";
+const RELAY_TIMEOUT: Duration = Duration::from_secs(40);
+const TOPICS_AT_ONCE: usize = 32;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Query {
+    /// Answered by an [`Explanation`] and the bytes published a second.
+    Explain,
+    /// These two are answered by a [`TopicPreview`].
+    PreviewPolicy {
+        level: Level,
+        change: PolicyChange,
+    },
+    Act {
+        action: TopicAction,
+        is_dry_run: bool,
+    },
+    Unload,
+}
+
+impl Broker {
+    /// For a topic that this broker owns.
+    pub(crate) async fn answer(self: &Arc<Self>, name: &TopicName, query: Query) -> Result<Value, BrokerError> {
+        Ok(match query {
+            Query::Explain => {
+                json!(
+                    self.with_topic(name, Access::Look, |topic| Ok((
+                        topic.log.explain()?,
+                        topic.stats()?.msg_throughput_in as u64
+                    )))
+                    .await?
+                    .0
+                )
+            }
+            Query::PreviewPolicy { level, change } => {
+                json!(self.with_topic(name, Access::Look, move |topic| topic.preview_policy(level, change)).await?.0)
+            }
+            Query::Act { action, is_dry_run } => {
+                let ends_topic = matches!(action, TopicAction::Delete { .. }) && !is_dry_run;
+                let ((preview, tickets), handle) =
+                    self.with_topic(name, Access::Change, move |topic| topic.act(&action, is_dry_run)).await?;
+                if ends_topic {
+                    handle.ended().await?;
+                } else if !tickets.is_empty() {
+                    handle.durable(tickets).await?;
+                }
+                json!(preview)
+            }
+            Query::Unload => {
+                self.log_of(name).await?;
+                if let Some(handle) = self.topics.get(name).map(|handle| handle.clone()) {
+                    handle.unload().await?;
+                }
+                Value::Null
+            }
+        })
+    }
+
+    pub(crate) async fn ask<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        name: &TopicName,
+        query: Query,
+    ) -> Result<T, BrokerError> {
+        let answer = match self.locate(name, false).await? {
+            Location::Here(_) => serde_json::from_value(self.answer(name, query).await?),
+            Location::Elsewhere(owner) => {
+                let url = format!("http://{}{RELAY_PATH}/{}?authoritative=true", owner.http, http::topic_path(name));
+                match http::request(
+                    &*self.config.http_dialer,
+                    Method::POST,
+                    &url,
+                    json!(query).to_string().into(),
+                    RELAY_TIMEOUT,
+                )
+                .await
+                {
+                    Ok(body) => serde_json::from_slice(&body),
+                    Err(HttpError::Status { status, reason }) => return Err(BrokerError::Relayed { status, reason }),
+                    Err(error) => {
+                        return Err(BrokerError::NotReady(format!("the owner of {name} gave no answer: {error}")));
+                    }
+                }
+            }
+        };
+        answer.map_err(|error| BrokerError::NotReady(format!("the owner of {name} gave a malformed answer: {error}")))
+    }
+
+    /// Topics that have gone meanwhile, or lack the subscription in question, are left out.
+    pub(crate) async fn ask_all<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        subject: &Subject,
+        query: Query,
+    ) -> Result<Vec<T>, BrokerError> {
+        let answers = stream::iter(self.topics_of(subject).await?).map(|name| {
+            let query = query.clone();
+            async move {
+                match self.ask(&name, query).await {
+                    Err(error) if error.status() == 404 => Ok(None),
+                    answer => answer.map(Some),
+                }
+            }
+        });
+        answers
+            .buffer_unordered(TOPICS_AT_ONCE)
+            .try_filter_map(|answer| std::future::ready(Ok(answer)))
+            .try_collect()
+            .await
+    }
+
+    pub(crate) async fn preview_policy(
+        self: &Arc<Self>,
+        subject: &Subject,
+        change: PolicyChange,
+    ) -> Result<Preview, BrokerError> {
+        drop(self.current_rules(subject).await?.change(&[change])?);
+        Ok(self
+            .ask_all::<TopicPreview>(subject, Query::PreviewPolicy { level: subject.level(), change })
+            .await?
+            .into_iter()
+            .collect())
+    }
+
+    pub(crate) async fn act_on_namespace(
+        self: &Arc<Self>,
+        name: &NamespaceName,
+        action: NamespaceAction,
+        is_dry_run: bool,
+    ) -> Result<Preview, BrokerError> {
+        let subject = Subject::Namespace(name.clone());
+        let (query, force) = match action {
+            NamespaceAction::ClearBacklog { subscription } => {
+                (Query::Act { action: TopicAction::ClearBacklog { subscription }, is_dry_run }, None)
+            }
+            NamespaceAction::Delete { force: false } if !self.topics_of(&subject).await?.is_empty() => {
+                return Err(catalog::not_empty(name));
+            }
+            NamespaceAction::Delete { force } => {
+                (Query::Act { action: TopicAction::Delete { force }, is_dry_run: true }, Some(force))
+            }
+        };
+        let preview = self.ask_all::<TopicPreview>(&subject, query).await?.into_iter().collect();
+        if let Some(force) = force.filter(|_| !is_dry_run) {
+            self.delete_namespace(name, force).await?;
+        }
+        Ok(preview)
+    }
+
+    async fn usage_given(&self, explained: &[(Explanation, u64)]) -> Result<Vec<BookieUsage>, BrokerError> {
+        let progress = explained.iter().map(|(Explanation { topic, marks, .. }, _)| {
+            let fence = marks.fence.map_or(0, |fence| fence.sequence);
+            let lagging =
+                marks.holders.iter().filter(|holder| holder.reclaimed < fence).map(|holder| holder.bookie.clone());
+            (topic.clone(), Progress { end_bytes: marks.end.map_or(0, |end| end.bytes), lagging: lagging.collect() })
+        });
+        Ok(usage::of_bookies(&self.context, &progress.collect()).await?)
+    }
+
+    pub(crate) async fn bookie_usage(self: &Arc<Self>) -> Result<Vec<BookieUsage>, BrokerError> {
+        // A topic that cannot be opened still takes its space, and is listed without a reason.
+        let asked = stream::iter(self.topics_of(&Subject::Cluster).await?)
+            .map(|name| async move { self.ask(&name, Query::Explain).await.ok() });
+        let explained: Vec<(Explanation, u64)> =
+            asked.buffer_unordered(TOPICS_AT_ONCE).filter_map(std::future::ready).collect().await;
+        let mut bookies = self.usage_given(&explained).await?;
+        let binding: BTreeMap<_, _> =
+            explained.iter().map(|(topic, _)| (&topic.topic, topic.held_by.first())).collect();
+        for topic in bookies.iter_mut().flat_map(|bookie| &mut bookie.topics) {
+            topic.held_by = binding.get(&topic.topic).copied().flatten().cloned();
+        }
+        Ok(bookies)
+    }
+
+    pub(crate) async fn explain_namespace(
+        self: &Arc<Self>,
+        name: &NamespaceName,
+    ) -> Result<NamespaceExplanation, BrokerError> {
+        let subject = Subject::Namespace(name.clone());
+        let explained: Vec<(Explanation, u64)> = self.ask_all(&subject, Query::Explain).await?;
+        let bookies = self.usage_given(&explained).await?;
+        let summaries =
+            explained.into_iter().map(|(Explanation { topic, messages, bytes, held_by, .. }, bytes_per_second)| {
+                (
+                    topic.clone(),
+                    TopicSummary { topic, messages, bytes, bytes_per_second, held_by, ..TopicSummary::default() },
+                )
+            });
+        let mut topics: BTreeMap<_, _> = summaries.collect();
+        // A deleted topic counts until its files are gone.
+        let is_ours = |topic: &str| topic.parse::<TopicName>().is_ok_and(|topic| topic.namespace() == name);
+        for usage in bookies.iter().flat_map(|bookie| &bookie.topics).filter(|usage| is_ours(&usage.topic)) {
+            let summary = topics
+                .entry(usage.topic.clone())
+                .or_insert_with(|| TopicSummary { topic: usage.topic.clone(), ..TopicSummary::default() });
+            summary.disk_bytes += usage.disk_bytes;
+            summary.pending_reclaim_bytes += usage.pending_reclaim_bytes;
+            summary.index_bytes += usage.index_bytes;
+        }
+        let mut topics: Vec<_> = topics.into_values().collect();
+        topics.sort_by_key(|topic| std::cmp::Reverse((topic.disk_bytes, topic.bytes)));
+        let sum = |part: fn(&TopicSummary) -> u64| topics.iter().map(part).sum();
+        Ok(NamespaceExplanation {
+            namespace: name.to_string(),
+            policies: self.rules(&subject)?.applied().clone(),
+            messages: sum(|topic| topic.messages),
+            bytes: sum(|topic| topic.bytes),
+            disk_bytes: sum(|topic| topic.disk_bytes),
+            topics,
+        })
+    }
+}

@@ -1,0 +1,281 @@
+//! One task owns each open topic, and orders its publishes, subscribes, seeks, policy changes and fence moves.
+
+mod actions;
+mod consumers;
+mod handle;
+mod link;
+mod producers;
+mod stats;
+mod subscription;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+pub(crate) use consumers::Subscribe;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use geminga_ledger::policy::{PolicyRecord, Subject};
+use geminga_ledger::{LedgerError, ManagedLog};
+use geminga_metadata::Txn;
+use geminga_wire::TopicName;
+use geminga_wire::clock::Millis;
+pub(crate) use handle::{Halt, TopicHandle};
+pub(crate) use link::{Link, Peer};
+pub(crate) use producers::{NewProducer, Offer, Publish};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use self::handle::{Job, Mail, Signals};
+use self::producers::Producers;
+use self::stats::Meters;
+use self::subscription::Subscription;
+use crate::ownership::Title;
+use crate::{Broker, BrokerError};
+
+const MAILBOX: usize = 256;
+/// With this many jobs waiting, the mailbox is not read.
+const WAITING_JOBS_MAX: usize = 10_000;
+const TICK: Duration = Duration::from_secs(5);
+/// How long a topic stays open after its last client, and after an admin call.
+const CLIENT_LINGER: Duration = Duration::from_secs(60);
+const ADMIN_LINGER: Duration = Duration::from_secs(4);
+/// A topic that is due sooner than this stays open for it.
+const DUE_SOON: Millis = 15_000;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Ending {
+    Unload,
+    /// By the policy for inactive topics, and so only while that stands.
+    Expire,
+    Delete,
+}
+
+pub(crate) struct Topic {
+    broker: Arc<Broker>,
+    pub(crate) log: ManagedLog,
+    producers: Producers,
+    subscriptions: BTreeMap<String, Subscription>,
+    in_order: VecDeque<Job>,
+    free: Vec<Job>,
+    /// Each resolves when a consumer's connection has room again.
+    drains: FuturesUnordered<BoxFuture<'static, ()>>,
+    meters: Meters,
+    stays_until: Instant,
+    ending: Option<Ending>,
+}
+
+pub(crate) fn spawn(broker: Arc<Broker>, name: TopicName, log: u64, title: Title) -> TopicHandle {
+    let (sender, mut mailbox) = mpsc::channel(MAILBOX);
+    let handle = TopicHandle { mailbox: sender, signals: Arc::default() };
+    let signals = handle.signals.clone();
+    tokio::spawn(async move {
+        // Dropped before the mailbox, panic or not, so that whoever finds that closed opens the topic afresh.
+        let registration = Registration { broker: &broker, name: &name };
+        if let Err(error) = run(&broker, &name, log, title, &mut mailbox, &signals).await {
+            tracing::warn!(topic = %name, %error, "the topic is closed, and will be opened again");
+            broker.has_strays.store(true, Ordering::Relaxed);
+            let _ = signals.failure.set(error);
+        }
+        drop(registration);
+    });
+    handle
+}
+
+struct Registration<'a> {
+    broker: &'a Broker,
+    name: &'a TopicName,
+}
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        self.broker.topics.remove(self.name);
+    }
+}
+
+async fn run(
+    broker: &Arc<Broker>,
+    name: &TopicName,
+    log: u64,
+    title: Title,
+    mailbox: &mut mpsc::Receiver<Mail>,
+    signals: &Signals,
+) -> Result<(), BrokerError> {
+    let log =
+        ManagedLog::open(broker.context.clone(), log, title.guard, broker.rules(&Subject::Topic(name.clone()))).await?;
+    if log.is_doomed() {
+        return Ok(());
+    }
+    let mut topic = Topic {
+        broker: broker.clone(),
+        producers: Producers::default(),
+        subscriptions: log.cursors().map(|(id, name, _)| (name.into(), Subscription::new(id, true))).collect(),
+        in_order: VecDeque::new(),
+        free: Vec::new(),
+        drains: FuturesUnordered::new(),
+        meters: Meters::starting_at(log.end()),
+        stays_until: Instant::now(),
+        ending: None,
+        log,
+    };
+    topic.reread_policies();
+    let served = tokio::select! {
+        biased;
+        () = broker.ownership.membership.lost(title.lease) => Err(BrokerError::NotReady("this broker's lease has ended".into())),
+        served = topic.serve(mailbox, signals) => served.map_err(BrokerError::from),
+    };
+    topic.close_producers();
+    topic.subscriptions.values_mut().for_each(|subscription| subscription.close_consumers(&mut topic.log));
+    let ending = served?;
+    if ending == Ending::Unload {
+        return Ok(topic.log.release().await?);
+    }
+    let guard = if ending == Ending::Expire { topic.log.rules()?.guard(Txn::default()) } else { Txn::default() };
+    topic.log.doom(guard).await?;
+    tracing::info!(topic = %name, was_inactive = ending == Ending::Expire, "deleted the topic");
+    broker.scheduler_bell.notify_one();
+    Ok(())
+}
+
+impl Topic {
+    async fn serve(&mut self, mailbox: &mut mpsc::Receiver<Mail>, signals: &Signals) -> Result<Ending, LedgerError> {
+        let mut ticks = tokio::time::interval_at(Instant::now() + TICK, TICK);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut policies_changed = std::pin::pin!(signals.policies_changed.notified());
+        loop {
+            let takes_mail = self.ending.is_none() && self.in_order.len() + self.free.len() < WAITING_JOBS_MAX;
+            tokio::select! {
+                biased;
+                () = &mut policies_changed => {
+                    policies_changed.set(signals.policies_changed.notified());
+                    self.reread_policies();
+                }
+                () = self.log.progress() => {}
+                Some(()) = self.drains.next() => {}
+                _ = ticks.tick() => self.tick(),
+                Some(mail) = mailbox.recv(), if takes_mail => self.take(mail),
+                () = std::future::ready(()), if self.ending.is_some() && self.log.is_closable() => {}
+            }
+            for _ in 0..if takes_mail { MAILBOX } else { 0 } {
+                match self.ending.is_none().then(|| mailbox.try_recv()) {
+                    Some(Ok(mail)) => self.take(mail),
+                    _ => break,
+                }
+            }
+            self.settle();
+            if let Some(failure) = self.log.failure() {
+                return Err(failure.clone());
+            }
+            if let Some(ending) = self.ending.filter(|_| self.log.is_closable()) {
+                return Ok(ending);
+            }
+        }
+    }
+
+    fn take(&mut self, mail: Mail) {
+        match mail {
+            Mail::Publish(publish) => self.publish(publish),
+            Mail::InOrder(mut job) => {
+                if !self.in_order.is_empty() || !job(self) {
+                    self.in_order.push_back(job);
+                }
+            }
+            Mail::Free(mut job) => {
+                if !job(self) {
+                    self.free.push(job);
+                }
+            }
+        }
+    }
+
+    /// Does everything that the last event has made possible.
+    fn settle(&mut self) {
+        self.send_receipts();
+        while self.ending.is_none()
+            && let Some(mut job) = self.in_order.pop_front()
+        {
+            if !job(self) {
+                self.in_order.push_front(job);
+                break;
+            }
+        }
+        let mut free = std::mem::take(&mut self.free);
+        free.retain_mut(|job| !job(self));
+        self.free = free;
+
+        let has_clients = self.has_clients();
+        self.log.set_has_clients(has_clients);
+        if has_clients {
+            self.stay_for(CLIENT_LINGER);
+        }
+        self.log.drive();
+        if let Some(refusal) = self.log.take_refusal() {
+            self.refuse_uncommitted(&refusal);
+        }
+        self.dispatch();
+        if self.ending.is_none() && !has_clients && self.in_order.is_empty() && self.free.is_empty() {
+            self.consider_ending();
+        }
+        if self.ending.is_some() {
+            self.log.begin_closing();
+            self.log.drive();
+        }
+    }
+
+    fn consider_ending(&mut self) {
+        if self.log.is_inactive() {
+            self.end(Ending::Expire);
+        } else if Instant::now() >= self.stays_until
+            && self.log.next_due().is_none_or(|due| due > self.broker.context.now() + DUE_SOON)
+        {
+            self.end(Ending::Unload);
+        }
+    }
+
+    fn has_clients(&self) -> bool {
+        !self.producers.is_empty() || self.subscriptions.values().any(Subscription::has_consumers)
+    }
+
+    fn stay_for(&mut self, span: Duration) {
+        self.stays_until = self.stays_until.max(Instant::now() + span);
+    }
+
+    /// Takes no more mail, and closes once what is in flight is stored.
+    pub(crate) fn end(&mut self, ending: Ending) {
+        self.ending = self.ending.max(Some(ending));
+        self.subscriptions.values_mut().for_each(|subscription| subscription.close_consumers(&mut self.log));
+    }
+
+    pub(crate) fn reread_policies(&mut self) {
+        let rules = self.broker.rules(&Subject::Topic(self.log.topic().clone()));
+        if rules.as_ref().is_ok_and(|rules| rules.namespace().is_some_and(PolicyRecord::is_deleting)) {
+            self.end(Ending::Delete);
+        }
+        self.log.set_rules(rules);
+    }
+
+    fn tick(&mut self) {
+        self.meters.sample(self.log.end());
+        self.drop_abandoned_readers();
+    }
+
+    fn dispatch(&mut self) {
+        let mut sent_to_all = None;
+        self.subscriptions.retain(|_, subscription| {
+            // The deleter has expired it.
+            if self.log.cursor(subscription.cursor).is_none() {
+                subscription.close_consumers(&mut self.log);
+                return false;
+            }
+            if subscription.has_consumers() {
+                subscription.dispatch(&mut self.log, &mut self.drains, &mut self.meters.out);
+                sent_to_all = Some(sent_to_all.unwrap_or(u64::MAX).min(subscription.sent_through(&self.log)));
+            }
+            true
+        });
+        if let Some(sequence) = sent_to_all {
+            self.log.release_cached_through(sequence);
+        }
+    }
+}

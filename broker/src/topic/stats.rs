@@ -1,0 +1,145 @@
+use geminga_ledger::{Blocked, Stamp};
+use geminga_wire::admin::{ConsumerStats, PublisherStats, SubscriptionStats, TopicStats};
+use geminga_wire::pulsar::MessageIdData;
+use geminga_wire::units::SECOND;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::subscription::Subscription;
+use super::{Halt, Topic};
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Count {
+    pub(super) messages: u64,
+    pub(super) bytes: u64,
+}
+
+impl Count {
+    pub(super) fn add(&mut self, other: Self) {
+        self.messages += other.messages;
+        self.bytes += other.bytes;
+    }
+}
+
+/// Rates run from the older of two samples, and so cover between one and two sampling periods.
+pub(super) struct Meters {
+    pub(super) out: Count,
+    samples: [(Instant, Stamp, Count); 2],
+}
+
+impl Meters {
+    pub(super) fn starting_at(end: Stamp) -> Self {
+        Self { out: Count::default(), samples: [(Instant::now(), end, Count::default()); 2] }
+    }
+
+    pub(super) fn sample(&mut self, end: Stamp) {
+        self.samples = [self.samples[1], (Instant::now(), end, self.out)];
+    }
+}
+
+impl Topic {
+    pub(crate) fn stats(&mut self) -> Result<TopicStats, Halt> {
+        let backlog_age = match self.log.backlog_age() {
+            Err(Blocked::Wait) => return Err(Halt::Wait),
+            // Stats are wanted most when bookies are down.
+            age => age.ok().flatten(),
+        };
+        let (end, fence, out) = (self.log.end(), self.log.fence(), self.meters.out);
+        let (since, end_then, out_then) = self.meters.samples[0];
+        let rate = |now: u64, then: u64| (now - then) as f64 / since.elapsed().as_secs_f64().max(1.0);
+        let (size_quota, age_quota) =
+            self.log.rules().map_or((None, None), |rules| (rules.size_quota(), rules.age_quota()));
+        let publishers = self.producers.by_name.iter().map(|(name, link)| PublisherStats {
+            producer_name: name.clone(),
+            address: link.peer.address.to_string(),
+            client_version: link.peer.client_version.clone(),
+        });
+        Ok(TopicStats {
+            msg_rate_in: rate(end.messages, end_then.messages),
+            msg_throughput_in: rate(end.bytes, end_then.bytes),
+            msg_rate_out: rate(out.messages, out_then.messages),
+            msg_throughput_out: rate(out.bytes, out_then.bytes),
+            msg_in_counter: end.messages,
+            bytes_in_counter: end.bytes,
+            msg_out_counter: out.messages,
+            bytes_out_counter: out.bytes,
+            storage_size: end.bytes - fence.bytes,
+            storage_messages: end.messages - fence.messages,
+            backlog_size: self.log.backlog_bytes(),
+            backlog_quota_limit_size: size_quota.map_or(-1, |(limit, _)| limit as i64),
+            backlog_quota_limit_time: age_quota.map_or(-1, |(limit, _)| limit.div_ceil(SECOND) as i64),
+            oldest_backlog_message_age_seconds: backlog_age.map_or(-1, |age| (age / SECOND) as i64),
+            reader_skipped_messages: self.log.reader_skipped_messages(),
+            publishers: publishers.collect(),
+            subscriptions: self
+                .subscriptions
+                .iter()
+                .filter_map(|(name, one)| Some((name.clone(), self.subscription_stats(one)?)))
+                .collect(),
+        })
+    }
+
+    fn subscription_stats(&self, subscription: &Subscription) -> Option<SubscriptionStats> {
+        let (cursor, end) = (self.log.cursor(subscription.cursor)?, self.log.end());
+        let backlog = cursor.unacked_between(&cursor.mark(), &end);
+        let consumers = subscription.consumers.iter().map(|consumer| ConsumerStats {
+            consumer_name: consumer.name.clone(),
+            address: consumer.link.peer.address.to_string(),
+            client_version: consumer.link.peer.client_version.clone(),
+            available_permits: consumer.permits,
+            unacked_messages: consumer.unacked_messages,
+            msg_out_counter: consumer.out.messages,
+        });
+        Some(SubscriptionStats {
+            kind: subscription.kind.map_or("None".into(), |kind| format!("{kind:?}")),
+            is_durable: subscription.is_durable,
+            msg_backlog: backlog.entries,
+            backlog_messages: backlog.messages,
+            backlog_size: end.bytes - cursor.mark().bytes,
+            unacked_bytes: backlog.bytes,
+            unacked_messages: subscription.consumers.iter().map(|consumer| consumer.unacked_messages).sum(),
+            msg_out_counter: subscription.out.messages,
+            bytes_out_counter: subscription.out.bytes,
+            total_msg_expired: cursor.expired_messages,
+            total_msg_evicted: cursor.evicted_messages,
+            total_msg_skipped: cursor.skipped_messages,
+            consumers: consumers.collect(),
+        })
+    }
+
+    /// Pulsar's `internalStats`.
+    pub(crate) fn internal_stats(&mut self) -> Result<Value, Halt> {
+        let text = |id: MessageIdData| format!("{}:{}", id.ledger_id as i64, id.entry_id as i64);
+        let (end, fence) = (self.log.end(), self.log.fence());
+        let last = self.log.position_of(end.sequence).map_or(MessageIdData::earliest(), Into::into);
+        let mut cursors = serde_json::Map::new();
+        for (name, next) in self
+            .subscriptions
+            .iter()
+            .map(|(name, one)| (name.clone(), one.sent_through(&self.log) + 1))
+            .collect::<Vec<_>>()
+        {
+            let after_last = MessageIdData { entry_id: last.entry_id.wrapping_add(1), ..last.clone() };
+            let next = self.log.position_of(next).map_or(after_last, Into::into);
+            cursors.insert(
+                name.clone(),
+                json!({"markDeletePosition": text(self.mark_of(&name)?), "readPosition": text(next)}),
+            );
+        }
+        let ledgers = self
+            .log
+            .segments()
+            .map(|(id, entries, size)| json!({"ledgerId": id, "entries": entries, "size": size, "offloaded": false}));
+        Ok(json!({
+            "numberOfEntries": end.sequence - fence.sequence,
+            "totalSize": end.bytes - fence.bytes,
+            "lastConfirmedEntry": text(last),
+            "ledgers": ledgers.collect::<Vec<_>>(),
+            "cursors": cursors,
+        }))
+    }
+
+    pub(crate) fn subscription_names(&self) -> Vec<String> {
+        self.subscriptions.keys().cloned().collect()
+    }
+}
