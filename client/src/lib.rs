@@ -1,1 +1,55 @@
+//! The Rust SDK of Geminga, a Pulsar-compatible message broker. It runs on tokio.
+//!
+//! A [`Client`] makes [`Producer`]s, [`Consumer`]s and [`Reader`]s, which connect again by themselves. [`Admin`] sets
+//! policies and asks why data is still there.
+//!
+//! ```no_run
+//! # async fn example() -> geminga_client::Result<()> {
+//! use futures_util::StreamExt;
+//! use geminga_client::Client;
+//!
+//! let client = Client::connect("pulsar://localhost:6650").await?;
+//! let mut consumer = client.consumer("orders", "billing").subscribe().await?;
+//! let producer = client.producer("orders").create().await?;
+//!
+//! // The first await queues the message, and the second waits until it is on disk.
+//! producer.send("one coffee").await?.await?;
+//!
+//! if let Some(message) = consumer.next().await {
+//!     consumer.ack(message?.id());
+//! }
+//! consumer.close().await
+//! # }
+//! ```
 
+#![warn(missing_docs)]
+
+mod admin_client;
+mod client;
+mod connection;
+mod consumer;
+mod error;
+mod message;
+mod producer;
+mod reader;
+mod receiver;
+
+pub use admin_client::Admin;
+pub use client::{Client, ClientBuilder};
+pub use consumer::{Consumer, ConsumerBuilder, InitialPosition, SubscriptionType};
+pub use error::{Error, ErrorKind, Result};
+pub use geminga_wire::Position;
+pub use message::{Event, Gap, Message, MessageId, OutgoingMessage, Start};
+pub use producer::{Producer, ProducerBuilder, Receipt};
+pub use reader::{Reader, ReaderBuilder};
+
+/// What [`Admin`] takes and returns.
+pub mod admin {
+    pub use geminga_wire::admin::{
+        AppliedPolicies, BacklogQuota, BookieUsage, Cause, Confirmation, ConsumerStats, Deletion, Explanation, Hold,
+        HoldReason, HolderMarks, InactiveMode, InactiveTopics, Level, Loss, Mark, Marks, NamespaceAction,
+        NamespaceExplanation, Persistence, Policies, Policy, PolicyChange, PolicyKind, Preview, PublisherStats,
+        QuotaAction, Retention, Rollover, Scope, SubscriptionStats, Target, Tenant, TopicAction, TopicPreview,
+        TopicStats, TopicSummary, TopicUsage,
+    };
+}

@@ -1,0 +1,229 @@
+use std::time::Duration;
+
+use geminga_wire::admin::{
+    AppliedPolicies, BookieUsage, Deletion, Explanation, NamespaceAction, NamespaceExplanation, Policy, PolicyChange,
+    PolicyKind, Preview, Scope, Tenant, TopicAction, TopicStats,
+};
+use geminga_wire::http::{self, Method, escape};
+use geminga_wire::transport::TcpDialer;
+use geminga_wire::{NamespaceName, TopicName, check_subscription_name, check_tenant_name};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::{Error, ErrorKind, Result, Start};
+
+const PULSAR: &str = "/admin/v2";
+const GEMINGA: &str = "/admin/geminga/v1";
+const TIMEOUT: Duration = Duration::from_secs(300);
+
+/// A client of a broker's admin API.
+///
+/// ```no_run
+/// # async fn example() -> geminga_client::Result<()> {
+/// use geminga_client::Admin;
+/// use geminga_client::admin::{Policy, Retention, Scope};
+///
+/// let admin = Admin::new("http://localhost:8080")?;
+/// let newest_gibibyte = Retention::new(None, Some(1 << 30));
+/// admin.set_policy(Scope::Namespace("public/default"), Policy::Retention(newest_gibibyte)).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Admin {
+    url: String,
+}
+
+fn tenant_path(name: &str) -> Result<String> {
+    Ok(check_tenant_name(name).map(|()| format!("{PULSAR}/tenants/{name}"))?)
+}
+
+fn namespace_path(name: &str) -> Result<String> {
+    Ok(format!("namespaces/{}", name.parse::<NamespaceName>()?))
+}
+
+fn topic_path(name: &str) -> Result<String> {
+    Ok(http::topic_path(&name.parse::<TopicName>()?))
+}
+
+fn policies_path(scope: Scope<'_>) -> Result<String> {
+    let subject = if let Scope::Namespace(name) = scope {
+        namespace_path(name)?
+    } else if let Scope::Topic(name) = scope {
+        topic_path(name)?
+    } else {
+        "cluster".into()
+    };
+    Ok(format!("{GEMINGA}/{subject}/policies"))
+}
+
+impl Admin {
+    /// Takes any broker's `http://HOST:PORT`. Nothing is sent until the first call.
+    pub fn new(url: &str) -> Result<Self> {
+        http::address_of(url)?;
+        Ok(Self { url: url.trim_end_matches('/').into() })
+    }
+
+    async fn send(&self, method: Method, path: &str, body: Value) -> Result<bytes::Bytes> {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        Ok(http::request(&TcpDialer::default(), method, &format!("{}{path}", self.url), body.into(), TIMEOUT).await?)
+    }
+
+    async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Value) -> Result<T> {
+        let answer = self.send(method, path, body).await?;
+        serde_json::from_slice(if answer.is_empty() { b"null" } else { &answer }).map_err(|error| {
+            Error::new(ErrorKind::Malformed, format!("{} does not answer as a broker does: {error}", self.url))
+        })
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.call(Method::GET, path, Value::Null).await
+    }
+
+    /// Succeeds if the broker can serve: metadata answers, and some bookie takes writes.
+    pub async fn check_health(&self) -> Result<()> {
+        self.send(Method::GET, &format!("{PULSAR}/brokers/health"), Value::Null).await.map(drop)
+    }
+
+    /// The names of the clusters that the broker knows.
+    pub async fn clusters(&self) -> Result<Vec<String>> {
+        self.get(&format!("{PULSAR}/clusters")).await
+    }
+
+    /// The admin addresses of a cluster's live brokers.
+    pub async fn brokers(&self, cluster: &str) -> Result<Vec<String>> {
+        self.get(&format!("{PULSAR}/brokers/{}", escape(cluster))).await
+    }
+
+    /// The names of all tenants.
+    pub async fn tenants(&self) -> Result<Vec<String>> {
+        self.get(&format!("{PULSAR}/tenants")).await
+    }
+
+    /// A tenant's settings.
+    pub async fn tenant(&self, name: &str) -> Result<Tenant> {
+        self.get(&tenant_path(name)?).await
+    }
+
+    /// Makes a tenant. One with no allowed clusters gets all.
+    pub async fn create_tenant(&self, name: &str, mut tenant: Tenant) -> Result<()> {
+        let path = tenant_path(name)?;
+        if tenant.allowed_clusters.is_empty() {
+            tenant.allowed_clusters = self.clusters().await?;
+        }
+        self.call(Method::PUT, &path, json!(tenant)).await
+    }
+
+    /// Deletes a tenant that has no namespaces.
+    pub async fn delete_tenant(&self, name: &str) -> Result<()> {
+        self.call(Method::DELETE, &tenant_path(name)?, Value::Null).await
+    }
+
+    /// A tenant's namespaces, each as `tenant/namespace`.
+    pub async fn namespaces(&self, tenant: &str) -> Result<Vec<String>> {
+        check_tenant_name(tenant)?;
+        self.get(&format!("{PULSAR}/namespaces/{tenant}")).await
+    }
+
+    /// Makes `tenant/namespace`.
+    pub async fn create_namespace(&self, name: &str) -> Result<()> {
+        self.call(Method::PUT, &format!("{PULSAR}/{}", namespace_path(name)?), Value::Null).await
+    }
+
+    /// The full names of a namespace's topics.
+    pub async fn topics(&self, namespace: &str) -> Result<Vec<String>> {
+        self.get(&format!("{PULSAR}/{}/topics", namespace_path(namespace)?)).await
+    }
+
+    /// Makes a topic, which its first producer or consumer would do too.
+    pub async fn create_topic(&self, topic: &str) -> Result<()> {
+        self.call(Method::PUT, &format!("{PULSAR}/{}", topic_path(topic)?), Value::Null).await
+    }
+
+    /// Closes a topic on its broker. Its clients connect again by themselves.
+    pub async fn unload_topic(&self, topic: &str) -> Result<()> {
+        self.call(Method::PUT, &format!("{PULSAR}/{}/unload", topic_path(topic)?), Value::Null).await
+    }
+
+    /// A topic's figures.
+    pub async fn stats(&self, topic: &str) -> Result<TopicStats> {
+        self.get(&format!("{PULSAR}/{}/stats", topic_path(topic)?)).await
+    }
+
+    /// The names of a topic's subscriptions and connected readers.
+    pub async fn subscriptions(&self, topic: &str) -> Result<Vec<String>> {
+        self.get(&format!("{PULSAR}/{}/subscriptions", topic_path(topic)?)).await
+    }
+
+    /// Makes a subscription, and its topic if need be. It starts at an entry's first message.
+    pub async fn create_subscription(&self, topic: &str, name: &str, start: Start) -> Result<()> {
+        check_subscription_name(name)?;
+        let (id, excluded) = start.to_wire();
+        let body = json!({"ledgerId": id.ledger_id as i64, "entryId": id.entry_id as i64, "excluded": excluded});
+        self.call(Method::PUT, &format!("{PULSAR}/{}/subscription/{}", topic_path(topic)?, escape(name)), body).await
+    }
+
+    /// The policies in force, and the level that each comes from.
+    pub async fn policies(&self, scope: Scope<'_>) -> Result<AppliedPolicies> {
+        self.get(&policies_path(scope)?).await
+    }
+
+    /// Sets one policy.
+    pub async fn set_policy(&self, scope: Scope<'_>, policy: Policy) -> Result<()> {
+        self.call(Method::POST, &policies_path(scope)?, json!(PolicyChange::Set(policy))).await
+    }
+
+    /// Leaves one policy to the level above.
+    pub async fn remove_policy(&self, scope: Scope<'_>, kind: PolicyKind) -> Result<()> {
+        self.call(Method::POST, &policies_path(scope)?, json!(PolicyChange::Remove(kind))).await
+    }
+
+    /// What a change of policy would drop now. It changes nothing.
+    pub async fn preview_policy(&self, scope: Scope<'_>, change: PolicyChange) -> Result<Preview> {
+        self.call(Method::POST, &format!("{}?dry_run=true", policies_path(scope)?), json!(change)).await
+    }
+
+    /// Carries out an action, and returns what it dropped.
+    pub async fn act_on_topic(&self, topic: &str, action: &TopicAction) -> Result<Preview> {
+        self.call(Method::POST, &format!("{GEMINGA}/{}/actions", topic_path(topic)?), json!(action)).await
+    }
+
+    /// What an action would drop now. It changes nothing.
+    pub async fn preview_on_topic(&self, topic: &str, action: &TopicAction) -> Result<Preview> {
+        self.call(Method::POST, &format!("{GEMINGA}/{}/actions?dry_run=true", topic_path(topic)?), json!(action)).await
+    }
+
+    /// Carries out an action, and returns what it dropped.
+    pub async fn act_on_namespace(&self, namespace: &str, action: &NamespaceAction) -> Result<Preview> {
+        self.call(Method::POST, &format!("{GEMINGA}/{}/actions", namespace_path(namespace)?), json!(action)).await
+    }
+
+    /// What an action would drop now. It changes nothing.
+    pub async fn preview_on_namespace(&self, namespace: &str, action: &NamespaceAction) -> Result<Preview> {
+        self.call(
+            Method::POST,
+            &format!("{GEMINGA}/{}/actions?dry_run=true", namespace_path(namespace)?),
+            json!(action),
+        )
+        .await
+    }
+
+    /// What holds a topic's data, and until when.
+    pub async fn explain_topic(&self, topic: &str) -> Result<Explanation> {
+        self.get(&format!("{GEMINGA}/{}/explain", topic_path(topic)?)).await
+    }
+
+    /// A namespace's topics, ranked by the disk that they take, each with what holds it.
+    pub async fn explain_namespace(&self, namespace: &str) -> Result<NamespaceExplanation> {
+        self.get(&format!("{GEMINGA}/{}/explain", namespace_path(namespace)?)).await
+    }
+
+    /// What has gone from a topic, oldest first. It still answers for a while after the topic is deleted.
+    pub async fn deletions(&self, topic: &str) -> Result<Vec<Deletion>> {
+        self.get(&format!("{GEMINGA}/{}/deletions", topic_path(topic)?)).await
+    }
+
+    /// What fills each bookie's disk.
+    pub async fn bookie_usage(&self) -> Result<Vec<BookieUsage>> {
+        self.get(&format!("{GEMINGA}/bookies/usage")).await
+    }
+}

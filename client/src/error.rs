@@ -1,0 +1,124 @@
+use std::fmt;
+
+use geminga_wire::NameError;
+use geminga_wire::http::HttpError;
+use geminga_wire::pulsar::commands::ServerError;
+
+use crate::Gap;
+
+/// The result of every call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in words, with a kind that says what to do next.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    reason: String,
+    /// The broker's own code, if it refused.
+    pub(crate) code: Option<ServerError>,
+    gap: Option<Box<Gap>>,
+}
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A name, URL, setting or message is not acceptable. Nothing was done.
+    Invalid,
+    /// The tenant, namespace, topic or subscription does not exist.
+    NotFound,
+    /// It exists already, is in use, or clashes with something else. Nothing was done.
+    Conflict,
+    /// The topic's backlog quota is reached. The message was not stored.
+    QuotaExceeded,
+    /// The broker cannot do it now. Trying again may help.
+    Unavailable,
+    /// No answer came, so it may or may not have been done.
+    OutcomeUnknown,
+    /// A reader's next messages have been deleted. [`Error::gap`] says which.
+    CursorExpired,
+    /// The broker sent something that this SDK cannot read.
+    Malformed,
+    /// The producer, consumer or reader has been closed.
+    Closed,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, reason: impl ToString) -> Self {
+        Self { kind, reason: reason.to_string(), code: None, gap: None }
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Closed, "it has been closed")
+    }
+
+    pub(crate) fn expired(gap: Gap) -> Self {
+        Self {
+            kind: ErrorKind::CursorExpired,
+            reason: format!("the reader fell behind: {gap}"),
+            code: None,
+            gap: Some(Box::new(gap)),
+        }
+    }
+
+    pub(crate) fn refused(code: ServerError, reason: &str) -> Self {
+        let kind = match code {
+            ServerError::TopicNotFound | ServerError::SubscriptionNotFound => ErrorKind::NotFound,
+            ServerError::ConsumerBusy | ServerError::ProducerBusy | ServerError::ProducerFenced => ErrorKind::Conflict,
+            ServerError::QuotaHold | ServerError::QuotaException => ErrorKind::QuotaExceeded,
+            ServerError::Unknown
+            | ServerError::Metadata
+            | ServerError::Persistence
+            | ServerError::ServiceNotReady
+            | ServerError::ConsumerNotFound
+            | ServerError::TooManyRequests => ErrorKind::Unavailable,
+            _ => ErrorKind::Invalid,
+        };
+        Self { code: Some(code), ..Self::new(kind, reason) }
+    }
+
+    /// Whether it is likely to pass in a moment, as when a topic moves. A lack of bookies is told at once.
+    pub(crate) fn is_passing(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unavailable | ErrorKind::OutcomeUnknown)
+            && self.code != Some(ServerError::Persistence)
+    }
+
+    /// What to do next depends on this.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// For [`ErrorKind::CursorExpired`]: the range that is gone, and the first position that is left.
+    pub fn gap(&self) -> Option<&Gap> {
+        self.gap.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.reason)
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[doc(hidden)]
+impl From<NameError> for Error {
+    fn from(error: NameError) -> Self {
+        Self::new(ErrorKind::Invalid, error)
+    }
+}
+
+#[doc(hidden)]
+impl From<HttpError> for Error {
+    fn from(error: HttpError) -> Self {
+        let kind = match error {
+            HttpError::NoAnswer { .. } => ErrorKind::OutcomeUnknown,
+            HttpError::Status { status: 404, .. } => ErrorKind::NotFound,
+            HttpError::Status { status: 409 | 412, .. } => ErrorKind::Conflict,
+            HttpError::Url(_) | HttpError::Status { status: 400..429, .. } => ErrorKind::Invalid,
+            HttpError::Unreachable { .. } | HttpError::Status { .. } => ErrorKind::Unavailable,
+        };
+        Self::new(kind, error)
+    }
+}
