@@ -27,7 +27,8 @@ struct State {
     trusted: Anchor,
     /// Where the wall clock last jumped to.
     jumped: Option<Anchor>,
-    peers_disagree: bool,
+    /// `None` until one has answered. A clock that was wrong from the start shows no jump, so only they can tell.
+    peers_agree: Option<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,7 +50,7 @@ impl Anchor {
 impl SteadyClock {
     pub(crate) fn new(wall: Arc<dyn Clock>) -> Self {
         let trusted = Anchor { wall: wall.now(), at: Instant::now() };
-        Self { wall, state: Mutex::new(State { trusted, jumped: None, peers_disagree: false }) }
+        Self { wall, state: Mutex::new(State { trusted, jumped: None, peers_agree: None }) }
     }
 
     pub(crate) fn wall(&self) -> Millis {
@@ -61,12 +62,13 @@ impl SteadyClock {
         let reading = Anchor { wall: self.wall.now(), at: Instant::now() };
         let steady_since = state.jumped.filter(|jumped| jumped.agrees_with(&reading));
         let has_held = steady_since.is_some_and(|jumped| reading.at - jumped.at >= PROBATION);
-        if state.trusted.agrees_with(&reading) || (has_held && !state.peers_disagree) {
+        let is_vouched_for = state.peers_agree == Some(true);
+        if state.trusted.agrees_with(&reading) || (has_held && is_vouched_for) {
             if state.jumped.take().is_some() {
                 tracing::info!("the clock is trusted again");
             }
             state.trusted = reading;
-            return Now { time: reading.wall, is_doubtful: state.peers_disagree };
+            return Now { time: reading.wall, is_doubtful: !is_vouched_for };
         }
         let time = state.trusted.carried_to(reading.at);
         if steady_since.is_none() {
@@ -79,8 +81,8 @@ impl SteadyClock {
         Now { time, is_doubtful: true }
     }
 
-    pub(crate) fn set_peers_disagree(&self, disagree: bool) {
-        if std::mem::replace(&mut self.state.lock().peers_disagree, disagree) != disagree && disagree {
+    pub(crate) fn set_peers_agree(&self, agree: bool) {
+        if self.state.lock().peers_agree.replace(agree) != Some(agree) && !agree {
             tracing::warn!("this clock disagrees with most bookies'; nothing expires until they agree");
         }
     }
@@ -96,6 +98,7 @@ mod tests {
     async fn a_jump_is_doubted_until_it_has_held_or_is_undone() {
         let wall = Arc::new(SimulatedClock::starting_at(1_000_000));
         let clock = SteadyClock::new(wall.clone());
+        clock.set_peers_agree(true);
         wall.jump(-900_000);
         assert_eq!(clock.now(), Now { time: 1_000_000, is_doubtful: true });
         wall.jump(900_000);

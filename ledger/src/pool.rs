@@ -11,11 +11,14 @@ use geminga_wire::Task;
 use geminga_wire::admin::Persistence;
 use geminga_wire::cluster::Service;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::LedgerError;
 use crate::clock::{SteadyClock, TOLERANCE_MS};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a starting broker waits for the bookies to vouch for its clock.
+const FIRST_PROBES_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Makes the way to a bookie, from its id and address.
 pub type Connector = Arc<dyn Fn(&str, &str) -> Arc<dyn Service<BookieProtocol>> + Send + Sync>;
@@ -31,6 +34,8 @@ struct Shared {
     clock: Arc<SteadyClock>,
     allows_unsafe: bool,
     members: Mutex<Members>,
+    /// Signals the end of each probe.
+    probed: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -45,6 +50,8 @@ struct Member {
     health: Health,
     /// Whether its clock agreed with ours when it last answered.
     agrees: Option<bool>,
+    /// It was live when it became known, and its first probe has not ended.
+    is_awaited: bool,
     _prober: Task,
 }
 
@@ -64,7 +71,8 @@ impl BookiePool {
     ) -> Result<Self, Error> {
         let mirror = Mirror::start(metadata, BOOKIES).await?;
         let mut changes = mirror.changes();
-        let shared = Arc::new(Shared { mirror, connector, clock, allows_unsafe, members: Mutex::default() });
+        let (probed, mut probes) = watch::channel(());
+        let shared = Arc::new(Shared { mirror, connector, clock, allows_unsafe, members: Mutex::default(), probed });
         shared.refresh();
         let watcher = Task::spawn({
             let shared = shared.clone();
@@ -75,6 +83,12 @@ impl BookiePool {
                 }
             }
         });
+        let first_probes = async {
+            while shared.members.lock().by_id.values().any(|member| member.is_awaited) {
+                let _ = probes.changed().await;
+            }
+        };
+        let _ = tokio::time::timeout(FIRST_PROBES_TIMEOUT, first_probes).await;
         Ok(Self { shared, _watcher: watcher })
     }
 
@@ -166,6 +180,7 @@ impl Shared {
                     client,
                     health: if is_live { Health::Well } else { Health::Failing },
                     agrees: None,
+                    is_awaited: is_live,
                     _prober: prober,
                 }
             });
@@ -188,6 +203,7 @@ async fn probe(pool: std::sync::Weak<Shared>, id: String, client: BookieClient) 
         {
             let members = &mut pool.members.lock().by_id;
             let Some(member) = members.get_mut(&id) else { return };
+            member.is_awaited = false;
             member.agrees = status.as_ref().ok().map(|status| plausible.contains(&status.now));
             member.health = match status {
                 Ok(status) if status.is_full && !status.has_failed => Health::Full,
@@ -195,8 +211,12 @@ async fn probe(pool: std::sync::Weak<Shared>, id: String, client: BookieClient) 
                 _ => Health::Failing,
             };
             let votes = |agrees| members.values().filter(|member| member.agrees == Some(agrees)).count();
-            pool.clock.set_peers_disagree(votes(false) > votes(true));
+            // Silence does not overturn the last verdict.
+            if votes(true) + votes(false) > 0 {
+                pool.clock.set_peers_agree(votes(true) >= votes(false));
+            }
         }
+        pool.probed.send_replace(());
         drop(pool);
         tokio::time::sleep(PROBE_INTERVAL).await;
     }

@@ -56,6 +56,11 @@ pub(crate) fn cursors_prefix(log: u64) -> String {
     log_prefix(log) + "cursors/"
 }
 
+/// Written by each deletion of a cursor, with the owner's claim. Its revision guards each creation of one.
+pub(crate) fn roster_key(log: u64) -> String {
+    log_prefix(log) + "roster"
+}
+
 /// No name holds a line break, so one name is never a prefix of another's pages.
 pub(crate) fn pages_prefix(log: u64, cursor: &str) -> String {
     format!("{}pages/{cursor}\n", log_prefix(log))

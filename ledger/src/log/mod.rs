@@ -63,6 +63,7 @@ pub struct ManagedLog {
     tail: Arc<Tail>,
     cursors: BTreeMap<CursorId, Tracked>,
     next_cursor: u64,
+    roster_revision: Revision,
     reader_skipped_messages: u64,
 
     writer: append::Writer,

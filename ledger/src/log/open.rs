@@ -46,6 +46,7 @@ impl ManagedLog {
             tail: context.cache.new_tail(),
             cursors: BTreeMap::new(),
             next_cursor: 0,
+            roster_revision: ABSENT,
             reader_skipped_messages: 0,
             writer: append::Writer::default(),
             head_loads: fetch::HeadLoads::new(),
@@ -81,6 +82,7 @@ impl ManagedLog {
 
     async fn load_marks(&mut self, items: &[Item]) -> Result<(), Error> {
         let find = |key: String| items.iter().find(|item| item.key == key);
+        self.roster_revision = find(records::roster_key(self.id)).map_or(ABSENT, |item| item.revision);
         if let Some(item) = find(records::end_key(self.id)) {
             (self.end, self.writer.end_revision) = (item.decode()?, item.revision);
         }

@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use super::ManagedLog;
 use super::segments::{Reclaimed, Segment};
 use crate::Stamp;
+use crate::clock::Now;
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// A segment that the fence has entered is trimmed at most this often, unless that frees [`TRIM_BYTES`].
@@ -81,7 +82,8 @@ impl Segment {
 
 impl ManagedLog {
     pub(super) fn queue_for_reclaim(&mut self, fence: Stamp, hidden_at: Millis) {
-        let delay = self.context.config.delete_delay;
+        // An owner whose clock ran ahead must not put the erasure off until that time comes.
+        let (delay, hidden_at) = (self.context.config.delete_delay, hidden_at.min(self.context.now()));
         let due =
             if delay == 0 { 0 } else { hidden_at.saturating_add(delay).next_multiple_of((delay / DELAY_STEPS).max(1)) };
         match self.reclaimer.delayed.back_mut() {
@@ -166,10 +168,12 @@ impl ManagedLog {
     }
 
     fn release_delayed(&mut self, now: Instant) {
-        let time = self.context.now();
+        let Now { time, is_doubtful } = self.context.clock.now();
         while let Some((due, fence)) = self.reclaimer.delayed.front().copied() {
             if due > time {
                 return self.reclaimer.look_by(now + Duration::from_millis((due - time).min(60_000)));
+            } else if due > 0 && is_doubtful {
+                return self.reclaimer.look_by(now + RETRY_DELAY);
             }
             self.reclaimer.released = fence;
             self.reclaimer.delayed.pop_front();

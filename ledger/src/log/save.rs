@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::cursors::Awaited;
 use super::{CursorId, ManagedLog, Ticket};
 use crate::cursor::CursorRecord;
-use crate::records::{cursors_prefix, pages_prefix};
+use crate::records::{cursors_prefix, pages_prefix, roster_key};
 use crate::{Cursor, Stamp};
 
 /// How long acknowledgements that nobody waits for stay unsaved, and so may be delivered again after a crash.
@@ -26,10 +26,17 @@ pub(super) struct Saving {
     saved_version: u64,
     /// When the unsaved changes are written.
     due_at: Option<Instant>,
-    is_writing: bool,
+    writing: Option<Change>,
     /// The lowest mark that a crash could bring back.
     pub(super) floor: Stamp,
     pub(super) is_deleted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Change {
+    Creation,
+    Update,
+    Deletion,
 }
 
 impl Saving {
@@ -40,7 +47,7 @@ impl Saving {
             version: 0,
             saved_version: 0,
             due_at: None,
-            is_writing: false,
+            writing: None,
             floor: mark,
             is_deleted: false,
         }
@@ -57,6 +64,14 @@ impl Saving {
 
     pub(super) fn is_saved(&self) -> bool {
         self.saved_version == self.version
+    }
+
+    fn next_change(&self) -> Change {
+        match self.revision {
+            _ if self.is_deleted => Change::Deletion,
+            ABSENT => Change::Creation,
+            _ => Change::Update,
+        }
     }
 }
 
@@ -127,10 +142,10 @@ impl Write {
         Ok((self.metadata.settle(txn).await?, (record.pages > 0).then_some(record.page_set)))
     }
 
-    async fn delete(self) -> Result<Revision, Error> {
-        self.metadata
-            .settle(self.guard.clone().delete(self.key()).delete_prefix(pages_prefix(self.log, &self.name)))
-            .await
+    /// Returns the roster's new revision.
+    async fn delete(self, claim: u64) -> Result<Revision, Error> {
+        let txn = self.guard.clone().put(roster_key(self.log), &claim);
+        self.metadata.settle(txn.delete(self.key()).delete_prefix(pages_prefix(self.log, &self.name))).await
     }
 }
 
@@ -169,33 +184,53 @@ impl ManagedLog {
     }
 
     pub(super) fn drive_saves(&mut self, now: Instant) {
-        let waiting = self.cursors.iter().filter_map(|(id, tracked)| {
-            tracked.saving.as_ref().filter(|saving| !saving.is_writing).and_then(|saving| Some((*id, saving.due_at?)))
-        });
-        let (mut due, mut next) = (Vec::new(), None::<Instant>);
-        for (id, due_at) in waiting {
-            if due_at <= now { due.push(id) } else { next = Some(next.map_or(due_at, |next| next.min(due_at))) }
+        let (mut due, mut next, mut is_creating, mut is_deleting) = (Vec::new(), None::<Instant>, false, false);
+        for (id, saving) in self.cursors.iter().filter_map(|(id, tracked)| Some((*id, tracked.saving.as_ref()?))) {
+            match (saving.writing, saving.due_at) {
+                (Some(Change::Creation), _) => is_creating = true,
+                (Some(Change::Deletion), _) => is_deleting = true,
+                (None, Some(due_at)) if due_at <= now => due.push((id, saving.next_change())),
+                (None, Some(due_at)) => next = Some(next.map_or(due_at, |next| next.min(due_at))),
+                _ => {}
+            }
         }
         if let Some(next) = next {
             self.wake_by(next);
         }
-        due.into_iter().for_each(|id| self.save(id));
+        // A deletion changes the roster, so it runs beside no other write that the roster guards. It goes first.
+        let deletion = due.iter().find(|(_, change)| *change == Change::Deletion).map(|(id, _)| *id);
+        for (id, change) in due {
+            let may_start = match change {
+                Change::Creation => !is_deleting && deletion.is_none(),
+                Change::Update => true,
+                Change::Deletion => !is_deleting && !is_creating && deletion == Some(id),
+            };
+            if may_start {
+                self.save(id, change);
+            }
+        }
     }
 
-    fn save(&mut self, id: CursorId) {
-        let guard = self.guarded();
+    fn save(&mut self, id: CursorId, change: Change) {
+        let mut guard = self.guarded();
+        // A deleted cursor's key is absent again, so that guard alone would let a late creation bring it back.
+        if change != Change::Update {
+            guard = guard.guard(roster_key(self.id), self.roster_revision);
+        }
         let Some(tracked) = self.cursors.get_mut(&id) else { return };
         let Some(saving) = &mut tracked.saving else { return };
         let (metadata, name) = (self.context.metadata.clone(), tracked.name.clone());
         let guard = guard.guard(cursors_prefix(self.id) + &name, saving.revision);
         let write = Write { metadata, guard, log: self.id, name, old_page_set: saving.page_set };
         let (version, mark) = (saving.version, tracked.cursor.mark());
-        (saving.is_writing, saving.due_at) = (true, None);
+        (saving.writing, saving.due_at) = (Some(change), None);
         if mark.sequence < saving.floor.sequence {
             saving.floor = mark;
         }
-        if saving.is_deleted {
-            return self.start_write(async { Ok(write.delete().await?) }, move |log, _| {
+        if change == Change::Deletion {
+            let deleted = write.delete(self.epoch.claim);
+            return self.start_write(async { Ok(deleted.await?) }, move |log, revision| {
+                log.roster_revision = revision;
                 log.cursors.remove(&id);
                 log.deleter.follow_up();
             });
@@ -205,7 +240,7 @@ impl ManagedLog {
             if let Some(saving) = log.cursors.get_mut(&id).and_then(|tracked| tracked.saving.as_mut()) {
                 (saving.revision, saving.page_set, saving.saved_version, saving.floor) =
                     (revision, page_set, version, mark);
-                saving.is_writing = false;
+                saving.writing = None;
             }
             log.deleter.follow_up();
         });
