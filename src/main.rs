@@ -1,1 +1,50 @@
-fn main() {}
+//! The `geminga` binary: flags, configuration and printing.
+
+mod arguments;
+mod commands;
+mod config_file;
+mod servers;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A Pulsar-compatible message broker that keeps exactly what its policies say.
+#[derive(Parser)]
+#[command(name = "geminga", version, after_help = "To begin: geminga standalone")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Server(Box<servers::ServerCommand>),
+    #[command(flatten)]
+    Client(Box<commands::ClientCommand>),
+}
+
+fn run() -> anyhow::Result<()> {
+    let (cli, given) = arguments::parse::<Cli>()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match cli.command {
+            Command::Server(command) => command.run(&given).await,
+            Command::Client(command) => command.run().await,
+        }
+    });
+    // A read of standard input may never return.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    let _ = writeln!(std::io::stderr(), "error: {}", format!("{error:#}").replace('\n', " "));
+    ExitCode::from(if error.is::<arguments::UsageError>() { 2 } else { 1 })
+}

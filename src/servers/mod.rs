@@ -1,0 +1,65 @@
+//! The commands that run servers.
+
+mod home;
+mod local_cluster;
+mod process;
+mod services;
+mod serving;
+mod settings;
+mod standalone;
+
+use std::path::PathBuf;
+
+use clap::Subcommand;
+use geminga_wire::cluster::certificates::Certificates;
+
+use crate::arguments::Given;
+
+#[derive(Subcommand)]
+pub enum ServerCommand {
+    /// Run a whole cluster of one in this process
+    Standalone(standalone::Standalone),
+    /// Run metadata, bookies and brokers as processes on this machine
+    LocalCluster(local_cluster::LocalCluster),
+    /// Run the metadata service
+    Metadata(services::MetadataService),
+    /// Run a storage node
+    Bookie(services::BookieService),
+    /// Run a broker
+    Broker(services::BrokerService),
+    /// Set up a cluster
+    #[command(subcommand)]
+    Cluster(ClusterCommand),
+}
+
+#[derive(Subcommand)]
+pub enum ClusterCommand {
+    /// Make a cluster's id, certificate authority and node certificates
+    Init {
+        /// Where to put them; every node needs a copy, less ca.key
+        #[arg(long, env = "GEMINGA_CERTS", value_name = "DIR", default_value = "certs")]
+        certs: PathBuf,
+        /// A name or address by which clients reach brokers over TLS or QUIC; may be repeated
+        #[arg(long)]
+        host: Vec<String>,
+    },
+}
+
+impl ServerCommand {
+    pub async fn run(self, given: &Given) -> anyhow::Result<()> {
+        match self {
+            Self::Standalone(server) => server.run().await,
+            Self::LocalCluster(server) => server.run(given).await,
+            Self::Metadata(server) => server.run().await,
+            Self::Bookie(server) => server.run().await,
+            Self::Broker(server) => server.run().await,
+            Self::Cluster(ClusterCommand::Init { certs, host }) => {
+                let (id, certs) = (Certificates::create(&certs, &host)?.cluster_id, certs.display());
+                process::say(&format!(
+                    "Made cluster {id} in {certs}.\n\nNext: geminga metadata --certs {certs} --data-dir metadata"
+                ));
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! What every server does as a process: logs, metrics, signals, and its HTTP port.
+
+use std::io::Write;
+use std::net::SocketAddr;
+
+use axum::Router;
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use geminga_wire::Task;
+use geminga_wire::transport::BindError;
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::settings::Process;
+
+/// Set for the nodes of a local cluster. A terminal's Ctrl-C reaches them all, and their parent stops them in order.
+pub const SUPERVISED: &str = "GEMINGA_SUPERVISED";
+
+pub struct Running {
+    pub metrics: PrometheusHandle,
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Running {
+    pub fn begin(process: &Process) -> anyhow::Result<Self> {
+        tracing_subscriber::fmt()
+            .with_max_level(process.log_level)
+            .with_target(false)
+            .with_writer(std::io::stderr)
+            .log_internal_errors(false)
+            .init();
+        // The usual 1,024 is few for a server. If it cannot be raised, it stays.
+        let files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+        let metrics = PrometheusBuilder::new().install_recorder()?;
+        Ok(Self { metrics, terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    pub async fn until_stopped(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv(), if std::env::var_os(SUPERVISED).is_none() => {}
+        }
+        tracing::info!("stopping");
+    }
+
+    /// `None` if the process is told to stop first.
+    pub async fn unless_stopped<T>(
+        &mut self,
+        work: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<Option<T>> {
+        tokio::select! {
+            output = work => output.map(Some),
+            () = self.until_stopped() => Ok(None),
+        }
+    }
+
+    /// The routes of a node that has no admin API.
+    pub fn node_routes(&self) -> Router {
+        let metrics = self.metrics.clone();
+        Router::new().route("/health", get("ok")).route("/metrics", get(move || async move { metrics.render() }))
+    }
+}
+
+/// A server goes on although nobody reads what it prints.
+pub fn say(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+pub async fn bind_http(address: SocketAddr) -> Result<TcpListener, BindError> {
+    TcpListener::bind(address).await.map_err(|error| BindError::new("TCP", address, error))
+}
+
+pub fn serve_http(listener: TcpListener, routes: Router) -> Task {
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    Task::spawn(async move { drop(axum::serve(listener, routes).await) })
+}

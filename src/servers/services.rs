@@ -1,0 +1,202 @@
+//! The three services, each a process of its own.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::Args;
+use geminga_bookie::Bookie;
+use geminga_bookie::disk::OsDisk;
+use geminga_bookie::store::Fsync;
+use geminga_broker::Broker;
+use geminga_ledger::Context;
+use geminga_metadata::{Engine, Error, Metadata, join_cluster};
+use geminga_wire::clock::SystemClock;
+use geminga_wire::cluster::certificates::Certificates;
+use geminga_wire::cluster::{RpcClient, serve};
+use geminga_wire::transport::Dialer;
+use geminga_wire::{Backoff, Task};
+use tokio::time::Instant;
+
+use super::process::{Running, bind_http, say, serve_http};
+use super::serving::{Listeners, welcome};
+use super::settings::{Process, Serving, Storage, Transport, metadata_address, plain_name};
+
+/// Nodes may be started in any order within this time.
+const METADATA_WAIT: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+struct Node {
+    /// The directory that `geminga cluster init` made
+    #[arg(long, env = "GEMINGA_CERTS", value_name = "DIR", default_value = "certs")]
+    certs: PathBuf,
+    #[command(flatten)]
+    transport: Transport,
+    #[command(flatten)]
+    process: Process,
+}
+
+#[derive(Args)]
+struct Member {
+    /// The metadata service
+    #[arg(long, env = "GEMINGA_METADATA", value_name = "URL", default_value = "geminga://127.0.0.1:6660", value_parser = metadata_address)]
+    metadata: String,
+}
+
+impl Member {
+    async fn join(&self, dialer: Arc<dyn Dialer>, certificates: &Certificates) -> anyhow::Result<Metadata> {
+        let metadata = Metadata::served_by(Arc::new(RpcClient::new(dialer, &self.metadata)));
+        let (began, mut backoff, mut has_warned) = (Instant::now(), Backoff::from_millis(10, 500), false);
+        loop {
+            match join_cluster(&metadata, &certificates.cluster_id).await {
+                Err(error @ Error::Unavailable(_)) if began.elapsed() < METADATA_WAIT => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!("waiting, since {error}");
+                    }
+                    backoff.wait().await;
+                }
+                joined => return Ok(joined.map(|()| metadata)?),
+            }
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct MetadataService {
+    /// Where it keeps the store
+    #[arg(long, env = "GEMINGA_DATA_DIR", value_name = "DIR")]
+    data_dir: PathBuf,
+    /// The port for other nodes
+    #[arg(long, env = "GEMINGA_PORT", default_value_t = 6660)]
+    port: u16,
+    /// A port for /health and /metrics
+    #[arg(long, env = "GEMINGA_HTTP_PORT", value_name = "PORT")]
+    http_port: Option<u16>,
+    #[command(flatten)]
+    node: Node,
+}
+
+impl MetadataService {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let Node { certs, transport, process } = &self.node;
+        process.check_durable(&self.data_dir, Fsync::Always)?;
+        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
+        let listener = transport.cluster_transport.listen(process.socket(self.port), &certificates).await?;
+        let http = bind_if_asked(process, self.http_port).await?;
+        let engine = Arc::new(Engine::open(&self.data_dir).await?);
+        join_cluster(&Metadata::served_by(engine.clone()), &certificates.cluster_id).await?;
+
+        let (url, certs) = (format!("geminga://{}", process.advertised(listener.address().port())), certs.display());
+        let _tasks = (Task::spawn(serve(listener, engine)), http.map(|http| serve_http(http, running.node_routes())));
+        say(&format!(
+            "Metadata is ready at {url}\n\nNext: geminga bookie --certs {certs} --metadata {url} --data-dir bookie"
+        ));
+        running.until_stopped().await;
+        Ok(())
+    }
+}
+
+async fn bind_if_asked(process: &Process, port: Option<u16>) -> anyhow::Result<Option<tokio::net::TcpListener>> {
+    let Some(port) = port else { return Ok(None) };
+    Ok(Some(bind_http(process.socket(port)).await?))
+}
+
+#[derive(Args)]
+pub struct BookieService {
+    /// Where it keeps its segments
+    #[arg(long, env = "GEMINGA_DATA_DIR", value_name = "DIR")]
+    data_dir: PathBuf,
+    /// Its name, which a new directory takes for good [default: its address]
+    #[arg(long, env = "GEMINGA_BOOKIE_ID", value_name = "NAME", value_parser = plain_name)]
+    bookie_id: Option<String>,
+    /// The port for brokers
+    #[arg(long, env = "GEMINGA_PORT", default_value_t = 3181)]
+    port: u16,
+    /// A port for /health and /metrics
+    #[arg(long, env = "GEMINGA_HTTP_PORT", value_name = "PORT")]
+    http_port: Option<u16>,
+    #[command(flatten)]
+    member: Member,
+    #[command(flatten)]
+    node: Node,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+impl BookieService {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let Node { certs, transport: Transport { cluster_transport }, process } = &self.node;
+        process.check_reachable()?;
+        process.check_durable(&self.data_dir, self.storage.fsync)?;
+        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
+        let listener = cluster_transport.listen(process.socket(self.port), &certificates).await?;
+        let http = bind_if_asked(process, self.http_port).await?;
+        let disk = Arc::new(OsDisk::open(&self.data_dir, self.storage.disk_limit)?);
+        let Some(metadata) =
+            running.unless_stopped(self.member.join(cluster_transport.dialer(&certificates), &certificates)).await?
+        else {
+            return Ok(());
+        };
+        let address = process.advertised(listener.address().port());
+        let id = self.bookie_id.unwrap_or_else(|| address.clone());
+        let bookie = Arc::new(
+            Bookie::start(
+                disk,
+                metadata,
+                self.storage.bookie_config(process, &certificates.cluster_id, id, address.clone()),
+            )
+            .await?,
+        );
+
+        let _tasks =
+            (Task::spawn(serve(listener, bookie.clone())), http.map(|http| serve_http(http, running.node_routes())));
+        let next = format!("geminga broker --certs {} --metadata geminga://{}", certs.display(), self.member.metadata);
+        say(&format!("Bookie {} is ready at {address}\n\nNext, once all bookies run: {next}", bookie.id()));
+        running.until_stopped().await;
+        bookie.stop().await;
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct BrokerService {
+    /// The copies of each entry where no policy says; only a new cluster's first broker decides
+    #[arg(long, env = "GEMINGA_DEFAULT_COPIES", value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=5))]
+    default_copies: u32,
+    #[command(flatten)]
+    member: Member,
+    #[command(flatten)]
+    node: Node,
+    #[command(flatten)]
+    serving: Serving,
+}
+
+impl BrokerService {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let Node { certs, transport, process } = &self.node;
+        process.check_reachable()?;
+        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
+        let mut listeners = Listeners::bind(process, &self.serving).await?;
+        let tls_port =
+            self.serving.tls_port.unwrap_or(if self.serving.port == 0 { 0 } else { self.serving.port.wrapping_add(1) });
+        listeners.bind_encrypted(process, &self.serving, &certificates, tls_port).await?;
+        let dialer = transport.cluster_transport.dialer(&certificates);
+        let Some(metadata) = running.unless_stopped(self.member.join(dialer.clone(), &certificates)).await? else {
+            return Ok(());
+        };
+        let connector: geminga_ledger::Connector =
+            Arc::new(move |_, address| Arc::new(RpcClient::new(dialer.clone(), address)));
+        let context =
+            Context::start(metadata, connector, Arc::new(SystemClock), self.serving.ledger_config(process)).await?;
+        let broker =
+            Broker::start(context, self.serving.broker_config(listeners.addresses.clone(), self.default_copies))
+                .await?;
+
+        let welcome = welcome(&listeners.addresses, None);
+        let _listening = listeners.serve(&broker, &running);
+        say(&format!("The broker is ready\n\n{welcome}"));
+        running.until_stopped().await;
+        broker.stop().await;
+        Ok(())
+    }
+}

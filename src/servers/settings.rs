@@ -1,0 +1,250 @@
+//! The servers' settings. Each is a flag, a `GEMINGA_*` variable and a key of the config file.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::bail;
+use clap::Args;
+use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
+use geminga_bookie::BookieConfig;
+use geminga_bookie::store::{Fsync, Identity};
+use geminga_broker::{Addresses, BrokerConfig};
+use geminga_ledger::{Allowances, LedgerConfig};
+use geminga_wire::clock::{Millis, SystemClock};
+use geminga_wire::cluster::{ClusterTransport, Runner};
+use geminga_wire::transport::{TcpDialer, join_address};
+use geminga_wire::units::{DAY, GIB, HOUR, KIB, MIB, SECOND, format_duration, format_size, parse_duration, parse_size};
+
+fn within<E: ToString>(
+    range: RangeInclusive<u64>,
+    parse: fn(&str) -> Result<u64, E>,
+    format: fn(u64) -> String,
+) -> impl Fn(&str) -> Result<u64, String> + Clone {
+    move |text| match parse(text).map_err(|error| error.to_string())? {
+        value if range.contains(&value) => Ok(value),
+        _ => Err(format!("it must be from {} to {}", format(*range.start()), format(*range.end()))),
+    }
+}
+
+fn size(range: RangeInclusive<u64>) -> impl Fn(&str) -> Result<u64, String> + Clone {
+    within(range, parse_size, format_size)
+}
+
+fn span(range: RangeInclusive<Millis>) -> impl Fn(&str) -> Result<Millis, String> + Clone {
+    within(range, parse_duration, format_duration)
+}
+
+fn choice<T: Clone + Send + Sync + 'static>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|(name, _)| *name)).try_map(|given| {
+        choices.iter().find(|(name, _)| *name == given).map(|(_, value)| value.clone()).ok_or("it is not a choice")
+    })
+}
+
+pub fn plain_name(text: &str) -> Result<String, &'static str> {
+    geminga_wire::check_tenant_name(text)
+        .map(|()| text.into())
+        .map_err(|_| "use 1 to 255 letters, digits and - _ = : .")
+}
+
+/// The `host:port` of `geminga://host:port`.
+pub fn metadata_address(url: &str) -> Result<String, &'static str> {
+    let address = url
+        .strip_prefix("geminga://")
+        .filter(|address| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()));
+    address.map(String::from).ok_or("write geminga://HOST:PORT")
+}
+
+#[derive(Args)]
+pub struct Process {
+    /// A TOML file whose keys are these flags' names; flags and variables override it
+    #[arg(long, env = "GEMINGA_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The address to listen on
+    #[arg(long, env = "GEMINGA_BIND", value_name = "IP", default_value = "127.0.0.1")]
+    pub bind: IpAddr,
+    /// The host that others are told to dial [default: the address listened on]
+    #[arg(long, env = "GEMINGA_ADVERTISED_ADDRESS", value_name = "HOST", value_parser = plain_name)]
+    advertised_address: Option<String>,
+    /// Allow settings that can lose receipted messages
+    #[arg(long, env = "GEMINGA_UNSAFE_DEV", value_parser = BoolishValueParser::new())]
+    pub unsafe_dev: bool,
+    /// error, warn, info, debug or trace
+    #[arg(long, env = "GEMINGA_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
+}
+
+impl Process {
+    pub fn socket(&self, port: u16) -> SocketAddr {
+        SocketAddr::new(self.bind, port)
+    }
+
+    pub fn host(&self) -> String {
+        self.advertised_address
+            .clone()
+            .unwrap_or_else(|| if self.bind.is_unspecified() { "localhost".into() } else { self.bind.to_string() })
+    }
+
+    pub fn advertised(&self, port: u16) -> String {
+        join_address(&self.host(), port)
+    }
+
+    /// Other machines cannot dial "every address".
+    pub fn check_reachable(&self) -> anyhow::Result<()> {
+        if self.bind.is_unspecified() && self.advertised_address.is_none() {
+            bail!("--bind {} needs --advertised-address HOST, the name by which other nodes reach this one", self.bind);
+        }
+        Ok(())
+    }
+
+    pub fn check_durable(&self, directory: &Path, fsync: Fsync) -> anyhow::Result<()> {
+        if fsync == Fsync::Never && !self.unsafe_dev {
+            bail!("--fsync never loses receipted messages in a power cut; use always or everysec, or add --unsafe-dev");
+        }
+        if geminga_bookie::disk::is_in_memory(directory) && !self.unsafe_dev {
+            bail!(
+                "the data directory {} is in memory, and a reboot empties it; choose one on a disk, or add --unsafe-dev",
+                directory.display()
+            );
+        }
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Transport {
+    /// What carries traffic between nodes, the same on all of them
+    #[arg(long, env = "GEMINGA_CLUSTER_TRANSPORT", value_name = "KIND", default_value = "tls")]
+    #[arg(value_parser = choice(&[("tls", ClusterTransport::Tls), ("quic", ClusterTransport::Quic)]))]
+    pub cluster_transport: ClusterTransport,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Storage")]
+pub struct Storage {
+    /// When messages are synced to disk; only `always` does so before their receipt
+    #[arg(long, env = "GEMINGA_FSYNC", value_name = "WHEN", default_value = "always")]
+    #[arg(value_parser = choice(&[("always", Fsync::Always), ("everysec", Fsync::EverySecond), ("never", Fsync::Never)]))]
+    pub fsync: Fsync,
+    /// The most that a bookie's files may take, reserve included [default: the whole disk]
+    #[arg(long, env = "GEMINGA_DISK_LIMIT", value_name = "SIZE", value_parser = size(16 * MIB..=1 << 60))]
+    pub disk_limit: Option<u64>,
+    /// The free space at which appends stop [default: 5% of the disk, from 8M to 1G]
+    #[arg(long, env = "GEMINGA_DISK_RESERVE", value_name = "SIZE", value_parser = size(MIB..=1 << 60))]
+    disk_reserve: Option<u64>,
+}
+
+impl Storage {
+    pub fn bookie_config(
+        &self,
+        process: &Process,
+        cluster_id: &str,
+        bookie_id: String,
+        address: String,
+    ) -> BookieConfig {
+        BookieConfig {
+            identity: Identity { cluster_id: cluster_id.into(), bookie_id, instance: fastrand::u64(..) },
+            address,
+            fsync: self.fsync,
+            reserve_bytes: self.disk_reserve,
+            is_unsafe: process.unsafe_dev,
+            runner: Runner::Threads,
+            clock: Arc::new(SystemClock),
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Broker")]
+pub struct Serving {
+    /// The port for clients: TCP, and QUIC over UDP
+    #[arg(long, env = "GEMINGA_PORT", default_value_t = 6650)]
+    pub port: u16,
+    /// The port for the admin API and metrics
+    #[arg(long, env = "GEMINGA_HTTP_PORT", value_name = "PORT", default_value_t = 8080)]
+    pub http_port: u16,
+    /// The port for clients over TLS [default: a free one, which is kept; for `broker`, the next after --port]
+    #[arg(long, env = "GEMINGA_TLS_PORT", value_name = "PORT")]
+    pub tls_port: Option<u16>,
+    /// The PEM certificate chain that clients are shown [default: the cluster's own]
+    #[arg(long, env = "GEMINGA_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its PEM private key
+    #[arg(long, env = "GEMINGA_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// The cluster's name in the admin API and metrics
+    #[arg(long, env = "GEMINGA_CLUSTER_NAME", value_name = "NAME", default_value = "standalone", value_parser = plain_name)]
+    cluster_name: String,
+    /// The size at which a segment is sealed
+    #[arg(long, env = "GEMINGA_SEGMENT_SIZE", value_name = "SIZE", default_value = "256M", value_parser = size(KIB..=16 * GIB))]
+    segment_size: u64,
+    /// The age at which a segment is sealed
+    #[arg(long, env = "GEMINGA_SEGMENT_AGE", value_name = "TIME", default_value = "1h", value_parser = span(100..=30 * DAY))]
+    segment_age: Millis,
+    /// How long unreadable data stays on disk
+    #[arg(long, env = "GEMINGA_DELETE_DELAY", value_name = "TIME", default_value = "0", value_parser = span(0..=365 * DAY))]
+    delete_delay: Millis,
+    /// The largest message or batch
+    #[arg(long, env = "GEMINGA_MAX_MESSAGE_SIZE", value_name = "SIZE", default_value = "5M", value_parser = size(KIB..=32 * MIB))]
+    max_message_size: u64,
+    /// The memory for recent entries that consumers have not yet been sent
+    #[arg(long, env = "GEMINGA_CACHE_SIZE", value_name = "SIZE", default_value = "64M", value_parser = size(0..=1 << 40))]
+    cache_size: u64,
+    /// How long messages stay where no retention is set
+    #[arg(long, env = "GEMINGA_GRACE_TIME", value_name = "TIME", default_value = "10m", value_parser = span(0..=365 * DAY))]
+    grace_time: Millis,
+    /// How much of a topic stays where no retention is set
+    #[arg(long, env = "GEMINGA_GRACE_SIZE", value_name = "SIZE", default_value = "256M", value_parser = size(0..=1 << 50))]
+    grace_size: u64,
+    /// Up to what age a connected reader holds the entries that it has not read
+    #[arg(long, env = "GEMINGA_READER_HOLD", value_name = "TIME", default_value = "10s", value_parser = span(0..=365 * DAY))]
+    reader_hold: Millis,
+    /// How often clients are pinged; one that stays silent for twice as long is dropped
+    #[arg(long, env = "GEMINGA_KEEP_ALIVE", value_name = "TIME", default_value = "30s", value_parser = span(SECOND / 10..=HOUR))]
+    keep_alive: Millis,
+    /// How many idle topics are opened at a time to apply their policies
+    #[arg(long, env = "GEMINGA_TOPICS_PER_ROUND", value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
+    topics_per_round: u16,
+    /// How many of a topic's segments one bookie is asked to delete at a time
+    #[arg(long, env = "GEMINGA_SEGMENTS_PER_ROUND", value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
+    segments_per_round: u16,
+}
+
+impl Serving {
+    pub fn own_certificate(&self) -> Option<(&Path, &Path)> {
+        self.tls_cert.as_deref().zip(self.tls_key.as_deref())
+    }
+
+    pub fn ledger_config(&self, process: &Process) -> LedgerConfig {
+        LedgerConfig {
+            segment_bytes: self.segment_size,
+            segment_age: self.segment_age,
+            delete_delay: self.delete_delay,
+            cache_bytes: self.cache_size,
+            allowances: Allowances {
+                grace_time: self.grace_time,
+                grace_bytes: self.grace_size,
+                reader_hold: self.reader_hold,
+            },
+            segments_per_round: self.segments_per_round.into(),
+            is_unsafe: process.unsafe_dev,
+        }
+    }
+
+    /// For a broker of a cluster, which is known by its address.
+    pub fn broker_config(&self, addresses: Addresses, default_copies: u32) -> BrokerConfig {
+        BrokerConfig {
+            id: addresses.tcp.clone(),
+            cluster_name: self.cluster_name.clone(),
+            addresses,
+            is_standalone: false,
+            default_copies,
+            message_bytes_max: self.max_message_size as usize,
+            keep_alive: Duration::from_millis(self.keep_alive),
+            topics_per_round: self.topics_per_round.into(),
+            http_dialer: Arc::new(TcpDialer::default()),
+        }
+    }
+}

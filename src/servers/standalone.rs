@@ -1,0 +1,69 @@
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::Args;
+use geminga_bookie::Bookie;
+use geminga_bookie::disk::OsDisk;
+use geminga_broker::{Broker, BrokerConfig};
+use geminga_ledger::Context;
+use geminga_metadata::{Engine, Metadata, join_cluster};
+use geminga_wire::clock::SystemClock;
+
+use super::home::Home;
+use super::process::{Running, say};
+use super::serving::{Listeners, welcome};
+use super::settings::{Process, Serving, Storage};
+
+#[derive(Args)]
+pub struct Standalone {
+    /// Where it keeps everything
+    #[arg(long, env = "GEMINGA_DATA_DIR", value_name = "DIR", default_value = "data")]
+    data_dir: PathBuf,
+    #[command(flatten)]
+    process: Process,
+    #[command(flatten)]
+    serving: Serving,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+impl Standalone {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let Self { data_dir, process, serving, storage } = self;
+        process.check_durable(&data_dir, storage.fsync)?;
+        let mut running = Running::begin(&process)?;
+        let mut listeners = Listeners::bind(&process, &serving).await?;
+        let mut home = Home::open(&data_dir, ("bookie-0", "local-cluster"))?;
+        let certificates = home.certificates(process.host())?;
+        let tls_port = serving.tls_port.map_or_else(|| home.port("tls", process.bind, &[]), Ok)?;
+        listeners.bind_encrypted(&process, &serving, &certificates, tls_port).await?;
+
+        let metadata = Metadata::served_by(Arc::new(Engine::open(&home.directory.join("metadata")).await?));
+        join_cluster(&metadata, &certificates.cluster_id).await?;
+        let disk = Arc::new(OsDisk::open(&home.directory.join("bookie"), storage.disk_limit)?);
+        let config = storage.bookie_config(&process, &certificates.cluster_id, "bookie".into(), "in process".into());
+        let bookie = Arc::new(Bookie::start(disk, metadata.clone(), config).await?);
+        let reached = bookie.clone();
+        let context = Context::start(
+            metadata,
+            Arc::new(move |_, _| reached.clone()),
+            Arc::new(SystemClock),
+            serving.ledger_config(&process),
+        )
+        .await?;
+        let config = BrokerConfig {
+            id: "standalone".into(),
+            is_standalone: true,
+            ..serving.broker_config(listeners.addresses.clone(), 1)
+        };
+        let broker = Broker::start(context, config).await?;
+
+        let welcome = welcome(&listeners.addresses, Some(&home.authority()));
+        let _listening = listeners.serve(&broker, &running);
+        say(&format!("Geminga is ready, with its data in {}\n\n{welcome}", home.directory.display()));
+        running.until_stopped().await;
+        broker.stop().await;
+        bookie.stop().await;
+        Ok(())
+    }
+}
