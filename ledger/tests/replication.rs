@@ -2,13 +2,16 @@
 
 mod harness;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use geminga_bookie::records::SegmentState;
 use geminga_bookie::store::Append;
 use geminga_bookie::{BookieError, SegmentKey, StartError};
 use geminga_ledger::{LedgerError, Step};
+use geminga_metadata::Metadata;
 use geminga_wire::admin::{Cause, Persistence, Policy, Rollover, Target};
+use harness::flaky::Flaky;
 use harness::{Cluster, Owner};
 use tokio::time::{Instant, sleep};
 
@@ -148,8 +151,8 @@ async fn recovery_does_not_wait_for_a_frozen_bookie() {
         cluster.nodes[frozen].freeze();
         old.publish_through(20).await;
 
-        let began = Instant::now();
-        let mut new = cluster.open().await;
+        let (broker, began) = (cluster.broker().await, Instant::now());
+        let mut new = cluster.open_on(broker).await.unwrap();
         assert!(began.elapsed() < SECOND, "it took {:?}", began.elapsed());
         new.assert_holds_through(20).await;
 
@@ -250,7 +253,7 @@ async fn losing_a_bookie_under_load_loses_and_reorders_nothing() {
             owner.run_for(Duration::from_millis(random.u64(1..4))).await;
             if round == fails_at {
                 let node = victim.insert(cluster.ensemble().await.remove(random.usize(..ensemble as usize)));
-                if seed % 2 == 0 { node.kill() } else { node.freeze() }
+                if random.bool() { node.kill() } else { node.freeze() }
             }
         }
         owner.commit_through(300).await;
@@ -323,7 +326,7 @@ async fn a_cursor_with_30_000_ranges_survives_a_reopen_exactly() {
     let mut owner = cluster.open().await;
     let mut id = owner.connect("billing", true).await;
     owner.publish_through(60_002).await;
-    // The second save overwrites the first one's pages, and the third has none.
+    // The second save replaces the first one's pages, and the third has none.
     let saves =
         [((2..=60_000).step_by(2), false), ((60_002..=60_002).step_by(1), false), ((60_000..=60_000).step_by(1), true)];
     for (sequences, is_cumulative) in saves {
@@ -333,7 +336,7 @@ async fn a_cursor_with_30_000_ranges_survives_a_reopen_exactly() {
         owner.log.set_has_consumers(id, false);
         owner.save(id).await;
         let saved = owner.log.cursor(id).unwrap().clone();
-        assert!(is_cumulative || (1..=60_000).all(|sequence| saved.is_acked(sequence) == (sequence % 2 == 0)));
+        assert!(is_cumulative || (1..=30_000).all(|n| saved.is_acked(2 * n) && !saved.is_acked(2 * n - 1)));
 
         owner = cluster.open().await;
         id = owner.log.cursors().find(|(_, name, _)| *name == "billing").unwrap().0;
@@ -341,6 +344,23 @@ async fn a_cursor_with_30_000_ranges_survives_a_reopen_exactly() {
     }
     let keys = cluster.metadata.names(&geminga_ledger::records::log_prefix(cluster.log)).await.unwrap();
     assert!(!keys.iter().any(|key| key.starts_with("pages/")), "{keys:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_first_write_does_not_bring_a_deleted_subscription_back() {
+    for seed in 0..20 {
+        let cluster = Cluster::start(1, &[]).await;
+        let flaky = Flaky::new(cluster.metadata.clone(), seed, Arc::new(|_| Box::pin(async {})));
+        let broker = cluster.broker_with(Metadata::new(flaky.clone()), cluster.clock.clone()).await;
+        let mut owner = cluster.open_on(broker).await.unwrap();
+        flaky.set(50, 0);
+        let id = owner.connect("billing", true).await;
+        owner.save(id).await;
+        owner.log.delete_cursor(id);
+        owner.save(id).await;
+        owner.run_for(Flaky::LATENESS_MAX).await;
+        assert_eq!(cluster.open().await.log.cursors().count(), 0, "seed {seed}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

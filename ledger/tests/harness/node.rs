@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 type Request = Parcel<<BookieProtocol as Protocol>::Request>;
+type HeldCall = (Request, oneshot::Sender<Reply<BookieProtocol>>);
 
 /// One bookie, its disk, and the network that leads to it.
 pub struct Node {
@@ -25,7 +26,7 @@ struct State {
     disk: MemoryDisk,
     bookie: Option<Arc<Bookie>>,
     /// While it is frozen, the calls that wait for it.
-    held: Option<Vec<(Request, oneshot::Sender<Reply<BookieProtocol>>)>>,
+    held: Option<Vec<HeldCall>>,
     latency: Duration,
     starts: u64,
 }
@@ -86,7 +87,7 @@ impl Node {
         self.state.lock().disk.clone()
     }
 
-    /// Flips a bit in every copy of `bytes` on its disk, of which there must be one.
+    /// Spoils `bytes` in every file that has them, of which there must be at least one.
     pub fn damage(&self, bytes: &[u8]) {
         let copies = self.disk().find(bytes);
         assert!(!copies.is_empty(), "{} has nothing to damage", self.id);

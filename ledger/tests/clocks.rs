@@ -1,0 +1,83 @@
+//! A doubtful clock means keep, and only for as long as the doubt lasts.
+
+mod harness;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use geminga_wire::admin::{Policy, Retention};
+use geminga_wire::clock::{Clock, SimulatedClock};
+use geminga_wire::units::{DAY, HOUR};
+use harness::{Cluster, Owner};
+
+const SECOND: Duration = Duration::from_secs(1);
+const MINUTE: Duration = Duration::from_secs(60);
+
+fn kept_for_an_hour() -> Policy {
+    Policy::Retention(Retention::new(Some(60 * MINUTE), None))
+}
+
+async fn open_a_day_ahead(cluster: &Cluster) -> Owner {
+    let clock = Arc::new(SimulatedClock::starting_at(cluster.clock.now() + DAY));
+    cluster.open_on(cluster.broker_with(cluster.metadata.clone(), clock).await).await.unwrap()
+}
+
+async fn entries_on_disk(cluster: &Cluster, segment: u64) -> usize {
+    cluster.nodes[0].entries(cluster.log, segment).await.len()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_jump_of_every_clock_is_believed_after_ten_minutes() {
+    let cluster = Cluster::start(1, &[kept_for_an_hour()]).await;
+    let mut owner = cluster.open().await;
+    owner.publish_through(5).await;
+    cluster.clock.jump(DAY as i64);
+    owner.run_for(10 * MINUTE - SECOND).await;
+    assert_eq!(owner.log.fence().sequence, 0);
+    owner.until("the fence", |log| log.fence().sequence == 5).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clock_that_no_bookie_vouches_for_deletes_nothing() {
+    for dies_first in [true, false] {
+        let cluster = Cluster::start(1, &[kept_for_an_hour()]).await;
+        cluster.open().await.publish_through(5).await;
+        // This seals the segment, so that the next owner needs no bookie.
+        cluster.open().await;
+        if dies_first {
+            cluster.nodes[0].kill();
+        }
+        let mut owner = open_a_day_ahead(&cluster).await;
+        cluster.nodes[0].kill();
+        owner.run_for(MINUTE).await;
+        assert_eq!(owner.log.fence().sequence, 0, "{dies_first}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clock_that_runs_ahead_does_not_cut_the_delete_delay_short() {
+    let mut cluster = Cluster::start(1, &[Policy::Retention(Retention::NONE)]).await;
+    cluster.config.delete_delay = HOUR;
+    let mut owner = cluster.open().await;
+    owner.publish_through(5).await;
+    owner.until("the fence", |log| log.fence().sequence == 5).await;
+    let segment = cluster.segments().await[0].id;
+    open_a_day_ahead(&cluster).await.run_for(MINUTE).await;
+    assert_eq!(entries_on_disk(&cluster, segment).await, 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clock_that_ran_ahead_does_not_put_off_the_erasure() {
+    let mut cluster = Cluster::start(1, &[Policy::Retention(Retention::NONE)]).await;
+    cluster.config.delete_delay = 10_000;
+    let mut owner = open_a_day_ahead(&cluster).await;
+    owner.publish_through(5).await;
+    owner.until("the fence", |log| log.fence().sequence == 5).await;
+    let segment = cluster.segments().await[0].id;
+
+    let mut owner = cluster.open().await;
+    owner.run_for(9 * SECOND).await;
+    assert_eq!(entries_on_disk(&cluster, segment).await, 5);
+    owner.run_for(2 * SECOND).await;
+    assert_eq!(entries_on_disk(&cluster, segment).await, 0);
+}

@@ -1,0 +1,6 @@
+mod actions;
+mod disks;
+mod model;
+mod world;
+
+pub use world::World;
