@@ -1,0 +1,9 @@
+//! The product, through real processes, sockets and disks.
+
+mod cluster;
+mod gaps;
+mod harness;
+mod input;
+mod messaging;
+mod policies;
+mod reclaim;
