@@ -4,6 +4,7 @@
 
 mod client;
 pub mod disk;
+mod fences;
 mod protocol;
 pub mod records;
 mod service;

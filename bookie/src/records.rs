@@ -15,6 +15,10 @@ pub fn log_prefix(log: u64) -> String {
     format!("/logs/{log:016x}/")
 }
 
+pub fn fence_key(log: u64) -> String {
+    log_prefix(log) + "fence"
+}
+
 pub fn segment_key(key: SegmentKey) -> String {
     format!("{}segments/{:016x}", log_prefix(key.log), key.segment)
 }
@@ -44,6 +48,19 @@ pub struct Stamp {
     pub messages: u64,
     #[prost(uint64, tag = 4)]
     pub bytes: u64,
+}
+
+/// As much of the record at [`fence_key`] as a bookie needs.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(crate) struct FenceRecord {
+    #[prost(message, required, tag = 3)]
+    pub(crate) last: FenceMark,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(crate) struct FenceMark {
+    #[prost(message, required, tag = 1)]
+    pub(crate) stamp: Stamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]

@@ -12,10 +12,11 @@ use tokio::sync::{Mutex, Notify, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
 use crate::disk::Disk;
+use crate::fences::Fences;
 use crate::protocol::{Operation, Request, Response};
 use crate::records::{BookieRecord, KNOWN_BOOKIES, LIVE_BOOKIES, SegmentRecord, SegmentState, segment_key};
 use crate::store::{Append, Fsync, Identity, Store};
-use crate::{BookieError, BookieProtocol, Entry, SegmentKey, Status};
+use crate::{BookieError, BookieProtocol, Entry, Found, Missing, ReadRange, SegmentKey, Status};
 
 const LEASE: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_secs(1);
@@ -71,6 +72,7 @@ struct Shared {
     runner: Runner,
     clock: Arc<dyn Clock>,
     disk_jobs: Semaphore,
+    fences: Fences,
     /// A creation holds its segment's gate from before it asks metadata until the file exists. A seal-off or deletion,
     /// which metadata has already recorded, thus either finds the file or forbids it.
     gates: [Mutex<()>; GATES],
@@ -87,7 +89,16 @@ impl Bookie {
         }
         let gates = std::array::from_fn(|_| Mutex::new(()));
         let (id, disk_jobs) = (identity.bookie_id, Semaphore::new(DISK_JOBS_MAX));
-        let shared = Arc::new(Shared { bookie_id: id.clone(), store, metadata, runner, clock, disk_jobs, gates });
+        let shared = Arc::new(Shared {
+            bookie_id: id.clone(),
+            store,
+            metadata,
+            runner,
+            clock,
+            disk_jobs,
+            fences: Fences::default(),
+            gates,
+        });
         shared.register(&id, BookieRecord { instance: identity.instance, address, is_unsafe }).await?;
         let membership = Membership::join(shared.metadata.clone(), format!("{LIVE_BOOKIES}{id}"), &(), LEASE).await?;
 
@@ -199,7 +210,7 @@ impl Shared {
                 if seal_off {
                     self.seal_off(key).await?;
                 }
-                let found = self.on_disk(move |store| store.read(key, &range)).await?;
+                let found = self.read(key, range).await?;
                 let (ids, blobs) = Entry::pack(found.entries);
                 return Ok(Parcel {
                     header: Response::Found { ids, through: found.through, missing: found.missing },
@@ -218,6 +229,14 @@ impl Shared {
             Operation::Append { .. } => return Err(BookieError::Failed("appends are queued, not called".into())),
         };
         Ok(response.into())
+    }
+
+    async fn read(&self, key: SegmentKey, range: ReadRange) -> Result<Found, BookieError> {
+        let first_live = self.fences.first_live(&self.metadata, key).await;
+        if range.first < first_live.map_err(|error| BookieError::Failed(error.to_string()))? {
+            return Ok(Found { entries: Vec::new(), through: range.first, missing: Missing::Unknown });
+        }
+        self.on_disk(move |store| store.read(key, &range)).await
     }
 
     async fn status(&self) -> Result<Status, BookieError> {
@@ -241,6 +260,9 @@ impl Shared {
             .is_some_and(|(record, _)| record.state() == state && record.holders().contains(&self.bookie_id.as_str()))
         {
             return Err(BookieError::SealedOff);
+        }
+        if !for_recovery {
+            self.fences.adopt(key, 0);
         }
         self.on_disk(move |store| store.create(key, for_recovery)).await
     }

@@ -161,14 +161,15 @@ async fn route(
                 continue;
             }
             _ => {
-                let _ = command
-                    .answered_request()
-                    .and_then(|id| routes.requests.remove(&id))
-                    .map(|caller| caller.send(command));
+                if let Some(caller) = command.answered_request().and_then(|id| routes.requests.remove(&id)) {
+                    let _ = caller.send(command);
+                }
                 continue;
             }
         };
-        let _ = routes.inboxes.get(&addressee).map(|inbox| inbox.send((command, payload)));
+        if let Some(inbox) = routes.inboxes.get(&addressee) {
+            let _ = inbox.send((command, payload));
+        }
     }
 }
 

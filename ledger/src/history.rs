@@ -36,6 +36,7 @@ pub(crate) struct DeletionRecord {
     pub(crate) before: Stamp,
     #[prost(message, required, tag = 2)]
     pub(crate) first: Place,
+    /// Bookies read this field too.
     #[prost(message, required, tag = 3)]
     pub(crate) last: Mark,
     #[prost(string, tag = 4)]

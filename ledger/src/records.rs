@@ -1,5 +1,6 @@
 //! Where logs keep their state in metadata. `docs/formats.md` has the whole map.
 
+pub(crate) use geminga_bookie::records::fence_key;
 pub use geminga_bookie::records::log_prefix;
 use geminga_wire::clock::Millis;
 use geminga_wire::{NamespaceName, Position, TopicName, admin};
@@ -42,10 +43,6 @@ pub(crate) fn epoch_key(log: u64) -> String {
 
 pub(crate) fn end_key(log: u64) -> String {
     log_prefix(log) + "end"
-}
-
-pub(crate) fn fence_key(log: u64) -> String {
-    log_prefix(log) + "fence"
 }
 
 pub(crate) fn segments_prefix(log: u64) -> String {

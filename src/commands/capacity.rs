@@ -63,18 +63,20 @@ fn tighter(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 }
 
 impl Load {
-    fn under(policies: &AppliedPolicies, bytes_per_second: u64, default_write_quorum: u32) -> Self {
+    fn under(policies: &AppliedPolicies, bytes_per_second: u64) -> Self {
         let values = &policies.values;
         let (time, size) = values
             .retention
             .map_or((Some(GRACE_TIME), Some(GRACE_SIZE)), |retention| (retention.time_ms, retention.size_bytes));
         let cap = policies.retention_cap.unwrap_or(Retention::UNLIMITED);
+        let is_hard = cap.hard || values.retention.is_some_and(|retention| retention.hard);
         Self {
             window_ms: tighter(time, cap.time_ms),
             retention_bytes: tighter(size, cap.size_bytes),
             bytes_per_second,
-            backlog_quota_bytes: values.size_quota.and_then(|quota| quota.size_bytes).unwrap_or(0),
-            write_quorum: values.persistence.map_or(default_write_quorum, |quorum| quorum.write_quorum),
+            // Hard retention bounds the backlog too.
+            backlog_quota_bytes: values.size_quota.filter(|_| !is_hard).and_then(|quota| quota.size_bytes).unwrap_or(0),
+            write_quorum: values.persistence.map_or(DEFAULT_WRITE_QUORUM, |quorum| quorum.write_quorum),
         }
     }
 
@@ -155,11 +157,9 @@ impl Capacity {
     async fn live_needs(&self, namespace: &str) -> Result<Vec<TopicNeed>> {
         let admin = &self.options.admin()?;
         let topics = admin.explain_namespace(namespace).await?.topics;
-        let bookies = admin.bookie_usage().await?.len();
-        let default_write_quorum = if bookies == 1 { 1 } else { DEFAULT_WRITE_QUORUM };
         let needs = stream::iter(topics).map(|summary| async move {
             let policies = admin.policies(Scope::Topic(&summary.topic)).await?;
-            let live = Load::under(&policies, summary.bytes_per_second, default_write_quorum);
+            let live = Load::under(&policies, summary.bytes_per_second);
             let load = Load {
                 window_ms: self.window.or(live.window_ms),
                 // A window given by flag stands for a retention policy, and that ends the grace.

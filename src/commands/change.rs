@@ -113,7 +113,7 @@ fn print_outcome(headline: &str, dropped: &Preview) -> Result<()> {
 fn print_topics(preview: &Preview, lose: &str) -> Result<()> {
     for topic in &preview.topics {
         let limit = topic.limit.map(|limit| format!(", by {limit}")).unwrap_or_default();
-        let overridden = if topic.overridden { "; a lower level overrides this policy" } else { "" };
+        let overridden = if topic.overridden { "; it has its own setting from a lower level" } else { "" };
         say!("  {} {lose} {}{limit}{overridden}", topic.topic, amount(topic.messages, topic.bytes))?;
         for loss in &topic.subscriptions {
             let lost = amount(loss.messages, loss.bytes);

@@ -108,3 +108,16 @@ async fn a_clean_stop_keeps_ports_and_cursors_and_leaves_nothing_to_recover() {
     assert_eq!(numbers(&mut server.subscribe("t", "s").await, 5).await, [5, 6, 7, 8, 9]);
     assert!(!server.log().contains("recovered a segment"));
 }
+
+#[tokio::test]
+async fn a_safe_broker_places_nothing_on_an_unsafe_bookie() {
+    let mut server = Server::cluster("--bookies 1").await;
+    server.kill_node(1).await;
+    server.nodes[1]["argv"].as_array_mut().unwrap().push("--unsafe-dev".into());
+    server.start_node(1).await;
+    let (client, names_the_flag) = (server.client().await, |error: geminga_client::Error| {
+        error.to_string().contains("bookie-0 runs with --unsafe-dev")
+    });
+    eventually("the bookie is passed over", async || client.producer("t").create().await.is_err_and(names_the_flag))
+        .await;
+}

@@ -36,7 +36,7 @@ async fn an_idle_open_segment_is_reclaimed_and_no_file_keeps_its_payload() {
     let holds_payload = |file: &std::path::PathBuf| {
         std::fs::read(file).unwrap_or_default().windows(7).any(|window| window == b"><00000")
     };
-    assert_eq!(files_under(&server.data()).into_iter().find(holds_payload), None);
+    eventually("the journal is wiped too", async || !files_under(&server.data()).iter().any(holds_payload)).await;
     assert_eq!(server.admin().stats("t").await.unwrap().storage_size, 0);
 }
 

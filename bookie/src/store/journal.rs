@@ -141,7 +141,7 @@ struct Shares<'a> {
 impl Shares<'_> {
     fn put(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            if self.at % BLOCK == 0 {
+            if self.at.is_multiple_of(BLOCK) {
                 self.at += BLOCK_HEADER_BYTES;
             }
             let (now, later) = bytes.split_at(bytes.len().min(BLOCK - self.at % BLOCK));

@@ -72,6 +72,10 @@ async fn look<T: Send + 'static>(
     params: Params,
     job: fn(&mut Topic) -> Result<T, Halt>,
 ) -> Outcome<Json<T>> {
+    let job = move |topic: &mut Topic| {
+        topic.stay_for_admin();
+        job(topic)
+    };
     Ok(Json(broker.with_topic(&params.owned_topic(&broker).await?, Access::Look, job).await?.0))
 }
 

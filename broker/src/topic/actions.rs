@@ -3,7 +3,7 @@
 use geminga_ledger::{CursorId, Hypothesis, Step, Ticket};
 use geminga_wire::admin::{Cause, Level, PolicyChange, Target, TopicAction, TopicPreview};
 
-use super::{ADMIN_LINGER, Ending, Halt, Topic};
+use super::{Ending, Halt, Topic};
 use crate::BrokerError;
 
 impl Topic {
@@ -55,7 +55,7 @@ impl Topic {
 
     /// Returns what the action drops, and the tickets for its changes. A deletion is over when the topic's task is.
     pub(crate) fn act(&mut self, action: &TopicAction, is_dry_run: bool) -> Result<(TopicPreview, Vec<Ticket>), Halt> {
-        self.stay_for(ADMIN_LINGER);
+        self.stay_for_admin();
         let hypothesis = Hypothesis { rules: None, steps: self.steps_of(action)? };
         let preview = self.log.preview(&hypothesis)?;
         if is_dry_run {

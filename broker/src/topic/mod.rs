@@ -237,6 +237,11 @@ impl Topic {
         !self.producers.is_empty() || self.subscriptions.values().any(Subscription::has_consumers)
     }
 
+    /// Keeps a topic that an operator is watching open between calls.
+    pub(crate) fn stay_for_admin(&mut self) {
+        self.stay_for(ADMIN_LINGER);
+    }
+
     fn stay_for(&mut self, span: Duration) {
         self.stays_until = self.stays_until.max(Instant::now() + span);
     }

@@ -5,6 +5,7 @@ use geminga_wire::admin::{Cause, Target};
 
 use super::{CursorId, ManagedLog};
 use crate::Gap;
+use crate::history::DeletionRecord;
 
 impl ManagedLog {
     /// The gaps of one cause merge until a consumer is told, which bounds them.
@@ -33,8 +34,7 @@ impl ManagedLog {
     /// Records a gap if `target` lies behind the fence.
     pub(super) fn record_gap_before(&mut self, id: CursorId, target: Target, target_is_read: bool) {
         let Some(latest) = self.history.deletions.last() else { return };
-        let (cause, fence, last) =
-            (Cause::from_name(&latest.cause), latest.last.stamp, Position::from(latest.last.place));
+        let (fence, last) = (latest.last.stamp, Position::from(latest.last.place));
         let first = match target {
             Target::At(start) if target_is_read && start < last => {
                 Some(Position { entry: start.entry.saturating_add(1), ..start })
@@ -44,6 +44,8 @@ impl ManagedLog {
             Target::Age(age) if self.context.now().saturating_sub(age) < fence.time => None,
             _ => return,
         };
+        let took_first = |deletion: &&DeletionRecord| first.is_some_and(|first| first <= deletion.last.place.into());
+        let cause = Cause::from_name(&self.history.deletions.iter().find(took_first).unwrap_or(latest).cause);
         // The count is proved only from a boundary that the history still has.
         let before = self.history.deletions.iter().find_map(|deletion| match target {
             Target::At(start) if target_is_read => (start == deletion.last.place.into()).then_some(deletion.last.stamp),

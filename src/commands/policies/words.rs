@@ -33,7 +33,7 @@ pub fn in_force(policies: &AppliedPolicies, kind: PolicyKind) -> String {
         None => format!("{} (not set)", when_unset(kind)),
     };
     match policies.retention_cap {
-        Some(cap) if kind == PolicyKind::Retention => format!("{words}, capped by a higher level: {cap}"),
+        Some(cap) if kind == PolicyKind::Retention => format!("{words}, capped by the namespace: {cap}"),
         _ => words,
     }
 }
@@ -43,7 +43,8 @@ fn when_unset(kind: PolicyKind) -> &'static str {
         PolicyKind::Retention => "acknowledged messages are kept only for the broker's grace period",
         PolicyKind::MessageTtl => "messages do not expire",
         PolicyKind::SizeQuota | PolicyKind::AgeQuota => "there is no limit",
-        PolicyKind::Persistence | PolicyKind::Rollover => "the broker's settings apply",
+        PolicyKind::Persistence => "the cluster's default number of copies applies",
+        PolicyKind::Rollover => "the broker's settings apply",
         PolicyKind::SubscriptionExpiry => "subscriptions do not expire",
         PolicyKind::InactiveTopics => "inactive topics stay",
         PolicyKind::DeletionPaused => "policies are enforced",

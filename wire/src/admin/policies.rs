@@ -357,7 +357,7 @@ pub struct AppliedPolicies {
     pub values: Policies,
     /// The level that each value comes from.
     pub sources: BTreeMap<PolicyKind, Level>,
-    /// A higher level's hard retention, which applies on top of an override.
+    /// The namespace's hard retention, which applies on top of a topic's override.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retention_cap: Option<Retention>,
     /// Rises with every change at any of the levels.

@@ -1,0 +1,36 @@
+//! A bookie that was away has missed trims and deletions, so it learns a segment's fence before it serves from it.
+
+use std::collections::BTreeMap;
+
+use geminga_metadata::{Error, Metadata};
+use parking_lot::Mutex;
+
+use crate::SegmentKey;
+use crate::records::{FenceRecord, SegmentRecord, fence_key, segment_key};
+
+const KNOWN_MAX: usize = 65_536;
+
+/// The first readable entry of each segment, as of this start. Later fences come as trims, which also erase.
+#[derive(Default)]
+pub(crate) struct Fences(Mutex<BTreeMap<SegmentKey, u64>>);
+
+impl Fences {
+    pub(crate) fn adopt(&self, key: SegmentKey, first_live: u64) {
+        let mut known = self.0.lock();
+        if known.len() >= KNOWN_MAX {
+            known.pop_first();
+        }
+        known.insert(key, first_live);
+    }
+
+    pub(crate) async fn first_live(&self, metadata: &Metadata, key: SegmentKey) -> Result<u64, Error> {
+        if let Some(first_live) = self.0.lock().get(&key) {
+            return Ok(*first_live);
+        }
+        let fence = metadata.read::<FenceRecord>(&fence_key(key.log)).await?.unwrap_or_default().0.last.stamp;
+        let Some((record, _)) = metadata.read::<SegmentRecord>(&segment_key(key)).await? else { return Ok(u64::MAX) };
+        let first_live = fence.sequence.saturating_sub(record.before.sequence);
+        self.adopt(key, first_live);
+        Ok(first_live)
+    }
+}
