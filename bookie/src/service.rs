@@ -218,6 +218,7 @@ impl Shared {
                 });
             }
             Operation::Trim { key, first_live } => {
+                let _gate = self.gate(key).lock().await;
                 self.on_disk(move |store| store.trim(key, first_live)).await.map(|()| Response::Done)?
             }
             Operation::Delete { key } => {
@@ -276,7 +277,8 @@ impl Shared {
         let (mut next_checkpoint, mut was_full) = (Instant::now() + CHECKPOINT_INTERVAL, false);
         loop {
             let is_urged = tokio::time::timeout(TICK, checkpoint_due.notified()).await.is_ok();
-            let is_due = Instant::now() >= next_checkpoint;
+            let began = Instant::now();
+            let is_due = began >= next_checkpoint;
             let store = self.store.clone();
             // A failure is logged where it happens, and a lack of space passes.
             let has_checkpointed = self.runner.run(move || {
@@ -288,7 +290,7 @@ impl Shared {
                 is_needed && store.checkpoint().is_ok()
             });
             if has_checkpointed.await {
-                next_checkpoint = Instant::now() + CHECKPOINT_INTERVAL;
+                next_checkpoint = began + CHECKPOINT_INTERVAL;
             }
             let Ok(status) = self.status().await else { continue };
             metrics::gauge!("geminga_bookie_free_bytes").set(status.free_bytes as f64);

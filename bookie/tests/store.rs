@@ -288,3 +288,28 @@ fn a_trim_frees_real_blocks() {
     assert!((400_000..450_000).contains(&used), "{used}");
     assert_eq!(read_all(&store, KEY, 1 << 20).0, (90..100).map(|id| entry(id, LARGE)).collect::<Vec<_>>());
 }
+
+#[test]
+fn a_trim_does_not_turn_damage_into_absence() {
+    let (mut disk, _) = filled(&[LARGE; 4]);
+    let (file, offset) = disk.find(text(1).as_bytes()).remove(0);
+    disk.flip_byte(&file, offset / 4096 * 4096 + 20);
+    restart(&mut disk).trim(KEY, 1).unwrap();
+    let range = ReadRange { first: 1, last: 1, bytes_max: 1, heads_only: false };
+    assert_eq!(restart(&mut disk).read(KEY, &range).unwrap().missing, Missing::Unknown);
+}
+
+#[test]
+fn a_restart_on_a_full_disk_serves_the_journal_and_keeps_it_until_there_is_room() {
+    let (mut disk, _) = filled(&[SMALL; 3]);
+    disk.set_capacity(0);
+    let store = restart(&mut disk);
+    assert_eq!(append(&store, KEY, vec![entry(3, SMALL)], true), Err(BookieError::Full));
+    assert_eq!(store.checkpoint(), Err(BookieError::Full));
+    let store = restart(&mut disk);
+    assert_eq!(ids(&store), (vec![0, 1, 2], Missing::Absent));
+    disk.set_capacity(1 << 30);
+    store.checkpoint().unwrap();
+    append(&store, KEY, vec![entry(3, SMALL)], false).unwrap();
+    assert_eq!(ids(&restart(&mut disk)).0, [0, 1, 2, 3]);
+}

@@ -16,7 +16,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{Error, ErrorKind, Result};
 
-/// A broker that is silent for two of these, despite a ping, is given up on.
+/// A broker that holds sends back answers no ping, but sends its own every 30 s.
+const SILENT_INTERVALS_MAX: u32 = 4;
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// A stored message may be larger than the broker's present limit.
 const FRAME_BYTES_MAX: usize = (32 << 20) + FRAME_PADDING_BYTES;
@@ -174,11 +175,10 @@ async fn route(
 }
 
 async fn keep_alive(outbox: &Outbox, has_heard: &AtomicBool) {
-    loop {
+    let mut silent_intervals = 0;
+    while silent_intervals < SILENT_INTERVALS_MAX {
         tokio::time::sleep(KEEP_ALIVE).await;
-        if !has_heard.swap(false, Ordering::Relaxed) {
-            return;
-        }
+        silent_intervals = if has_heard.swap(false, Ordering::Relaxed) { 0 } else { silent_intervals + 1 };
         outbox.send(Ping {});
     }
 }

@@ -112,7 +112,8 @@ impl Consumer {
         self.0.nack(id);
     }
 
-    /// Waits until the acknowledgements so far are durable.
+    /// Waits until the acknowledgements so far are durable. If some went with a lost connection since the last call, it
+    /// fails with [`ErrorKind::OutcomeUnknown`].
     pub async fn flush(&self) -> Result<()> {
         self.0.order(Order::Flush).await.map(drop)
     }

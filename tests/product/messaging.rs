@@ -113,6 +113,14 @@ async fn readers_and_consumers_start_and_seek_at_a_message_within_a_batch() {
         assert_eq!((numbers(&mut reader, 1).await[0], numbers(&mut consumer, 1).await[0]), (first, first));
     }
 
+    consumer.seek(Start::At(ids[53])).await.unwrap();
+    for _ in 53..200 {
+        let id = next(&mut consumer).await.id();
+        consumer.ack(id);
+    }
+    consumer.flush().await.unwrap();
+    assert_eq!(server.admin().stats("t").await.unwrap().subscriptions["s"].msg_backlog, 0);
+
     let end_time = server.admin().explain_topic("t").await.unwrap().marks.end.unwrap().time;
     eventually("the clock moves on", async || server.admin().explain_topic("t").await.unwrap().now > end_time).await;
     server.publish("t", 200..201, 12).await;
@@ -147,4 +155,17 @@ async fn the_command_line_produces_and_consumes() {
     assert_eq!(server.run("consume t -s s -n 2"), "one\ntwo\n");
     assert_eq!(server.run("consume t -s s -n 1"), "three\n");
     assert_eq!(server.run("consume t -n 1"), "one\n");
+}
+
+#[tokio::test]
+async fn a_late_cumulative_ack_does_not_undo_a_reset() {
+    let server = Server::standalone("").await;
+    let (ids, mut consumer) = (server.publish("t", 0..5, 12).await, server.subscribe("t", "s").await);
+    assert_eq!(numbers(&mut consumer, 5).await.len(), 5);
+    consumer.close().await.unwrap();
+    server.run("topics reset-cursor t -s s -m earliest");
+    let mut consumer = server.client().await.consumer("t", "s").prefetch(1).subscribe().await.unwrap();
+    consumer.ack_cumulative(ids[4]).unwrap();
+    consumer.flush().await.unwrap();
+    assert_eq!(numbers(&mut consumer, 5).await, [0, 1, 2, 3, 4]);
 }

@@ -56,6 +56,7 @@ impl MemoryDisk {
         Self(Arc::new(Mutex::new(State { files, capacity, steps_left: None })))
     }
 
+    /// At 0, no file can grow.
     pub fn set_capacity(&self, bytes: u64) {
         self.0.lock().capacity = bytes;
     }
@@ -169,6 +170,9 @@ impl DiskFile for MemoryFile {
 
     fn write_at(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {
         let range = offset as usize..offset as usize + buffer.len();
+        if range.end as u64 > self.size()? && self.disk.0.lock().capacity == 0 {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
         self.change(|content| {
             content.current.resize(content.current.len().max(range.end), 0);
             content.current[range.clone()].copy_from_slice(buffer);

@@ -49,7 +49,7 @@ impl Store {
         }
         identity.change(|record| record.checkpointed = generation)?;
         let mut intake = self.intake.lock();
-        (intake.checkpoint, intake.checkpoint_bytes) = (None, 0);
+        (intake.checkpoint, intake.checkpoint_bytes, intake.is_replaying) = (None, 0, false);
         Ok(())
     }
 

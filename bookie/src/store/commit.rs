@@ -43,7 +43,7 @@ impl Store {
             }
         };
         let groups = self.group(appends, admit, &mut done);
-        let direct_bytes = DIRECT_BYTES * groups.len().min(RIVALS_MAX);
+        let direct_bytes = if intake.is_replaying { 0 } else { DIRECT_BYTES * groups.len().min(RIVALS_MAX) };
         let (large, small): (Vec<_>, Vec<_>) =
             groups.into_iter().partition(|group| bytes_of(&group.merged) >= direct_bytes);
 

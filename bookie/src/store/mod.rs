@@ -22,6 +22,7 @@ use std::sync::{Arc, OnceLock};
 use geminga_wire::units::{GIB, MIB};
 pub use identity::Identity;
 use parking_lot::Mutex;
+use rustix::io::Errno;
 
 use self::identity::IdentityFile;
 use self::journal::{Journal, Verdict};
@@ -43,6 +44,10 @@ fn check_version(version: u32) -> io::Result<()> {
         io::ErrorKind::Unsupported,
         format!("a file has format version {version}; this release reads {FORMAT_VERSION}"),
     ))
+}
+
+fn is_lack_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 fn report_damage(key: SegmentKey) {
@@ -91,6 +96,8 @@ struct Intake {
     checkpoint: Option<(u64, Segments)>,
     /// What that checkpoint has to write.
     checkpoint_bytes: u64,
+    /// Both of the journal's files may hold replayed entries that no checkpoint has written yet.
+    is_replaying: bool,
 }
 
 impl Intake {
@@ -121,6 +128,7 @@ impl Store {
             unsynced: Segments::new(),
             checkpoint: None,
             checkpoint_bytes: 0,
+            is_replaying: true,
         };
         let store = Self {
             volume,
@@ -131,8 +139,11 @@ impl Store {
             failure: OnceLock::new(),
         };
         store.replay(replay.appends)?;
-        store.write_checkpoint()?;
-        store.intake.lock().journal.wipe_if_idle()?;
+        match store.write_checkpoint() {
+            // It must start all the same, or no deletion could ever make room.
+            Err(error) if is_lack_of_space(&error) => tracing::warn!("the disk is too full to empty the journal"),
+            written => written.and_then(|()| store.intake.lock().journal.wipe_if_idle())?,
+        }
         Ok(store)
     }
 
@@ -143,7 +154,9 @@ impl Store {
     /// Runs a change to the disk. Any failure but a lack of space stops all later appends.
     fn change<T>(&self, work: impl FnOnce() -> io::Result<T>) -> Result<T, BookieError> {
         work().map_err(|error| match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => BookieError::Full,
+            _ if is_lack_of_space(&error) => BookieError::Full,
+            // A lack of descriptors passes too, and has touched no file.
+            _ if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) => failed(error),
             io::ErrorKind::NotFound => BookieError::NoSegment,
             _ => {
                 if self.failure.set(format!("its disk failed: {error}")).is_ok() {
@@ -207,11 +220,12 @@ impl Store {
     /// Erases the entries before `first_live`.
     pub fn trim(&self, key: SegmentKey, first_live: u64) -> Result<(), BookieError> {
         let Some(segment) = self.shelf.get(key).map_err(failed)? else { return Ok(()) };
-        self.change(|| segment.trim(first_live))
+        self.change(|| segment.trim(first_live)).and_then(|()| self.check_health())
     }
 
+    /// A failed store unlinks the file but does not confirm, since it no longer wipes its journal.
     pub fn delete(&self, key: SegmentKey) -> Result<(), BookieError> {
-        self.change(|| self.shelf.delete(key))
+        self.change(|| self.shelf.delete(key)).and_then(|()| self.check_health())
     }
 
     pub fn usage(&self) -> Result<Usage, BookieError> {

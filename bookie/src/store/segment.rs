@@ -110,16 +110,18 @@ impl Segment {
                 _ => header.torn_tails.push(Span { start: tail.start, end: tail.end }),
             }
         }
-        if torn_tail.is_some() || soundness != Soundness::Both {
+        // It is recorded, since a trim may take the evidence away.
+        let has_new_damage = soundness == Soundness::Neither
+            || (!header.is_damaged && found.holes.iter().any(|hole| !header.covers(hole)));
+        if torn_tail.is_some() || has_new_damage || soundness != Soundness::Both {
             header.sealed_off = true;
-            header.is_damaged |= soundness == Soundness::Neither;
+            header.is_damaged |= has_new_damage;
             slots = slots.next(&*file, header.clone())?;
         }
-        let has_holes = found.holes.iter().any(|hole| !header.covers(hole));
-        if has_holes || soundness == Soundness::Neither {
+        if has_new_damage {
             super::report_damage(key);
         }
-        let missing = if has_holes || header.is_damaged || header.incidents.damages != incidents.damages {
+        let missing = if header.is_damaged || header.incidents.damages != incidents.damages {
             Missing::Unknown
         } else if !header.torn_tails.is_empty() || header.incidents.cuts != incidents.cuts {
             Missing::Cut

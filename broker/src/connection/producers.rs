@@ -100,7 +100,7 @@ impl Connection {
         });
     }
 
-    pub(super) fn close_producer(&mut self, CloseProducer { producer_id, request_id }: CloseProducer) {
+    pub(super) fn close_producer(&mut self, CloseProducer { producer_id, request_id, .. }: CloseProducer) {
         match self.producers.remove(&producer_id) {
             Some(attachment) => self.start(leave(attachment, Some(Success { request_id }.into())).map(Ok), |_, _| ()),
             None => self.peer.outbox.send(Success { request_id }),

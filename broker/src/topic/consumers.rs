@@ -145,6 +145,15 @@ impl Topic {
         if is_cumulative && subscription.is_shared() {
             return Ok(cursor);
         }
+        // A cumulative ack of a message from before a rewind would undo it.
+        if is_cumulative && subscription.was_moved {
+            let sent = self.subscriptions[name].sent_through(&self.log);
+            ids.retain(|id| {
+                id.position()
+                    .and_then(|position| self.log.sequence_of(position))
+                    .is_some_and(|sequence| sequence <= sent)
+            });
+        }
         while let Some(id) = ids.last() {
             if let Some(position) = id.position() {
                 self.log.acknowledge_entry(cursor, position, &id.ack_set, is_cumulative)?;
@@ -194,7 +203,7 @@ impl Topic {
     pub(super) fn restart_consumers(&mut self, name: &str) {
         if let Some(subscription) = self.subscriptions.get_mut(name) {
             subscription.close_consumers(&mut self.log);
-            subscription.kept_until = Some(Instant::now() + SEEK_RETURN_TIME);
+            (subscription.kept_until, subscription.was_moved) = (Some(Instant::now() + SEEK_RETURN_TIME), true);
         }
     }
 

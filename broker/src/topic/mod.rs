@@ -64,6 +64,8 @@ pub(crate) struct Topic {
     meters: Meters,
     stays_until: Instant,
     ending: Option<Ending>,
+    /// Guards a deletion that rests on policies, as they were when it was decided.
+    grounds: Txn,
 }
 
 pub(crate) fn spawn(broker: Arc<Broker>, name: TopicName, log: u64, title: Title) -> TopicHandle {
@@ -117,6 +119,7 @@ async fn run(
         meters: Meters::starting_at(log.end()),
         stays_until: Instant::now(),
         ending: None,
+        grounds: Txn::default(),
         log,
     };
     topic.reread_policies();
@@ -131,8 +134,7 @@ async fn run(
     if ending == Ending::Unload {
         return Ok(topic.log.release().await?);
     }
-    let guard = if ending == Ending::Expire { topic.log.rules()?.guard(Txn::default()) } else { Txn::default() };
-    topic.log.doom(guard).await?;
+    topic.log.doom(topic.grounds).await?;
     tracing::info!(topic = %name, was_inactive = ending == Ending::Expire, "deleted the topic");
     broker.scheduler_bell.notify_one();
     Ok(())
@@ -225,7 +227,7 @@ impl Topic {
 
     fn consider_ending(&mut self) {
         if self.log.is_inactive() {
-            self.end(Ending::Expire);
+            self.end_by_policy(Ending::Expire);
         } else if Instant::now() >= self.stays_until
             && self.log.next_due().is_none_or(|due| due > self.broker.context.now() + DUE_SOON)
         {
@@ -254,10 +256,17 @@ impl Topic {
 
     pub(crate) fn reread_policies(&mut self) {
         let rules = self.broker.rules(&Subject::Topic(self.log.topic().clone()));
-        if rules.as_ref().is_ok_and(|rules| rules.namespace().is_some_and(PolicyRecord::is_deleting)) {
-            self.end(Ending::Delete);
-        }
         self.log.set_rules(rules);
+        if self.log.rules().is_ok_and(|rules| rules.namespace().is_some_and(PolicyRecord::is_deleting)) {
+            self.end_by_policy(Ending::Delete);
+        }
+    }
+
+    fn end_by_policy(&mut self, ending: Ending) {
+        if let Ok(rules) = self.log.rules() {
+            self.grounds = rules.guard(Txn::default());
+            self.end(ending);
+        }
     }
 
     fn tick(&mut self) {

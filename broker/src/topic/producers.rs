@@ -64,10 +64,11 @@ impl Producers {
     }
 
     /// The client hears of it after the receipts that it is owed, so it sends none of those entries again.
-    fn close(&mut self, link: &Arc<Link>) {
+    fn close(&mut self, link: &Arc<Link>, is_drained: bool) {
         self.remove(link);
         if link.close() {
-            self.answer_in_turn(link, CloseProducer { producer_id: link.id, request_id: NO_REQUEST });
+            let is_drained = (is_drained && link.peer.is_geminga).then_some(true);
+            self.answer_in_turn(link, CloseProducer { producer_id: link.id, request_id: NO_REQUEST, is_drained });
         }
     }
 }
@@ -90,7 +91,10 @@ impl Topic {
         self.log.check_writable()?;
         let missing = new.initial_subscription.as_ref().filter(|name| !self.subscriptions.contains_key(*name));
         let ticket = missing.map(|name| self.create_subscription(name, Target::Earliest)).transpose()?;
-        self.producers.by_name.insert(new.name.clone(), new.link.clone());
+        // Sends that its dead connection still has buffered must not land among the new one's.
+        if let Some(replaced) = self.producers.by_name.insert(new.name.clone(), new.link.clone()) {
+            replaced.close();
+        }
         Ok(ticket)
     }
 
@@ -122,7 +126,7 @@ impl Topic {
                 (_, Ok(Some(breach))) => {
                     metrics::counter!("geminga_quota_closed_producers_total").increment(1);
                     tracing::info!(topic = %self.log.topic(), "closing a producer: {breach}");
-                    self.producers.close(&link);
+                    self.producers.close(&link, true);
                 }
                 // While the backlog's age is being looked up, the producer has the benefit of the doubt.
                 (Ok(entry), Ok(None) | Err(Blocked::Wait | Blocked::Failed(_))) => {
@@ -162,14 +166,15 @@ impl Topic {
     pub(super) fn close_producers(&mut self) {
         self.send_receipts();
         for link in self.producers.by_name.values().cloned().collect::<Vec<_>>() {
-            self.producers.close(&link);
+            self.producers.close(&link, false);
         }
         for (_, answer) in std::mem::take(&mut self.producers).answers {
-            // No error may overtake the unanswered sends before it.
-            if let Answer::Other(link, command) = answer
-                && !matches!(*command, Command::SendError(_))
-            {
-                link.peer.outbox.send(*command);
+            let Answer::Other(link, command) = answer else { continue };
+            match *command {
+                // No error may overtake the unanswered sends before it.
+                Command::SendError(_) => {}
+                Command::CloseProducer(close) => link.peer.outbox.send(CloseProducer { is_drained: None, ..close }),
+                other => link.peer.outbox.send(other),
             }
         }
     }

@@ -55,6 +55,8 @@ pub(super) struct Subscription {
     notices_sent: u64,
     /// A reader outlives its consumer only while that comes back from a seek.
     pub(super) kept_until: Option<Instant>,
+    /// It has been moved by a seek or a reset since the topic was opened.
+    pub(super) was_moved: bool,
     pub(super) out: Count,
 }
 
@@ -73,6 +75,7 @@ impl Subscription {
             told: None,
             notices_sent: 0,
             kept_until: None,
+            was_moved: false,
             out: Count::default(),
         }
     }

@@ -40,7 +40,11 @@ struct Attached {
 /// However it ends, the broker frees the producer's name.
 impl Drop for Attached {
     fn drop(&mut self) {
-        self.connection.outbox.send(CloseProducer { producer_id: self.id, request_id: self.connection.new_id() });
+        self.connection.outbox.send(CloseProducer {
+            producer_id: self.id,
+            request_id: self.connection.new_id(),
+            is_drained: None,
+        });
     }
 }
 
@@ -153,7 +157,10 @@ impl Driver {
             if self.serve().await
                 && let Some(Attached { connection, id, .. }) = &self.attached
             {
-                return connection.request(|request_id| CloseProducer { producer_id: *id, request_id }).await.map(drop);
+                return connection
+                    .request(|request_id| CloseProducer { producer_id: *id, request_id, is_drained: None })
+                    .await
+                    .map(drop);
             }
             self.attached = None;
             if !self.reconnect().await {
@@ -190,8 +197,7 @@ impl Driver {
                     Some(Command::SendError(error)) if Some(error.sequence_id) == first && error.error() == ServerError::NotAllowed => {
                         self.pending.finish_first(Err(Error::refused(error.error(), &error.message)));
                     }
-                    // If a quota is the reason, the broker has sent every receipt that it owed.
-                    Some(Command::CloseProducer(_)) => return false,
+                    Some(Command::CloseProducer(close)) if close.is_drained() => return false,
                     _ => break,
                 },
                 () = self.shared.bell.notified() => {}
@@ -234,10 +240,7 @@ impl Driver {
                 Err(error) => reason = error,
             }
             tracing::debug!(topic = %self.topic, error = %reason, "the producer cannot connect");
-            // A broker that closed us for any other reason may have stored what it had not answered.
-            if reason.kind() != ErrorKind::QuotaExceeded {
-                self.pending.in_doubt = self.pending.in_flight.len();
-            }
+
             if reason.code == Some(ServerError::QuotaException)
                 || matches!(reason.kind(), ErrorKind::Invalid | ErrorKind::NotFound)
             {

@@ -97,13 +97,13 @@ impl Driver {
             ..Subscribe::default()
         };
         attached.connection.request(subscribe).await?;
-        // "Latest" would mean something else on the next connection.
-        if self.is_reader() && self.resume == Start::Latest {
+        // Either would mean something else on the next connection, and hide a gap.
+        if self.is_reader() && matches!(self.resume, Start::Earliest | Start::Latest) {
             let mark = last_ids(&attached.connection, id)
                 .await?
                 .consumer_mark_delete_position
                 .unwrap_or_else(MessageIdData::earliest);
-            let before_first = mark.start().map_or(Start::Earliest, |first| Start::At(first.into()));
+            let before_first = Start::At(mark.start().unwrap_or_default().into());
             self.resume = mark.position().map_or(before_first, |last| Start::After(last.into()));
         }
         let mut state = self.shared.state.lock();
@@ -119,9 +119,11 @@ impl Driver {
         self.attached = None;
         let mut state = self.shared.state.lock();
         state.link = None;
-        // The broker sends a subscription's again.
+        state.may_have_lost_acks |= std::mem::take(&mut state.has_unconfirmed_acks);
+        // The broker sends a subscription's again, from wherever that now is.
         if !self.is_reader() {
             state.queue.clear();
+            self.resume = Start::Earliest;
         }
     }
 
@@ -152,7 +154,13 @@ impl Driver {
                 },
             };
             shared.state.lock().send_acks();
-            let Some((order, caller)) = order else { break };
+            let Some((order, caller)) = order else {
+                // It was dropped. Waiting for the answer keeps the connection open for its last acknowledgements.
+                if self.attached.is_some() {
+                    let _ = self.carry_out(Order::Close).await;
+                }
+                break;
+            };
             let is_last = matches!(order, Order::Close | Order::Unsubscribe);
             let _ = caller.send(self.carry_out(order).await);
             if is_last {
@@ -188,6 +196,12 @@ impl Driver {
             state.push([Item::Failure(error)]);
             Vec::new()
         });
+        // A consumer acknowledges what its seek passed over within the entry, or the entry would never be done.
+        let passed = messages.iter().take_while(|message| !self.resume.admits(message.id)).last();
+        if let Some(id) = passed.map(|message| message.id).filter(|_| !is_stale && !self.is_reader()) {
+            state.acks.insert(id.position, super::ack_set(id, 0..=id.batch_index().unwrap_or(0)));
+            state.send_acks();
+        }
         messages.retain(|message| !is_stale && self.resume.admits(message.id));
         state.free(permits.saturating_sub(messages.len() as u32));
         if let Some(last) = messages.last() {
@@ -214,11 +228,12 @@ impl Driver {
                 let id = MessageIdData { entry_id: id.entry_id.wrapping_add(is_read.into()), ..id };
                 self.seek(&connection, Seek { consumer_id, message_id: Some(id), ..Seek::default() }, start).await?;
             }
+            // Should the broker lose a reader's cursor before it is back, it then repeats messages instead of skipping.
             Order::SeekTime(time) => {
                 self.seek(
                     &connection,
                     Seek { consumer_id, message_publish_time: Some(time), ..Seek::default() },
-                    Start::Latest,
+                    Start::Earliest,
                 )
                 .await?;
             }
@@ -233,6 +248,14 @@ impl Driver {
                     && response.error.is_some()
                 {
                     return Err(Error::refused(response.error(), response.message()));
+                }
+                let mut state = self.shared.state.lock();
+                state.has_unconfirmed_acks = false;
+                if std::mem::take(&mut state.may_have_lost_acks) {
+                    return Err(Error::new(
+                        ErrorKind::OutcomeUnknown,
+                        "a connection was lost, so some acknowledged messages may come again",
+                    ));
                 }
             }
             Order::LastMessageId => {
@@ -256,7 +279,7 @@ impl Driver {
             let mut state = self.shared.state.lock();
             state.queue.clear();
             state.acks.clear();
-            state.cumulative_ack = None;
+            (state.cumulative_ack, state.may_have_lost_acks) = (None, false);
         }
         self.resume = resume;
         self.attach_in_time(true).await

@@ -74,6 +74,10 @@ struct State {
     /// Each with its `ack_set`.
     acks: BTreeMap<Position, Vec<i64>>,
     cumulative_ack: Option<MessageId>,
+    /// Some were sent, and the broker has not confirmed that they are durable.
+    has_unconfirmed_acks: bool,
+    /// Some of those went with a connection, or were dropped.
+    may_have_lost_acks: bool,
 }
 
 /// A 1 for each message of the batch that is not in `acked`. Empty means the whole entry.
@@ -108,11 +112,31 @@ impl State {
         }
     }
 
+    fn nack(&mut self, id: MessageId, is_shared: bool) {
+        self.send_acks();
+        // A new connection brings everything again anyway.
+        let Some((connection, consumer_id)) = self.link.clone() else { return };
+        if is_shared {
+            return connection.outbox.send(Redeliver {
+                consumer_id,
+                message_ids: vec![id.position.into()],
+                consumer_epoch: None,
+            });
+        }
+        let queued = self.queue.len();
+        self.queue.retain(|item| !matches!(item, Item::Message(..)));
+        self.epoch += 1;
+        connection.outbox.send(Redeliver { consumer_id, message_ids: Vec::new(), consumer_epoch: Some(self.epoch) });
+        let dropped = queued - self.queue.len();
+        self.free(dropped as u32);
+    }
+
     fn has_unsent_acks(&self) -> bool {
         !self.acks.is_empty() || self.cumulative_ack.is_some()
     }
 
     fn send_acks(&mut self) {
+        self.has_unconfirmed_acks |= self.link.is_some() && self.has_unsent_acks();
         let Some((connection, consumer_id)) = &self.link else { return };
         let send = |kind: AckType, message_id| {
             connection.outbox.send(Ack {
@@ -157,8 +181,12 @@ impl Receiver {
             return Poll::Ready(Some(match state.queue.pop_front() {
                 Some(Item::Message(message, expires_at)) => {
                     state.free(1);
-                    // The broker records it as expired, and tells of that.
+                    // It goes back to the broker, which either records it as expired or, if the TTL has changed, sends it again.
                     if expires_at.is_some_and(|at| at <= Instant::now()) {
+                        let is_of_entry = |item: &Item| matches!(item, Item::Message(next, _) if next.id.position == message.id.position);
+                        if !state.queue.front().is_some_and(is_of_entry) {
+                            state.nack(message.id, self.is_shared());
+                        }
                         continue;
                     }
                     Ok(Event::Message(message))
@@ -189,6 +217,8 @@ impl Receiver {
         } else if state.acks.len() < UNSENT_ACKS_MAX {
             state.acks.insert(id.position, ack_set(id, index..=index));
             self.shared.bell.notify_one();
+        } else {
+            state.may_have_lost_acks = true;
         }
     }
 
@@ -204,23 +234,7 @@ impl Receiver {
     }
 
     pub(crate) fn nack(&self, id: MessageId) {
-        let mut state = self.shared.state.lock();
-        state.send_acks();
-        // A new connection brings everything again anyway.
-        let Some((connection, consumer_id)) = state.link.clone() else { return };
-        if self.is_shared() {
-            return connection.outbox.send(Redeliver {
-                consumer_id,
-                message_ids: vec![id.position.into()],
-                consumer_epoch: None,
-            });
-        }
-        let queued = state.queue.len();
-        state.queue.retain(|item| !matches!(item, Item::Message(..)));
-        state.epoch += 1;
-        connection.outbox.send(Redeliver { consumer_id, message_ids: Vec::new(), consumer_epoch: Some(state.epoch) });
-        let dropped = queued - state.queue.len();
-        state.free(dropped as u32);
+        self.shared.state.lock().nack(id, self.is_shared());
     }
 
     pub(crate) async fn order(&self, order: Order) -> Result<Option<MessageId>> {

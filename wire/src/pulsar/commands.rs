@@ -260,6 +260,9 @@ pub struct CloseProducer {
     pub producer_id: u64,
     #[prost(uint64, required, tag = 2)]
     pub request_id: u64,
+    /// Every send that was stored has had its receipt.
+    #[prost(bool, optional, tag = 1000)]
+    pub is_drained: Option<bool>,
 }
 
 #[derive(Clone, PartialEq, Message)]
