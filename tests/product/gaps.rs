@@ -91,8 +91,11 @@ async fn a_replay_gets_a_whole_ttl_and_a_prefetched_message_expires_too() {
 
     consumer.seek(Start::Earliest).await.unwrap();
     assert_eq!(numbers(&mut consumer, 100).await, Vec::from_iter(0..100));
-    eventually("the replay has expired", async || expired().await == 400).await;
-    server.run("topics stats t");
+    // The SDK counts each message's time from its arrival, so a little later than the broker does.
+    consumer.flush().await.unwrap();
+    assert_eq!(expired().await, 200);
+    let arrived = std::time::Instant::now();
+    eventually("the replay has expired", async || expired().await == 400 && arrived.elapsed().as_secs() >= 4).await;
     assert_eq!(next_gap(&mut consumer).await.cause, Cause::Ttl);
 }
 
