@@ -175,3 +175,25 @@ async fn the_backlog_in_stats_is_what_a_drain_returns() {
     consumer.flush().await.unwrap();
     assert!(expected > 0 && backlog().await == 0);
 }
+
+#[tokio::test]
+async fn eviction_by_age_takes_only_what_each_subscription_has_left_and_disconnects_nobody() {
+    let server = Server::standalone("").await;
+    server.run("topics create-subscription t -s idle");
+    let mut active = server.subscribe("t", "active").await;
+    let ids = server.publish("t", 0..50, 12).await;
+    assert_eq!(numbers(&mut active, 50).await, Vec::from_iter(0..50));
+    ids[1..].iter().for_each(|id| active.ack(*id));
+    active.flush().await.unwrap();
+
+    server.run("namespaces set-backlog-quota public/default -t message_age -lt 200ms -p consumer_backlog_eviction");
+    let subscriptions = async || server.admin().stats("t").await.unwrap().subscriptions;
+    eventually("the idle backlog is gone", async || subscriptions().await["idle"].total_msg_evicted == 50).await;
+    server.run("namespaces remove-backlog-quota public/default -t message_age");
+    let Gap { cause, messages, .. } = next_gap(&mut active).await;
+    assert_eq!((cause, messages), (Cause::AgeQuota, Some(1)));
+    server.publish("t", 50..51, 12).await;
+    assert_eq!(numbers(&mut active, 1).await, [50]);
+    // A consumer that had reconnected would count from 0 again.
+    assert_eq!(subscriptions().await["active"].consumers[0].msg_out_counter, 51);
+}
