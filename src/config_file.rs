@@ -9,12 +9,9 @@ use crate::arguments::{UsageError, one_line};
 
 /// Editors on Windows add a byte-order mark, or save UTF-16.
 fn text_of(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
-    };
     match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xff, 0xfe, rest @ ..] => crate::text::from_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => crate::text::from_utf16(rest, u16::from_be_bytes),
         _ => String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').into(),
     }
 }

@@ -4,6 +4,7 @@ mod arguments;
 mod commands;
 mod config_file;
 mod servers;
+mod text;
 
 use std::io::Write;
 use std::process::ExitCode;

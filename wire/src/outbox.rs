@@ -103,10 +103,6 @@ impl Outbox {
         self.0.sink.lock().closed
     }
 
-    pub fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
     /// Writes until the outbox is closed and empty. However it ends, the outbox is closed afterwards.
     pub async fn write_to(&self, mut stream: WriteHalf) -> io::Result<()> {
         let _close = CloseOnDrop(self);

@@ -39,14 +39,11 @@ fn without_continuation(line: &str) -> Option<&str> {
 }
 
 fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
     match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
+        [0xFF, 0xFE, rest @ ..] => crate::text::from_utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => crate::text::from_utf16(rest, u16::from_be_bytes),
+        [1..=255, 0, ..] => crate::text::from_utf16(bytes, u16::from_le_bytes),
+        [0, 1..=255, ..] => crate::text::from_utf16(bytes, u16::from_be_bytes),
         [0xEF, 0xBB, 0xBF, rest @ ..] | rest => match std::str::from_utf8(rest) {
             Ok(text) => text.into(),
             Err(_) => rest.iter().map(|&latin1| char::from(latin1)).collect(),
