@@ -166,7 +166,7 @@ impl Service<BookieProtocol> for Bookie {
             return Box::pin(async move { Ok(outcome.await.map(|()| Response::Done).into()) });
         }
         // On a task of its own, so that a caller who hangs up does not release a gate early.
-        let work = tokio::spawn(self.shared.clone().carry_out(request.header.operation));
+        let work = geminga_wire::spawn(self.shared.clone().carry_out(request.header.operation));
         Box::pin(async move {
             Ok(match work.await.unwrap_or_else(|error| Err(BookieError::Failed(error.to_string()))) {
                 Ok(Parcel { header, blobs }) => Parcel { header: Ok(header), blobs },

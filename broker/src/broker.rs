@@ -62,7 +62,8 @@ impl Broker {
         let broker = Arc::new(Self {
             ownership: Ownership::join(metadata.clone(), config.id.clone(), &config.addresses).await?,
             policies: Mirror::start(metadata, POLICIES).await?,
-            topics: DashMap::new(),
+            // The default follows the number of cores, and the order of iteration with it.
+            topics: DashMap::with_shard_amount(64),
             publish_budget: Arc::new(Semaphore::new(PUBLISH_BYTES_MAX)),
             scheduler_bell: Notify::new(),
             has_strays: true.into(),

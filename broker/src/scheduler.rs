@@ -192,7 +192,7 @@ impl Scheduler {
                 && self.deleting.insert(log)
             {
                 let (context, rules) = (self.broker.context.clone(), self.broker.rules(&Subject::Cluster));
-                self.deletions.spawn(async move {
+                geminga_wire::spawn_in(&mut self.deletions, async move {
                     let deleted =
                         async { ManagedLog::open(context, log, Txn::default(), rules).await?.finish_deleting().await };
                     if let Err(error) = deleted.await {

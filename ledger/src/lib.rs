@@ -2,6 +2,8 @@
 //!
 //! This crate is internal and may change in any release. Programs should use `geminga-client`.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 mod cache;
 mod clock;
 mod context;

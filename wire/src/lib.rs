@@ -2,6 +2,8 @@
 //!
 //! This crate is internal and may change in any release. Programs should use `geminga-client`.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 pub mod admin;
 mod backoff;
 pub mod clock;
@@ -13,6 +15,8 @@ mod names;
 mod outbox;
 mod position;
 pub mod pulsar;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 mod task;
 pub mod transport;
 pub mod units;
@@ -22,4 +26,4 @@ pub use frames::{FrameError, FrameReader};
 pub use names::{NameError, NamespaceName, TopicName, check_subscription_name, check_tenant_name};
 pub use outbox::{Outbox, Sink};
 pub use position::Position;
-pub use task::Task;
+pub use task::{Task, spawn, spawn_in};

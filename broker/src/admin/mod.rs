@@ -47,7 +47,7 @@ pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router 
 
 /// A change goes on to its end although its caller hangs up.
 async fn finish_regardless(request: Request, next: Next) -> Response {
-    tokio::spawn(next.run(request)).await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+    geminga_wire::spawn(next.run(request)).await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 
 struct Done;

@@ -84,7 +84,7 @@ impl Connection {
             Ok(()) => connection.peer.outbox.send(Success { request_id }),
             Err((error, made)) => {
                 connection.refuse(request_id, &error);
-                tokio::spawn(leave(made));
+                geminga_wire::spawn(leave(made));
             }
         });
     }

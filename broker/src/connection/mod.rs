@@ -34,7 +34,7 @@ const OUTBOX_BYTES_MAX: usize = 64 << 20;
 /// Serves every connection of `listener`.
 pub async fn serve_clients(broker: Arc<Broker>, mut listener: Listener) {
     while let Some(stream) = listener.accept().await {
-        tokio::spawn(serve(broker.clone(), stream));
+        geminga_wire::spawn(serve(broker.clone(), stream));
     }
 }
 
@@ -42,7 +42,7 @@ async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address }: Strea
     let connections = metrics::gauge!("geminga_connections");
     connections.increment(1);
     let outbox = Outbox::default();
-    let mut writer = tokio::spawn({
+    let mut writer = geminga_wire::spawn({
         let outbox = outbox.clone();
         async move { outbox.write_to(write).await }
     });
@@ -213,7 +213,7 @@ impl Connection {
             return then(self, Err(BrokerError::TooManyRequests));
         }
         // A task, since it must go on while this one waits for the publish budget.
-        let work = tokio::spawn(work).map(|outcome| outcome.unwrap_or(Err(BrokerError::Unloaded)));
+        let work = geminga_wire::spawn(work).map(|outcome| outcome.unwrap_or(Err(BrokerError::Unloaded)));
         self.requests.push(Box::pin(
             work.map(|outcome| Box::new(|connection: &mut Self| then(connection, outcome)) as Completion),
         ));

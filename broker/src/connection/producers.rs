@@ -94,7 +94,7 @@ impl Connection {
                 Ok(()) => connection.peer.outbox.send(success(request_id, &name)),
                 Err((error, made)) => {
                     connection.refuse(request_id, &error);
-                    tokio::spawn(leave(made, None));
+                    geminga_wire::spawn(leave(made, None));
                 }
             }
         });

@@ -72,7 +72,7 @@ pub(crate) fn spawn(broker: Arc<Broker>, name: TopicName, log: u64, title: Title
     let (sender, mut mailbox) = mpsc::channel(MAILBOX);
     let handle = TopicHandle { mailbox: sender, signals: Arc::default() };
     let signals = handle.signals.clone();
-    tokio::spawn(async move {
+    geminga_wire::spawn(async move {
         // Dropped before the mailbox, panic or not, so that whoever finds that closed opens the topic afresh.
         let registration = Registration { broker: &broker, name: &name };
         if let Err(error) = run(&broker, &name, log, title, &mut mailbox, &signals).await {

@@ -66,7 +66,7 @@ impl ProducerBuilder {
         let shared = Arc::new(Shared::default());
         let (client, batch_bytes) = (self.client.clone(), self.batch_bytes);
         let driver = Driver::connect(self, shared.clone()).await?;
-        Ok(Producer { client, batch_bytes, shared, driver: Some(tokio::spawn(driver.run())) })
+        Ok(Producer { client, batch_bytes, shared, driver: Some(geminga_wire::spawn(driver.run())) })
     }
 }
 

@@ -171,7 +171,7 @@ impl Receiver {
         let state = State { prefetch: settings.prefetch, ..State::default() };
         let (shared, (orders, queue)) =
             (Arc::new(Shared { state: Mutex::new(state), bell: Notify::new() }), mpsc::channel(16));
-        tokio::spawn(Driver::connect(settings, topic, shared.clone()).await?.run(queue));
+        geminga_wire::spawn(Driver::connect(settings, topic, shared.clone()).await?.run(queue));
         Ok(Self { shared, orders, kind })
     }
 

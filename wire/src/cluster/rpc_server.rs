@@ -18,7 +18,7 @@ pub async fn serve<P: Protocol>(mut listener: Listener, service: Arc<dyn Service
     while let Some(stream) = listener.accept().await {
         while connections.try_join_next().is_some() {}
         let service = service.clone();
-        connections.spawn(async move {
+        crate::spawn_in(&mut connections, async move {
             let outbox = Outbox::default();
             let ended = tokio::select! {
                 ended = answer(stream.read, &outbox, &*service) => ended,

@@ -40,7 +40,7 @@ impl Runner {
                     handle(std::mem::take(&mut jobs));
                 }
             })?),
-            Self::Inline => drop(tokio::spawn(async move {
+            Self::Inline => drop(crate::spawn(async move {
                 while queue.recv_many(&mut jobs, BATCH_MAX).await > 0 {
                     handle(std::mem::take(&mut jobs));
                 }

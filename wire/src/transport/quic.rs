@@ -111,7 +111,7 @@ impl Listener {
         Ok(Self::new(endpoint.local_addr().map_err(refused)?, |accepted| async move {
             while let Some(incoming) = endpoint.accept().await {
                 let accepted = accepted.clone();
-                tokio::spawn(async move {
+                crate::spawn(async move {
                     let peer = incoming.remote_address();
                     let connection = match incoming.await {
                         Ok(connection) => connection,

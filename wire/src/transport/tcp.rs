@@ -30,6 +30,10 @@ impl TcpDialer {
 impl Dialer for TcpDialer {
     fn dial<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Stream>> {
         Box::pin(within_handshake_time(async move {
+            #[cfg(feature = "simulation")]
+            if let Some(host) = crate::simulation::current_host() {
+                return host.dial(address).await;
+            }
             let socket = TcpStream::connect(address).await?;
             socket.set_nodelay(true)?;
             let peer = socket.peer_addr()?;
@@ -56,7 +60,7 @@ impl Listener {
                     }
                 };
                 let (tls, accepted) = (tls.clone(), accepted.clone());
-                tokio::spawn(async move {
+                crate::spawn(async move {
                     match within_handshake_time(handshake(socket, peer, tls)).await {
                         Ok(stream) => drop(accepted.send(stream).await),
                         Err(error) => tracing::debug!(%peer, %error, "handshake failed"),
