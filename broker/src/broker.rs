@@ -3,7 +3,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use dashmap::DashMap;
-use futures_util::future::join_all;
 use geminga_ledger::Context;
 use geminga_ledger::policy::{POLICIES, Subject, TOPIC_POLICIES};
 use geminga_metadata::{Metadata, Mirror};
@@ -12,7 +11,7 @@ use geminga_wire::{Task, TopicName};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
-use crate::ownership::{Location, Ownership};
+use crate::ownership::{Location, Ownership, Steward, follow_owners};
 use crate::topic::{self, Halt, Topic, TopicHandle};
 use crate::{Addresses, BrokerError, catalog, scheduler};
 
@@ -34,6 +33,8 @@ pub struct BrokerConfig {
     pub keep_alive: Duration,
     /// How many closed topics the scheduler opens at a time.
     pub topics_per_round: usize,
+    /// Whether it hands bundles to brokers that have less to do.
+    pub balances_load: bool,
     /// Reaches other brokers' admin ports.
     pub http_dialer: Arc<dyn Dialer>,
 }
@@ -50,7 +51,6 @@ pub struct Broker {
     /// Some topic may be marked active in metadata and yet be open nowhere.
     pub(crate) has_strays: AtomicBool,
     names_given: AtomicU64,
-    is_stopping: AtomicBool,
     tasks: Mutex<Vec<Task>>,
 }
 
@@ -68,7 +68,6 @@ impl Broker {
             scheduler_bell: Notify::new(),
             has_strays: true.into(),
             names_given: 0.into(),
-            is_stopping: false.into(),
             tasks: Mutex::default(),
             context,
             config,
@@ -80,15 +79,15 @@ impl Broker {
             }
         };
         *broker.tasks.lock() = vec![Task::spawn(announce), Task::spawn(scheduler::run(broker.clone()))];
+        broker.tasks.lock().push(Task::spawn(follow_owners(broker.clone())));
+        broker.tasks.lock().push(Task::spawn(Steward::new(broker.clone()).run()));
         Ok(broker)
     }
 
-    /// Closes every topic in good order, so that the next owner has nothing to recover.
-    pub async fn stop(&self) {
-        self.is_stopping.store(true, Ordering::Relaxed);
+    /// Hands every topic over in good order, so that the next owner has nothing to recover. Lookups go on meanwhile.
+    pub async fn stop(self: &Arc<Self>) {
         self.tasks.lock().clear();
-        let closed = join_all(self.loaded_topics().into_iter().map(|(_, handle)| async move { handle.unload().await }));
-        if tokio::time::timeout(STOP_TIMEOUT, closed).await.is_err() {
+        if tokio::time::timeout(STOP_TIMEOUT, Steward::new(self.clone()).retire()).await.is_err() {
             tracing::warn!(
                 topics = self.topics.len(),
                 "some topics did not close in time; their next owner recovers them"
@@ -130,9 +129,6 @@ impl Broker {
     }
 
     pub(crate) async fn locate(&self, topic: &TopicName, is_authoritative: bool) -> Result<Location, BrokerError> {
-        if self.is_stopping.load(Ordering::Relaxed) {
-            return Err(BrokerError::NotReady("this broker is stopping".into()));
-        }
         self.check_namespace(topic.namespace()).await?;
         self.ownership.locate(topic, is_authoritative).await
     }
@@ -143,11 +139,9 @@ impl Broker {
         }
         let Location::Here(title) = self.locate(name, false).await? else { return Err(BrokerError::NotOwner) };
         let log = if may_create { self.ensure_topic(name).await?.0 } else { self.log_of(name).await?.0 };
-        Ok(self
-            .topics
-            .entry(name.clone())
-            .or_insert_with(|| topic::spawn(self.clone(), name.clone(), log, title))
-            .clone())
+        let lodging = self.ownership.lodge(&title).ok_or(BrokerError::Unloaded)?;
+        let spawn = || topic::spawn(self.clone(), name.clone(), log, lodging);
+        Ok(self.topics.entry(name.clone()).or_insert_with(spawn).clone())
     }
 
     /// Runs `job` on a topic that this broker owns, opening it if need be. See [`TopicHandle::call`].
@@ -159,7 +153,10 @@ impl Broker {
     ) -> Result<(T, TopicHandle), BrokerError> {
         // A topic that was just closing is opened again.
         for _ in 0..5 {
-            let handle = self.open_topic(name, access == Access::Create).await?;
+            let handle = match self.open_topic(name, access == Access::Create).await {
+                Err(BrokerError::Unloaded) => continue,
+                opened => opened?,
+            };
             match if access == Access::Look { handle.look(job.clone()).await } else { handle.call(job.clone()).await } {
                 Err(BrokerError::Unloaded) => {}
                 outcome => return outcome.map(|output| (output, handle)),

@@ -85,6 +85,18 @@ impl Broker {
         name: &TopicName,
         query: Query,
     ) -> Result<T, BrokerError> {
+        match self.ask_owner(name, query.clone()).await {
+            // It was handed over just then.
+            Err(BrokerError::NotOwner) => self.ask_owner(name, query).await,
+            answer => answer,
+        }
+    }
+
+    async fn ask_owner<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        name: &TopicName,
+        query: Query,
+    ) -> Result<T, BrokerError> {
         let answer = match self.locate(name, false).await? {
             Location::Here(_) => serde_json::from_value(self.answer(name, query).await?),
             Location::Elsewhere(owner) => {

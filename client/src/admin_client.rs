@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use geminga_wire::admin::{
-    AppliedPolicies, BookieUsage, Deletion, Explanation, NamespaceAction, NamespaceExplanation, Policy, PolicyChange,
-    PolicyKind, Preview, Scope, Tenant, TopicAction, TopicStats,
+    AppliedPolicies, BookieUsage, BrokerStatus, Deletion, Explanation, NamespaceAction, NamespaceExplanation, Policy,
+    PolicyChange, PolicyKind, Preview, Scope, Tenant, TopicAction, TopicStats,
 };
 use geminga_wire::http::{self, Method, escape};
 use geminga_wire::transport::TcpDialer;
@@ -92,6 +92,23 @@ impl Admin {
     /// The admin addresses of a cluster's live brokers.
     pub async fn brokers(&self, cluster: &str) -> Result<Vec<String>> {
         self.get(&format!("{PULSAR}/brokers/{}", escape(cluster))).await
+    }
+
+    /// The live brokers, with their releases and loads.
+    pub async fn broker_statuses(&self) -> Result<Vec<BrokerStatus>> {
+        self.get(&format!("{GEMINGA}/brokers")).await
+    }
+
+    /// Has a broker hand its topics to the others, and take no more until it is resumed or restarted.
+    ///
+    /// It returns at once; [`Admin::broker_statuses`] shows the progress. The last broker is refused.
+    pub async fn drain_broker(&self, id: &str) -> Result<BrokerStatus> {
+        self.call(Method::PUT, &format!("{GEMINGA}/brokers/{}/drain", escape(id)), Value::Null).await
+    }
+
+    /// Lets a drained broker take topics again.
+    pub async fn resume_broker(&self, id: &str) -> Result<BrokerStatus> {
+        self.call(Method::DELETE, &format!("{GEMINGA}/brokers/{}/drain", escape(id)), Value::Null).await
     }
 
     /// The names of all tenants.

@@ -1,4 +1,4 @@
-//! Commands about the cluster as a whole: `clusters`, `brokers`, `bookies` and `deletion`.
+//! Commands about the cluster as a whole: `clusters`, `bookies` and `deletion`.
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -22,37 +22,6 @@ impl ClustersCommand {
         match self {
             Self::List => options.show_names(options.admin()?.clusters().await?),
             Self::Policy(command) => command.run(options).await,
-        }
-    }
-}
-
-#[derive(Subcommand)]
-pub enum BrokersCommand {
-    /// List the live brokers
-    List {
-        /// The cluster's name [default: every cluster]
-        cluster: Option<String>,
-    },
-    /// Check that the broker can serve, and fail if it cannot
-    Healthcheck,
-}
-
-impl BrokersCommand {
-    pub async fn run(self, options: &AdminOptions) -> Result<()> {
-        let admin = options.admin()?;
-        match self {
-            Self::List { cluster: Some(cluster) } => options.show_names(admin.brokers(&cluster).await?),
-            Self::List { cluster: None } => {
-                let mut brokers = Vec::new();
-                for cluster in admin.clusters().await? {
-                    brokers.extend(admin.brokers(&cluster).await?);
-                }
-                options.show_names(brokers)
-            }
-            Self::Healthcheck => {
-                admin.check_health().await?;
-                options.show_done("ok".into())
-            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The commands that talk to a running cluster. They parse flags and print; the SDK does the rest.
 
+mod brokers;
 mod capacity;
 mod change;
 mod cluster;
@@ -37,8 +38,8 @@ pub enum ClientCommand {
     Topics(Group<topics::TopicsCommand>),
     /// List clusters, and manage the cluster's default policies
     Clusters(Group<cluster::ClustersCommand>),
-    /// List brokers, and check their health
-    Brokers(Group<cluster::BrokersCommand>),
+    /// List and drain brokers, and check their health
+    Brokers(Group<brokers::BrokersCommand>),
     /// See what fills the disks
     Bookies(Group<cluster::BookiesCommand>),
     /// Pause or resume all deletion by policy

@@ -1,5 +1,6 @@
 //! The three services, each a process of its own.
 
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use geminga_wire::{Backoff, Task};
 use tokio::time::Instant;
 
 use super::process::{Running, bind_http, say, serve_http};
-use super::serving::{Listeners, welcome};
+use super::serving::{AdvertisedPorts, Listeners, welcome};
 use super::settings::{Process, Serving, Storage, Transport, metadata_address, plain_name};
 
 /// Nodes may be started in any order within this time.
@@ -112,6 +113,9 @@ pub struct BookieService {
     /// The port for brokers
     #[arg(long, env = "GEMINGA_PORT", default_value_t = 3181)]
     port: u16,
+    /// The port that brokers are told to dial, where it is mapped to --port [default: --port]
+    #[arg(long, env = "GEMINGA_ADVERTISED_PORT", value_name = "PORT")]
+    advertised_port: Option<NonZeroU16>,
     /// A port for /health and /metrics
     #[arg(long, env = "GEMINGA_HTTP_PORT", value_name = "PORT")]
     http_port: Option<u16>,
@@ -137,7 +141,7 @@ impl BookieService {
         else {
             return Ok(());
         };
-        let address = process.advertised(listener.address().port());
+        let address = process.advertised(self.advertised_port.map_or(listener.address().port(), NonZeroU16::get));
         let id = self.bookie_id.unwrap_or_else(|| address.clone());
         let bookie = Arc::new(
             Bookie::start(
@@ -164,6 +168,8 @@ pub struct BrokerService {
     #[arg(long, env = "GEMINGA_DEFAULT_COPIES", value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=5))]
     default_copies: u32,
     #[command(flatten)]
+    advertised: AdvertisedPorts,
+    #[command(flatten)]
     member: Member,
     #[command(flatten)]
     node: Node,
@@ -180,6 +186,7 @@ impl BrokerService {
         let tls_port =
             self.serving.tls_port.unwrap_or(if self.serving.port == 0 { 0 } else { self.serving.port.wrapping_add(1) });
         listeners.bind_encrypted(process, &self.serving, &certificates, tls_port).await?;
+        self.advertised.apply(process, &mut listeners.addresses);
         let dialer = transport.cluster_transport.dialer(&certificates);
         let Some(metadata) = running.unless_stopped(self.member.join(dialer.clone(), &certificates)).await? else {
             return Ok(());

@@ -204,6 +204,10 @@ pub struct Serving {
     /// How often clients are pinged; one that stays silent for twice as long is dropped
     #[arg(long, env = "GEMINGA_KEEP_ALIVE", value_name = "TIME", default_value = "30s", value_parser = span(SECOND / 10..=HOUR))]
     keep_alive: Millis,
+    /// Whether a busy broker hands topics to those that have less to do: on or off
+    #[arg(long, env = "GEMINGA_LOAD_BALANCING", value_name = "WHETHER", default_value = "on", action = clap::ArgAction::Set)]
+    #[arg(value_parser = BoolishValueParser::new())]
+    load_balancing: bool,
     /// How many idle topics are opened at a time to apply their policies
     #[arg(long, env = "GEMINGA_TOPICS_PER_ROUND", value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
     topics_per_round: u16,
@@ -244,6 +248,7 @@ impl Serving {
             message_bytes_max: self.max_message_size as usize,
             keep_alive: Duration::from_millis(self.keep_alive),
             topics_per_round: self.topics_per_round.into(),
+            balances_load: self.load_balancing,
             http_dialer: Arc::new(TcpDialer::default()),
         }
     }

@@ -39,6 +39,10 @@ impl Params {
         self.path.get(name).map_or("", String::as_str)
     }
 
+    pub(super) fn path(&self) -> &str {
+        self.uri.path()
+    }
+
     /// From the path, or else the query.
     pub(super) fn get<T: FromStr>(&self, name: &str) -> Outcome<Option<T>> {
         let text = self.path.get(name).or(self.query.get(name));

@@ -1,5 +1,6 @@
 //! The admin API: Pulsar's under `/admin/v2`, and Geminga's additions under `/admin/geminga/v1`.
 
+mod brokers;
 mod catalog;
 mod extract;
 mod gauges;
@@ -15,7 +16,7 @@ use axum::http::{StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use geminga_wire::admin::Failure;
 use metrics_exporter_prometheus::PrometheusHandle;
 
@@ -34,6 +35,7 @@ pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router 
         reason: format!("the route {} is not supported", uri.path()),
     };
     Router::new()
+        .merge(brokers::routes())
         .merge(catalog::routes())
         .merge(policies::routes())
         .merge(topics::routes())
@@ -41,6 +43,7 @@ pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router 
         .route("/metrics", metrics.clone())
         .route("/metrics/", metrics)
         .fallback(move |uri| async move { ApiError::from(unknown(uri).await) })
+        .layer(middleware::from_fn_with_state(broker.clone(), follow_handover))
         .layer(middleware::from_fn(finish_regardless))
         .with_state(broker)
 }
@@ -48,6 +51,20 @@ pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router 
 /// A change goes on to its end although its caller hangs up.
 async fn finish_regardless(request: Request, next: Next) -> Response {
     geminga_wire::spawn(next.run(request)).await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+}
+
+/// Marks the refusal of a request whose topic left this broker before anything was done.
+#[derive(Clone)]
+struct HandedOver;
+
+/// Has such a request made again, which then finds the new owner.
+async fn follow_handover(State(broker): Shared, request: Request, next: Next) -> Response {
+    let path = request.uri().path_and_query().cloned();
+    let response = next.run(request).await;
+    match path.filter(|_| response.extensions().get::<HandedOver>().is_some()) {
+        Some(path) => Redirect::temporary(&format!("http://{}{path}", broker.config.addresses.http)).into_response(),
+        None => response,
+    }
 }
 
 struct Done;
@@ -76,7 +93,8 @@ impl IntoResponse for ApiError {
         match self {
             Self::Refused(error) => {
                 let status = StatusCode::from_u16(error.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-                (status, Json(Failure { reason: error.to_string() })).into_response()
+                let mark = matches!(error, BrokerError::NotOwner).then_some(Extension(HandedOver));
+                (status, mark, Json(Failure { reason: error.to_string() })).into_response()
             }
             Self::Malformed(reason) => (StatusCode::BAD_REQUEST, reason).into_response(),
             Self::Elsewhere(url) => Redirect::temporary(&url).into_response(),

@@ -32,11 +32,9 @@ impl Connection {
             };
             response.set_response(kind);
             if let Some(addresses) = addresses {
-                response.broker_service_url = Some(format!("pulsar://{}", addresses.tcp));
-                response.broker_service_url_tls =
-                    addresses.tls.as_ref().map(|address| format!("pulsar+ssl://{address}"));
-                response.broker_service_url_quic =
-                    connection.peer.is_geminga.then(|| format!("pulsar+quic://{}", addresses.tcp));
+                response.broker_service_url = Some(addresses.tcp_url());
+                response.broker_service_url_tls = addresses.tls_url();
+                response.broker_service_url_quic = connection.peer.is_geminga.then(|| addresses.quic_url());
                 (response.authoritative, response.proxy_through_service_url) = (Some(true), Some(config.is_standalone));
             }
             connection.peer.outbox.send(response);

@@ -1,3 +1,4 @@
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use geminga_ledger::{Blocked, LedgerError, Ticket};
@@ -56,6 +57,15 @@ pub(super) struct Signals {
     pub(super) policies_changed: Notify,
     /// Why the topic did not open, or did not close in good order.
     pub(super) failure: OnceLock<BrokerError>,
+    pub(super) activity: Activity,
+}
+
+/// What a topic adds to its broker's load.
+#[derive(Default)]
+pub(crate) struct Activity {
+    pub(crate) has_clients: AtomicBool,
+    /// Published and delivered since this was last set to 0.
+    pub(crate) bytes: AtomicU64,
 }
 
 fn answering<T: Send + 'static>(
@@ -76,6 +86,10 @@ fn answering<T: Send + 'static>(
 }
 
 impl TopicHandle {
+    pub(crate) fn activity(&self) -> &Activity {
+        &self.signals.activity
+    }
+
     pub(crate) fn reread_policies(&self) {
         self.signals.policies_changed.notify_one();
     }

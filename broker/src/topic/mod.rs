@@ -31,7 +31,7 @@ use self::handle::{Job, Mail, Signals};
 use self::producers::Producers;
 use self::stats::Meters;
 use self::subscription::Subscription;
-use crate::ownership::Title;
+use crate::ownership::Lodging;
 use crate::{Broker, BrokerError};
 
 const MAILBOX: usize = 256;
@@ -68,14 +68,14 @@ pub(crate) struct Topic {
     grounds: Txn,
 }
 
-pub(crate) fn spawn(broker: Arc<Broker>, name: TopicName, log: u64, title: Title) -> TopicHandle {
+pub(crate) fn spawn(broker: Arc<Broker>, name: TopicName, log: u64, lodging: Lodging) -> TopicHandle {
     let (sender, mut mailbox) = mpsc::channel(MAILBOX);
     let handle = TopicHandle { mailbox: sender, signals: Arc::default() };
     let signals = handle.signals.clone();
     geminga_wire::spawn(async move {
         // Dropped before the mailbox, panic or not, so that whoever finds that closed opens the topic afresh.
         let registration = Registration { broker: &broker, name: &name };
-        if let Err(error) = run(&broker, &name, log, title, &mut mailbox, &signals).await {
+        if let Err(error) = run(&broker, &name, log, &lodging, &mut mailbox, &signals).await {
             tracing::warn!(topic = %name, %error, "the topic is closed, and will be opened again");
             broker.has_strays.store(true, Ordering::Relaxed);
             let _ = signals.failure.set(error);
@@ -100,12 +100,16 @@ async fn run(
     broker: &Arc<Broker>,
     name: &TopicName,
     log: u64,
-    title: Title,
+    lodging: &Lodging,
     mailbox: &mut mpsc::Receiver<Mail>,
     signals: &Signals,
 ) -> Result<(), BrokerError> {
-    let log =
-        ManagedLog::open(broker.context.clone(), log, title.guard, broker.rules(&Subject::Topic(name.clone()))).await?;
+    let rules = broker.rules(&Subject::Topic(name.clone()));
+    let log = tokio::select! {
+        biased;
+        reason = broker.ownership.evicted(lodging) => return Err(reason),
+        opened = ManagedLog::open(broker.context.clone(), log, lodging.guard(), rules) => opened?,
+    };
     if log.is_doomed() {
         return Ok(());
     }
@@ -125,8 +129,8 @@ async fn run(
     topic.reread_policies();
     let served = tokio::select! {
         biased;
-        () = broker.ownership.membership.lost(title.lease) => Err(BrokerError::NotReady("this broker's lease has ended".into())),
-        served = topic.serve(mailbox, signals) => served.map_err(BrokerError::from),
+        reason = broker.ownership.evicted(lodging) => Err(reason),
+        served = topic.serve(mailbox, signals, lodging) => served.map_err(BrokerError::from),
     };
     topic.close_producers();
     topic.subscriptions.values_mut().for_each(|subscription| subscription.close_consumers(&mut topic.log));
@@ -141,10 +145,16 @@ async fn run(
 }
 
 impl Topic {
-    async fn serve(&mut self, mailbox: &mut mpsc::Receiver<Mail>, signals: &Signals) -> Result<Ending, LedgerError> {
+    async fn serve(
+        &mut self,
+        mailbox: &mut mpsc::Receiver<Mail>,
+        signals: &Signals,
+        lodging: &Lodging,
+    ) -> Result<Ending, LedgerError> {
         let mut ticks = tokio::time::interval_at(Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut policies_changed = std::pin::pin!(signals.policies_changed.notified());
+        let (mut leaving, mut counted_bytes) = (std::pin::pin!(lodging.leaving()), self.log.end().bytes);
         loop {
             let takes_mail = self.ending.is_none() && self.in_order.len() + self.free.len() < WAITING_JOBS_MAX;
             tokio::select! {
@@ -153,6 +163,7 @@ impl Topic {
                     policies_changed.set(signals.policies_changed.notified());
                     self.reread_policies();
                 }
+                () = &mut leaving, if self.ending.is_none() => self.end(Ending::Unload),
                 () = self.log.progress() => {}
                 Some(()) = self.drains.next() => {}
                 _ = ticks.tick() => self.tick(),
@@ -166,6 +177,9 @@ impl Topic {
                 }
             }
             self.settle();
+            let bytes = self.log.end().bytes + self.meters.out.bytes;
+            signals.activity.bytes.fetch_add(bytes - std::mem::replace(&mut counted_bytes, bytes), Ordering::Relaxed);
+            signals.activity.has_clients.store(self.has_clients(), Ordering::Relaxed);
             if let Some(failure) = self.log.failure() {
                 return Err(failure.clone());
             }

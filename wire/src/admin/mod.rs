@@ -3,11 +3,13 @@
 //! They are `non_exhaustive` for programs, and exhaustive for the servers that have to fill them in.
 
 mod actions;
+mod brokers;
 mod explain;
 mod policies;
 mod stats;
 
 pub use actions::{Cause, Loss, NamespaceAction, Preview, Target, TopicAction, TopicPreview};
+pub use brokers::{BrokerLoad, BrokerStatus};
 pub use explain::{
     BookieUsage, Confirmation, Deletion, Explanation, Hold, HoldReason, HolderMarks, Mark, Marks, NamespaceExplanation,
     TopicSummary, TopicUsage,

@@ -1,0 +1,46 @@
+//! Geminga's routes for listing and draining brokers.
+
+use axum::Json;
+use axum::extract::State;
+use axum::routing::{get, put};
+use geminga_wire::admin::BrokerStatus;
+
+use super::extract::Params;
+use super::{ApiError, Outcome, Routes, Shared};
+use crate::{Broker, BrokerError};
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route("/admin/geminga/v1/brokers", get(async |State(broker): Shared| Json(broker.broker_statuses())))
+        .route("/admin/geminga/v1/brokers/{broker}/drain", put(drain).delete(resume))
+}
+
+/// This broker's status if the path names it, by its id or either address, and else a redirect.
+fn own_status(broker: &Broker, params: &Params) -> Outcome<BrokerStatus> {
+    let (name, statuses) = (params.text("broker").trim_end_matches('/'), broker.broker_statuses());
+    let is_named = |status: &&BrokerStatus| {
+        let urls = [&status.url, &status.admin_url];
+        status.id == name || urls.iter().any(|url| *url == name || url.ends_with(&format!("://{name}")))
+    };
+    match statuses.iter().find(is_named) {
+        Some(status) if status.id == broker.config.id => Ok(status.clone()),
+        Some(status) => Err(ApiError::Elsewhere(format!("{}{}", status.admin_url, params.path()))),
+        None => {
+            let ids: Vec<_> = statuses.iter().map(|status| status.id.as_str()).collect();
+            let reason = format!("there is no live broker {name:?}; there are: {}", ids.join(", "));
+            Err(BrokerError::Relayed { status: 404, reason }.into())
+        }
+    }
+}
+
+async fn drain(State(broker): Shared, params: Params) -> Outcome<Json<BrokerStatus>> {
+    own_status(&broker, &params)?;
+    broker.ownership.begin_draining().await?;
+    own_status(&broker, &params).map(Json)
+}
+
+async fn resume(State(broker): Shared, params: Params) -> Outcome<Json<BrokerStatus>> {
+    own_status(&broker, &params)?;
+    broker.ownership.end_draining().await;
+    own_status(&broker, &params).map(Json)
+}

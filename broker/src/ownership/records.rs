@@ -1,0 +1,92 @@
+use geminga_metadata::LeaseId;
+use geminga_wire::cluster::stable_hash;
+use geminga_wire::{NamespaceName, TopicName};
+use prost::Message;
+
+/// Then a broker's id: a [`BrokerRecord`].
+pub(super) const BROKERS: &str = "/brokers/";
+/// Then a broker's id: a [`Report`].
+pub(super) const LOADS: &str = "/loads/";
+/// Then a namespace and a bundle's number: an [`OwnerRecord`].
+pub(super) const OWNERS: &str = "/owners/";
+const BUNDLES: u64 = 16;
+
+/// Where clients reach a broker. QUIC is at the TCP address, over UDP.
+#[derive(Clone, PartialEq, Eq, Message)]
+pub struct Addresses {
+    #[prost(string, tag = 1)]
+    pub tcp: String,
+    #[prost(string, optional, tag = 2)]
+    pub tls: Option<String>,
+    #[prost(string, tag = 3)]
+    pub http: String,
+}
+
+impl Addresses {
+    pub(crate) fn tcp_url(&self) -> String {
+        format!("pulsar://{}", self.tcp)
+    }
+
+    pub(crate) fn tls_url(&self) -> Option<String> {
+        self.tls.as_ref().map(|address| format!("pulsar+ssl://{address}"))
+    }
+
+    pub(crate) fn quic_url(&self) -> String {
+        format!("pulsar+quic://{}", self.tcp)
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct BrokerRecord {
+    #[prost(message, required, tag = 1)]
+    pub(super) addresses: Addresses,
+    #[prost(string, tag = 2)]
+    pub(super) version: String,
+}
+
+/// What changes about a broker while it runs.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Report {
+    /// Another broker hands it a bundle by writing the owner's key under this.
+    #[prost(uint64, tag = 1)]
+    pub(super) lease: LeaseId,
+    #[prost(bool, tag = 2)]
+    pub(super) is_draining: bool,
+    #[prost(bool, tag = 3)]
+    pub(super) is_stopping: bool,
+    /// How often it has handed bundles over, so that the others can wait for the loads to settle.
+    #[prost(uint64, tag = 4)]
+    pub(super) rounds: u64,
+    #[prost(message, required, tag = 5)]
+    pub(super) load: Load,
+}
+
+/// Of one bundle, or of all that a broker owns.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Load {
+    #[prost(uint64, tag = 1)]
+    pub(super) bundles: u64,
+    #[prost(uint64, tag = 2)]
+    pub(super) topics: u64,
+    #[prost(uint64, tag = 3)]
+    pub(super) topics_with_clients: u64,
+    #[prost(uint64, tag = 4)]
+    pub(super) bytes_per_second: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct OwnerRecord {
+    #[prost(string, tag = 1)]
+    pub(super) broker: String,
+    #[prost(uint64, tag = 2)]
+    pub(super) lease: LeaseId,
+}
+
+pub(crate) fn bundles_prefix(namespace: &NamespaceName) -> String {
+    format!("{OWNERS}{namespace}/")
+}
+
+/// The key of the topic's bundle.
+pub(super) fn bundle_of(topic: &TopicName) -> String {
+    format!("{}{:02}", bundles_prefix(topic.namespace()), stable_hash(&[topic.as_str().as_bytes()]) % BUNDLES)
+}
