@@ -6,6 +6,7 @@
 
 mod client;
 mod engine;
+mod etcd;
 mod membership;
 mod mirror;
 mod protocol;
@@ -13,6 +14,7 @@ pub mod record;
 mod store;
 
 pub use engine::{Engine, OpenError};
+pub use etcd::{AddressError, Credentials, EtcdAddress, EtcdConfig};
 pub use membership::{Membership, join_cluster};
 pub use mirror::{Mirror, Snapshot};
 pub use protocol::MetadataProtocol;

@@ -95,7 +95,7 @@ impl Shared {
     fn apply(&self, changes: Vec<Change>) {
         let keys: Vec<_> = changes.iter().map(|change| change.key.clone()).collect();
         self.snapshot.send_modify(|snapshot| {
-            for Change { key, value, revision } in changes {
+            for Change { key, value, revision, .. } in changes {
                 snapshot.revision = revision;
                 // A later page of the listing may already be ahead of this change.
                 if snapshot.get(&key).is_some_and(|item| item.revision > revision) {

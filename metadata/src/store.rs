@@ -11,16 +11,18 @@ use tokio::time::Instant;
 use crate::record::{self, Record};
 
 /// Counts the store's changes. A key's revision is that of the transaction that last wrote it.
+/// Transactions that are committed at the same time, on different keys, may share one.
 pub type Revision = u64;
 pub type LeaseId = u64;
 
 /// The revision of a key that does not exist.
 pub const ABSENT: Revision = 0;
-// etcd's defaults, which every back end enforces.
+/// etcd's default, which every back end enforces.
 pub const OPERATIONS_MAX: usize = 128;
-pub const REQUEST_BYTES_MAX: usize = 1536 << 10;
+/// etcd's default of 1.5 MiB, less room for the keys' prefix and the encoding.
+pub const REQUEST_BYTES_MAX: usize = 1408 << 10;
 
-const PAGE_ITEMS: u32 = 512;
+pub(crate) const PAGE_ITEMS: u32 = 512;
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Encode, Decode)]
@@ -58,6 +60,8 @@ impl Item {
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Page {
     pub items: Vec<Item>,
+    /// The keys among them that belong to a lease.
+    pub leased: Vec<String>,
     /// The store's revision when the page was read.
     pub revision: Revision,
     pub has_more: bool,
@@ -69,6 +73,7 @@ pub struct Change {
     /// `None` for a deletion.
     pub value: Option<Vec<u8>>,
     pub revision: Revision,
+    pub is_leased: bool,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -127,14 +132,27 @@ impl Txn {
         self
     }
 
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        let count = self.operations.len().max(self.guards.len() + self.empty_prefixes.len());
+    /// What counts against [`OPERATIONS_MAX`].
+    pub(crate) fn width(&self) -> usize {
+        self.operations.len().max(self.guards.len() + self.empty_prefixes.len())
+    }
+
+    /// What counts against [`REQUEST_BYTES_MAX`].
+    pub(crate) fn bytes(&self) -> usize {
         let guard_bytes = self.guards.iter().map(|(key, _)| key).chain(&self.empty_prefixes).map(String::len);
         let operation_bytes = self.operations.iter().map(|operation| match operation {
             Operation::Put { key, value, .. } => key.len() + value.len(),
             Operation::Delete { key } | Operation::DeletePrefix { prefix: key } => key.len(),
         });
-        let bytes: usize = guard_bytes.chain(operation_bytes).sum();
+        guard_bytes.chain(operation_bytes).sum()
+    }
+
+    pub(crate) fn has_put(&self) -> bool {
+        self.operations.iter().any(|operation| matches!(operation, Operation::Put { .. }))
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let (count, bytes) = (self.width(), self.bytes());
         if count > OPERATIONS_MAX || bytes > REQUEST_BYTES_MAX {
             return Err(Error::Invalid(format!("{count} operations and {bytes} bytes are over the limits")));
         }
@@ -152,7 +170,7 @@ impl Txn {
     }
 }
 
-/// Batches of changes, in order. It ends after its first error.
+/// Batches of changes, in order, each of whole revisions. It ends after its first error.
 pub type Watch = BoxStream<'static, Result<Vec<Change>, Error>>;
 
 /// What a store must offer. Every call is linearizable, shows only durable state, and ends within a bounded time.
@@ -197,6 +215,7 @@ impl Metadata {
             let page = self.list(prefix, &last.key, PAGE_ITEMS).await?;
             all.has_more = page.has_more;
             all.items.extend(page.items);
+            all.leased.extend(page.leased);
         }
         Ok(all)
     }
@@ -216,6 +235,8 @@ impl Metadata {
         loop {
             let outcome = match self.commit(txn.clone()).await {
                 Err(Error::Conflict) if may_have_landed => self.landed(&txn).await,
+                // A refusal, say of a password that has just changed, tells nothing of the earlier try.
+                Err(Error::Invalid(reason)) if may_have_landed => Err(Error::Unavailable(reason)),
                 outcome => outcome,
             };
             if !matches!(outcome, Err(Error::Unavailable(_))) || Instant::now() >= deadline {

@@ -1,14 +1,22 @@
 //! What every back end must do. A new back end gets one more line in `backends!`.
 
+#[path = "support/etcd.rs"]
+mod etcd_cluster;
+
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use geminga_metadata::*;
 use geminga_wire::Task;
 use geminga_wire::cluster::certificates::Certificates;
 use geminga_wire::cluster::{ClusterTransport, RpcClient, serve};
+use tokio::sync::OnceCell;
+
+use crate::etcd_cluster::Etcd;
 
 /// A store, and whatever keeps it running.
 type Running = (Metadata, Box<dyn Any>);
@@ -31,6 +39,16 @@ async fn served(transport: ClusterTransport) -> Running {
     (Metadata::served_by(Arc::new(client)), Box::new((server, directory)))
 }
 
+/// All tests share one cluster, each under a prefix of its own.
+async fn in_etcd() -> Running {
+    static CLUSTER: OnceCell<Etcd> = OnceCell::const_new();
+    static STARTED: AtomicU32 = AtomicU32::new(0);
+    // A busy machine must not start an election.
+    let etcd = CLUSTER.get_or_init(|| Etcd::start(3, "--election-timeout 2000")).await;
+    let address: EtcdAddress = format!("{}/{}", etcd.url(), STARTED.fetch_add(1, Ordering::Relaxed)).parse().unwrap();
+    (Metadata::in_etcd(address.into()), Box::new(()))
+}
+
 macro_rules! backends {
     ($tests:tt $($backend:ident: $start:expr;)*) => { $(backends!(@one $backend, $start, $tests);)* };
     (@one $backend:ident, $start:expr, [$($test:ident),*]) => {
@@ -49,10 +67,13 @@ backends! {
     [
         a_failed_guard_changes_nothing,
         racing_writers_lose_no_update,
+        simultaneous_commits_each_have_their_own_outcome,
         listing_pages_through_one_prefix,
+        large_values_are_listed_in_bounded_pages,
         deleting_a_prefix_spares_its_neighbours,
         requests_beyond_etcds_limits_are_refused,
         a_watch_gives_every_change_in_order,
+        a_watch_never_splits_a_revision,
         keys_go_with_their_lease,
         an_unrenewed_lease_ends,
         a_mirror_follows_the_store,
@@ -62,6 +83,7 @@ backends! {
     sled: on_sled();
     served_over_tls: served(ClusterTransport::Tls);
     served_over_quic: served(ClusterTransport::Quic);
+    etcd: in_etcd();
 }
 
 fn txn() -> Txn {
@@ -97,6 +119,37 @@ async fn racing_writers_lose_no_update(store: Metadata) {
     assert_eq!(number(&store, "/n").await, Some(45));
 }
 
+async fn simultaneous_commits_each_have_their_own_outcome(store: Metadata) {
+    let shared = store.commit(txn().put("/shared", &0u64)).await.unwrap();
+    let ended = store.grant(Duration::from_secs(600)).await.unwrap();
+    store.revoke(ended).await.unwrap();
+    let commits = (0..600u64).map(|n| {
+        let own = txn().guard("/shared", shared + u64::from(n % 3 == 0)).replace(format!("/own/{n}"), ABSENT, &n);
+        store.commit(if n == 100 { own.put_leased("/leased", &n, ended) } else { own })
+    });
+    for (n, outcome) in (0u64..).zip(join_all(commits).await) {
+        let stored = store.read::<u64>(&format!("/own/{n}")).await.unwrap();
+        match n {
+            100 => assert_eq!((outcome, stored), (Err(Error::LeaseEnded), None)),
+            _ if n % 3 == 0 => assert_eq!((outcome, stored), (Err(Error::Conflict), None)),
+            _ => assert_eq!(stored, Some((n, outcome.unwrap()))),
+        }
+    }
+    // Each forbids all the others, though no two write the same key.
+    let rivals = (0..50u64).map(|n| store.commit(txn().guard_empty("/rivals/").put(format!("/rivals/{n}"), &n)));
+    assert_eq!(join_all(rivals).await.into_iter().flatten().count(), 1);
+}
+
+async fn large_values_are_listed_in_bounded_pages(store: Metadata) {
+    for n in 0..20u8 {
+        store.commit(txn().put(format!("/large/{n:02}"), &vec![n; 1 << 20])).await.unwrap();
+    }
+    let page = store.list("/large/", "", 512).await.unwrap();
+    assert!(page.has_more && page.items.len() <= 8, "{} items", page.items.len());
+    let all = store.list_all("/large/").await.unwrap().items;
+    assert!(all.iter().map(|item| item.decode::<Vec<u8>>().unwrap()).eq((0..20).map(|n| vec![n; 1 << 20])));
+}
+
 async fn listing_pages_through_one_prefix(store: Metadata) {
     let names: Vec<_> = (0..700).map(|n| format!("{n:04}")).collect();
     for chunk in names.chunks(100) {
@@ -122,6 +175,8 @@ async fn requests_beyond_etcds_limits_are_refused(store: Metadata) {
         assert!(matches!(store.commit(invalid).await, Err(Error::Invalid(_))));
     }
     assert!(store.names("/").await.unwrap().is_empty());
+    let share = vec![7u8; REQUEST_BYTES_MAX / OPERATIONS_MAX - 16];
+    store.commit((0..OPERATIONS_MAX).fold(txn(), |txn, n| txn.replace(format!("/{n}"), ABSENT, &share))).await.unwrap();
     store.commit(txn().put("/large", &vec![7u8; 1 << 20])).await.unwrap();
     assert_eq!(store.read::<Vec<u8>>("/large").await.unwrap().unwrap().0, vec![7; 1 << 20]);
 }
@@ -135,15 +190,31 @@ async fn a_watch_gives_every_change_in_order(store: Metadata) {
     while seen.len() < 2 {
         seen.extend(watch.next().await.unwrap().unwrap());
     }
-    let change = |value, revision| Change { key: "/w/a".into(), value, revision };
+    let change = |value, revision| Change { key: "/w/a".into(), value, revision, is_leased: false };
     assert_eq!(seen, [change(Some(record::encode(&1u64)), first), change(None, second)]);
+}
+
+async fn a_watch_never_splits_a_revision(store: Metadata) {
+    let start = store.commit(txn().put("/start", &0u64)).await.unwrap();
+    // Together they are more than etcd sends in one message.
+    for n in 0..3 {
+        let parts = (0..4).fold(txn(), |txn, part| txn.put(format!("/w/{n}/{part}"), &vec![7u8; 280 << 10]));
+        store.commit(parts).await.unwrap();
+    }
+    let (mut watch, mut seen) = (store.watch("/w/", start), 0);
+    while seen < 12 {
+        seen += watch.next().await.unwrap().unwrap().len();
+        assert_eq!(seen % 4, 0);
+    }
 }
 
 async fn keys_go_with_their_lease(store: Metadata) {
     let lease = store.grant(Duration::from_secs(600)).await.unwrap();
     store.commit(txn().put_leased("/leased", &1u64, lease).put_leased("/freed", &1u64, lease)).await.unwrap();
     store.commit(txn().put("/freed", &2u64)).await.unwrap();
+    assert_eq!(store.list_all("/").await.unwrap().leased, ["/leased"]);
     store.renew(lease).await.unwrap();
+    store.revoke(lease).await.unwrap();
     store.revoke(lease).await.unwrap();
     assert_eq!(store.names("/").await.unwrap(), ["freed"]);
     assert_eq!(store.renew(lease).await, Err(Error::LeaseEnded));

@@ -18,7 +18,8 @@ use super::ServerCommand;
 use super::home::{Home, check_port};
 use super::process::{Running, SUPERVISED, say};
 use super::serving::welcome;
-use super::settings::{Process, Serving, Storage, Transport, metadata_address};
+use super::settings::{Process, Serving, Storage, Transport};
+use super::store::{Etcd, History, StoreUrl, UrlParser};
 use crate::arguments::Given;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -36,9 +37,9 @@ pub struct LocalCluster {
     /// How many brokers; each has the ports of the one before, plus 10
     #[arg(long, env = "GEMINGA_BROKERS", value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=64))]
     brokers: u16,
-    /// A metadata service to use instead of starting one; it needs the certificates in DIR/certs
-    #[arg(long, env = "GEMINGA_METADATA", value_name = "URL", value_parser = metadata_address)]
-    metadata: Option<String>,
+    /// An etcd://… to use instead of starting a metadata service, or a geminga://… that has the certificates in DIR/certs
+    #[arg(long, env = "GEMINGA_METADATA", value_name = "URL", value_parser = UrlParser)]
+    metadata: Option<StoreUrl>,
     #[command(flatten)]
     transport: Transport,
     #[command(flatten)]
@@ -47,6 +48,10 @@ pub struct LocalCluster {
     serving: Serving,
     #[command(flatten)]
     storage: Storage,
+    #[command(flatten)]
+    etcd: Etcd,
+    #[command(flatten)]
+    history: History,
 }
 
 /// As `cluster.json` lists it.
@@ -74,6 +79,7 @@ struct Cluster<'a> {
 impl LocalCluster {
     pub async fn run(self, given: &Given) -> anyhow::Result<()> {
         self.process.check_durable(&self.data_dir, self.storage.fsync)?;
+        self.etcd.check(self.metadata.as_ref())?;
         let mut running = Running::begin(&self.process)?;
         let mut fixed_ports = Vec::new();
         for first in [self.serving.port, self.serving.http_port].into_iter().chain(self.serving.tls_port) {
@@ -119,7 +125,7 @@ impl Cluster<'_> {
             (0..*bookies).map(|bookie| ports(&format!("bookie-{bookie}"))).collect::<Result<Vec<_>, _>>()?;
 
         let metadata_url =
-            format!("geminga://{}", metadata.clone().unwrap_or_else(|| process.advertised(metadata_ports[0])));
+            metadata.clone().unwrap_or_else(|| StoreUrl::Served(process.advertised(metadata_ports[0]))).to_string();
         if metadata.is_none() {
             self.spawn("metadata", "metadata".into(), metadata_ports, [])?;
         }

@@ -7,6 +7,7 @@ mod services;
 mod serving;
 mod settings;
 mod standalone;
+mod store;
 
 use std::path::PathBuf;
 

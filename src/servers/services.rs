@@ -3,7 +3,6 @@
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use clap::Args;
 use geminga_bookie::Bookie;
@@ -11,20 +10,16 @@ use geminga_bookie::disk::OsDisk;
 use geminga_bookie::store::Fsync;
 use geminga_broker::Broker;
 use geminga_ledger::Context;
-use geminga_metadata::{Engine, Error, Metadata, join_cluster};
+use geminga_metadata::{Engine, Metadata, join_cluster};
+use geminga_wire::Task;
 use geminga_wire::clock::SystemClock;
 use geminga_wire::cluster::certificates::Certificates;
 use geminga_wire::cluster::{RpcClient, serve};
-use geminga_wire::transport::Dialer;
-use geminga_wire::{Backoff, Task};
-use tokio::time::Instant;
 
 use super::process::{Running, bind_http, say, serve_http};
 use super::serving::{AdvertisedPorts, Listeners, welcome};
-use super::settings::{Process, Serving, Storage, Transport, metadata_address, plain_name};
-
-/// Nodes may be started in any order within this time.
-const METADATA_WAIT: Duration = Duration::from_secs(30);
+use super::settings::{Process, Serving, Storage, Transport, plain_name};
+use super::store::Member;
 
 #[derive(Args)]
 struct Node {
@@ -35,31 +30,6 @@ struct Node {
     transport: Transport,
     #[command(flatten)]
     process: Process,
-}
-
-#[derive(Args)]
-struct Member {
-    /// The metadata service
-    #[arg(long, env = "GEMINGA_METADATA", value_name = "URL", default_value = "geminga://127.0.0.1:6660", value_parser = metadata_address)]
-    metadata: String,
-}
-
-impl Member {
-    async fn join(&self, dialer: Arc<dyn Dialer>, certificates: &Certificates) -> anyhow::Result<Metadata> {
-        let metadata = Metadata::served_by(Arc::new(RpcClient::new(dialer, &self.metadata)));
-        let (began, mut backoff, mut has_warned) = (Instant::now(), Backoff::from_millis(10, 500), false);
-        loop {
-            match join_cluster(&metadata, &certificates.cluster_id).await {
-                Err(error @ Error::Unavailable(_)) if began.elapsed() < METADATA_WAIT => {
-                    if !std::mem::replace(&mut has_warned, true) {
-                        tracing::warn!("waiting, since {error}");
-                    }
-                    backoff.wait().await;
-                }
-                joined => return Ok(joined.map(|()| metadata)?),
-            }
-        }
-    }
 }
 
 #[derive(Args)]
@@ -120,9 +90,9 @@ pub struct BookieService {
     #[arg(long, env = "GEMINGA_HTTP_PORT", value_name = "PORT")]
     http_port: Option<u16>,
     #[command(flatten)]
-    member: Member,
-    #[command(flatten)]
     node: Node,
+    #[command(flatten)]
+    member: Member,
     #[command(flatten)]
     storage: Storage,
 }
@@ -154,7 +124,7 @@ impl BookieService {
 
         let _tasks =
             (Task::spawn(serve(listener, bookie.clone())), http.map(|http| serve_http(http, running.node_routes())));
-        let next = format!("geminga broker --certs {} --metadata geminga://{}", certs.display(), self.member.metadata);
+        let next = format!("geminga broker --certs {} {}", certs.display(), self.member.flags());
         say(&format!("Bookie {} is ready at {address}\n\nNext, once all bookies run: {next}", bookie.id()));
         running.until_stopped().await;
         bookie.stop().await;
@@ -170,9 +140,9 @@ pub struct BrokerService {
     #[command(flatten)]
     advertised: AdvertisedPorts,
     #[command(flatten)]
-    member: Member,
-    #[command(flatten)]
     node: Node,
+    #[command(flatten)]
+    member: Member,
     #[command(flatten)]
     serving: Serving,
 }

@@ -33,7 +33,7 @@ fn size(range: RangeInclusive<u64>) -> impl Fn(&str) -> Result<u64, String> + Cl
     within(range, parse_size, format_size)
 }
 
-fn span(range: RangeInclusive<Millis>) -> impl Fn(&str) -> Result<Millis, String> + Clone {
+pub fn span(range: RangeInclusive<Millis>) -> impl Fn(&str) -> Result<Millis, String> + Clone {
     within(range, parse_duration, format_duration)
 }
 
@@ -47,14 +47,6 @@ pub fn plain_name(text: &str) -> Result<String, &'static str> {
     geminga_wire::check_tenant_name(text)
         .map(|()| text.into())
         .map_err(|_| "use 1 to 255 letters, digits and - _ = : .")
-}
-
-/// The `host:port` of `geminga://host:port`.
-pub fn metadata_address(url: &str) -> Result<String, &'static str> {
-    let address = url
-        .strip_prefix("geminga://")
-        .filter(|address| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()));
-    address.map(String::from).ok_or("write geminga://HOST:PORT")
 }
 
 #[derive(Args)]

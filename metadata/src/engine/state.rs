@@ -135,7 +135,7 @@ impl State {
     }
 
     fn list(&self, prefix: &str, after: &str, limit: usize) -> io::Result<Page> {
-        let mut page = Page { items: Vec::new(), revision: self.revision, has_more: false };
+        let mut page = Page { items: Vec::new(), leased: Vec::new(), revision: self.revision, has_more: false };
         let (prefix, mut bytes) = (item_key(prefix), 0);
         for row in self.storage.scan(&prefix, &item_key(after)) {
             if page.items.len() == limit || bytes > PAGE_BYTES_MAX {
@@ -144,7 +144,9 @@ impl State {
             }
             let (key, stored) = row?;
             bytes += key.len() + stored.len();
-            page.items.push(parse_item(&key, &stored)?.0);
+            let (item, lease) = parse_item(&key, &stored)?;
+            page.leased.extend((lease != NO_LEASE).then(|| item.key.clone()));
+            page.items.push(item);
         }
         Ok(page)
     }
@@ -194,7 +196,7 @@ impl State {
             let stored =
                 value.as_ref().map(|value| [&revision.to_be_bytes()[..], &lease.to_be_bytes(), value].concat());
             writes.push((item_key(&key), stored));
-            self.unsynced.push(Change { key, value, revision });
+            self.unsynced.push(Change { key, value, revision, is_leased: lease != NO_LEASE });
         }
         if !writes.is_empty() {
             writes.push((REVISION_KEY.into(), Some(revision.to_be_bytes().into())));

@@ -102,6 +102,12 @@ impl ClientTls {
         Self { fixed_name: Some(name), ..self }
     }
 
+    /// Offers the application protocol `protocol` in the handshake.
+    pub fn speaking(mut self, protocol: &str) -> Self {
+        Arc::make_mut(&mut self.config).alpn_protocols = vec![protocol.into()];
+        self
+    }
+
     pub(super) fn name_for(&self, address: &str) -> io::Result<ServerName<'static>> {
         let name = self.fixed_name.unwrap_or(super::host_of(address));
         ServerName::try_from(name.to_owned()).map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
