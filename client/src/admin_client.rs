@@ -4,7 +4,7 @@ use geminga_wire::admin::{
     AppliedPolicies, BookieUsage, BrokerStatus, Deletion, Explanation, NamespaceAction, NamespaceExplanation, Policy,
     PolicyChange, PolicyKind, Preview, Scope, Tenant, TopicAction, TopicStats,
 };
-use geminga_wire::http::{self, Method, escape};
+use geminga_wire::http::{self, HttpError, Method, escape};
 use geminga_wire::transport::TcpDialer;
 use geminga_wire::{NamespaceName, TopicName, check_subscription_name, check_tenant_name};
 use serde::de::DeserializeOwned;
@@ -30,7 +30,8 @@ const TIMEOUT: Duration = Duration::from_secs(300);
 /// ```
 #[derive(Clone, Debug)]
 pub struct Admin {
-    url: String,
+    /// At least one.
+    urls: Vec<String>,
 }
 
 fn tenant_path(name: &str) -> Result<String> {
@@ -58,20 +59,36 @@ fn policies_path(scope: Scope<'_>) -> Result<String> {
 
 impl Admin {
     /// Takes any broker's `http://HOST:PORT`. Nothing is sent until the first call.
+    ///
+    /// Several are written `http://a:8080,b:8080`, and each call goes to the first that accepts a connection.
     pub fn new(url: &str) -> Result<Self> {
-        http::address_of(url)?;
-        Ok(Self { url: url.trim_end_matches('/').into() })
+        let url_of = |(index, part): (usize, &str)| {
+            let url = if index == 0 || part.contains("://") { part.into() } else { format!("http://{part}") };
+            http::address_of(&url).map(|_| url.trim_end_matches('/').into())
+        };
+        Ok(Self { urls: url.split(',').enumerate().map(url_of).collect::<Result<_, _>>()? })
     }
 
     async fn send(&self, method: Method, path: &str, body: Value) -> Result<bytes::Bytes> {
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        Ok(http::request(&TcpDialer::default(), method, &format!("{}{path}", self.url), body.into(), TIMEOUT).await?)
+        let body = bytes::Bytes::from(if body.is_null() { String::new() } else { body.to_string() });
+        let mut failure = Error::closed();
+        for url in self.urls.iter().map(|url| format!("{url}{path}")) {
+            match http::request(&TcpDialer::default(), method.clone(), &url, body.clone(), TIMEOUT).await {
+                // Only then is it certain that nothing was done.
+                Err(error @ HttpError::Unreachable { .. }) => failure = error.into(),
+                answer => return Ok(answer?),
+            }
+        }
+        Err(failure)
     }
 
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Value) -> Result<T> {
         let answer = self.send(method, path, body).await?;
         serde_json::from_slice(if answer.is_empty() { b"null" } else { &answer }).map_err(|error| {
-            Error::new(ErrorKind::Malformed, format!("{} does not answer as a broker does: {error}", self.url))
+            Error::new(
+                ErrorKind::Malformed,
+                format!("{} does not answer as a broker does: {error}", self.urls.join(" or ")),
+            )
         })
     }
 

@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -13,34 +13,11 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::connection::{Connection, misfit};
+use crate::directory::{Directory, hedge};
+use crate::url::{Scheme, parse_url};
 use crate::{ConsumerBuilder, Error, ErrorKind, ProducerBuilder, ReaderBuilder, Result};
 
 const REDIRECTS_MAX: usize = 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Scheme {
-    Tcp,
-    Tls,
-    Quic,
-}
-
-fn parse_url(url: &str) -> Result<(Scheme, String)> {
-    let parts = url.trim_end_matches('/').split_once("://").and_then(|(scheme, address)| {
-        let (scheme, default_port) = match scheme {
-            "pulsar" => (Scheme::Tcp, 6650),
-            "pulsar+ssl" => (Scheme::Tls, 6651),
-            "pulsar+quic" => (Scheme::Quic, 6650),
-            _ => return None,
-        };
-        match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {
-            _ if address.is_empty() || address.contains(['/', ',', ' ']) => None,
-            Some((_, port)) => port.parse::<u16>().ok().map(|_| (scheme, address.into())),
-            None => Some((scheme, format!("{address}:{default_port}"))),
-        }
-    });
-    let accepted = "write pulsar://HOST:PORT, pulsar+ssl://HOST:PORT or pulsar+quic://HOST:PORT";
-    parts.ok_or_else(|| Error::new(ErrorKind::Invalid, format!("{url:?} is not a broker URL; {accepted}")))
-}
 
 /// The settings of a [`Client`].
 #[derive(Clone, Debug)]
@@ -68,22 +45,21 @@ impl ClientBuilder {
         Self { operation_timeout: operation_timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
     }
 
-    /// Fails at once if the broker cannot be reached.
+    /// Fails at once if every broker in the URL refuses the connection.
     pub async fn connect(self) -> Result<Client> {
-        let (scheme, address) = parse_url(&self.url)?;
+        let directory = Arc::new(Directory::new(&self.url)?);
         let tls = async {
             // The system's roots are read from disk.
             let tls = tokio::task::spawn_blocking(move || ClientTls::new(self.tls_ca.as_deref(), None)).await;
             tls.map_err(|_| Error::closed())?.map_err(|error| Error::new(ErrorKind::Invalid, error))
         };
-        let dialer: Box<dyn Dialer> = match scheme {
+        let dialer: Box<dyn Dialer> = match directory.scheme {
             Scheme::Tcp => Box::new(TcpDialer::default()),
             Scheme::Tls => Box::new(TcpDialer::with_tls(tls.await?)),
             Scheme::Quic => Box::new(QuicDialer::new(tls.await?)),
         };
         let client = Client(Arc::new(Shared {
-            scheme,
-            address,
+            directory,
             dialer,
             connections: Mutex::default(),
             lookups: Mutex::default(),
@@ -91,7 +67,10 @@ impl ClientBuilder {
             memory_limit: self.memory_limit,
             timeout: self.operation_timeout,
         }));
-        client.for_lookups().await?;
+        let given = &client.0.directory.given;
+        let greet = async |address: &String| Ok((address.clone(), client.shared_connection(address).await?));
+        let first = hedge(given.iter().map(greet), given.len()).await?;
+        *client.0.lookups.lock() = Some(first);
         Ok(client)
     }
 }
@@ -100,13 +79,15 @@ impl ClientBuilder {
 #[derive(Clone)]
 pub struct Client(pub(crate) Arc<Shared>);
 
+/// Locked while its address is being dialled, so that many users make one connection.
+type Slot = Arc<tokio::sync::Mutex<Weak<Connection>>>;
+
 pub(crate) struct Shared {
-    scheme: Scheme,
-    address: String,
+    directory: Arc<Directory>,
     dialer: Box<dyn Dialer>,
-    connections: Mutex<HashMap<String, Weak<Connection>>>,
-    /// Keeps the first connection open between uses.
-    lookups: Mutex<Option<Arc<Connection>>>,
+    connections: Mutex<BTreeMap<String, Slot>>,
+    /// The broker that lookups go to first, and its connection, which is kept open between uses.
+    lookups: Mutex<Option<(String, Arc<Connection>)>>,
     pub(crate) memory: Arc<Semaphore>,
     pub(crate) memory_limit: usize,
     pub(crate) timeout: Duration,
@@ -114,12 +95,14 @@ pub(crate) struct Shared {
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").field("address", &self.0.address).finish_non_exhaustive()
+        f.debug_struct("Client").field("brokers", &self.0.directory.given).finish_non_exhaustive()
     }
 }
 
 impl Client {
     /// Connects with the default settings to `pulsar://`, `pulsar+ssl://` or `pulsar+quic://HOST:PORT`.
+    ///
+    /// Several brokers are written `pulsar://a:6650,b:6650`. One has to answer, and tells the client of the rest.
     pub async fn connect(url: &str) -> Result<Self> {
         Self::builder(url).connect().await
     }
@@ -149,28 +132,44 @@ impl Client {
         ReaderBuilder::new(self.clone(), topic)
     }
 
-    async fn shared_connection(&self, address: &str) -> Result<Arc<Connection>> {
-        let known = self.0.connections.lock().get(address).and_then(Weak::upgrade);
-        if let Some(connection) = known.filter(|connection| connection.is_open()) {
-            return Ok(connection);
-        }
-        let connection = Connection::open(&*self.0.dialer, address, self.0.timeout).await?;
-        let mut connections = self.0.connections.lock();
-        connections.retain(|_, known| known.strong_count() > 0);
-        connections.insert(address.into(), Arc::downgrade(&connection));
-        Ok(connection)
+    async fn own_connection(&self, address: &str) -> Result<Arc<Connection>> {
+        Connection::open(&*self.0.dialer, address, self.0.directory.clone(), self.0.timeout).await
     }
 
-    async fn for_lookups(&self) -> Result<Arc<Connection>> {
-        let connection = self.shared_connection(&self.0.address).await?;
-        *self.0.lookups.lock() = Some(connection.clone());
+    async fn shared_connection(&self, address: &str) -> Result<Arc<Connection>> {
+        let slot = {
+            let mut slots = self.0.connections.lock();
+            if !slots.contains_key(address) {
+                let is_connected = |slot: &Slot| slot.try_lock().is_ok_and(|known| known.strong_count() > 0);
+                slots.retain(|_, slot| Arc::strong_count(slot) > 1 || is_connected(slot));
+            }
+            slots.entry(address.into()).or_default().clone()
+        };
+        let mut known = slot.lock().await;
+        if let Some(connection) = known.upgrade().filter(|connection| connection.is_open()) {
+            return Ok(connection);
+        }
+        let connection = self.own_connection(address).await?;
+        *known = Arc::downgrade(&connection);
         Ok(connection)
     }
 
     /// A connection to the topic's owner. Over QUIC it is a stream of its own, so that it blocks no other.
+    ///
+    /// It keeps asking while an answer is outstanding, since that may have been redirected to a frozen broker.
     pub(crate) async fn connection_for(&self, topic: &TopicName) -> Result<Arc<Connection>> {
-        let (mut connection, mut authoritative) = (self.for_lookups().await?, None);
-        for _ in 0..REDIRECTS_MAX {
+        let first = self.0.lookups.lock().as_ref().map(|(address, _)| address.clone());
+        let brokers = self.0.directory.starting_at(first.as_deref());
+        let attempts = (0..).map(|turn: usize| self.look_up(topic, &brokers[turn % brokers.len()]));
+        tokio::time::timeout(self.0.timeout, hedge(attempts, brokers.len())).await.unwrap_or_else(|_| {
+            Err(Error::new(ErrorKind::Unavailable, format!("no broker answered the lookup of {topic} in time")))
+        })
+    }
+
+    async fn look_up(&self, topic: &TopicName, first: &str) -> Result<Arc<Connection>> {
+        let (mut connection, mut authoritative) = (self.shared_connection(first).await?, None);
+        let scheme = self.0.directory.scheme;
+        for hop in 0..REDIRECTS_MAX {
             let lookup = |request_id| Lookup {
                 topic: topic.to_string(),
                 request_id,
@@ -178,17 +177,19 @@ impl Client {
                 advertised_listener_name: None,
             };
             let Command::LookupResponse(found) = connection.request(lookup).await? else { return Err(misfit()) };
-            let address = match (found.response(), self.0.scheme) {
+            let address_in = |url| parse_url(url)?.1.pop().ok_or_else(misfit);
+            let address = match (found.response(), scheme) {
                 (LookupType::Failed, _) => return Err(Error::refused(found.error(), found.message())),
-                _ if found.proxy_through_service_url() => self.0.address.clone(),
-                (_, Scheme::Tcp) => parse_url(found.broker_service_url())?.1,
-                (_, Scheme::Tls) => parse_url(found.broker_service_url_tls())?.1,
-                (_, Scheme::Quic) => parse_url(found.broker_service_url_quic())?.1,
+                _ if found.proxy_through_service_url() => first.into(),
+                (_, Scheme::Tcp) => address_in(found.broker_service_url())?,
+                (_, Scheme::Tls) => address_in(found.broker_service_url_tls())?,
+                (_, Scheme::Quic) => address_in(found.broker_service_url_quic())?,
             };
-            match (found.response(), self.0.scheme) {
-                (LookupType::Connect, Scheme::Quic) => {
-                    return Connection::open(&*self.0.dialer, &address, self.0.timeout).await;
-                }
+            if hop == 0 {
+                *self.0.lookups.lock() = Some((first.into(), connection.clone()));
+            }
+            match (found.response(), scheme) {
+                (LookupType::Connect, Scheme::Quic) => return self.own_connection(&address).await,
                 (LookupType::Connect, _) => return self.shared_connection(&address).await,
                 _ => (connection, authoritative) = (self.shared_connection(&address).await?, found.authoritative),
             }

@@ -3,22 +3,21 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use geminga_wire::pulsar::commands::{Connect, FeatureFlags, Ping, Pong};
+use geminga_wire::pulsar::commands::{Connect, FeatureFlags, Pong};
 use geminga_wire::pulsar::{self, Command, FRAME_PADDING_BYTES, MESSAGE_BYTES_DEFAULT, PROTOCOL_VERSION};
 use geminga_wire::transport::Dialer;
 use geminga_wire::{FrameError, FrameReader, Outbox, Task};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::directory::Directory;
+use crate::pulse::Pulse;
 use crate::{Error, ErrorKind, Result};
 
-/// A broker that holds sends back answers no ping, but sends its own every 30 s.
-const SILENT_INTERVALS_MAX: u32 = 4;
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// A stored message may be larger than the broker's present limit.
 const FRAME_BYTES_MAX: usize = (32 << 20) + FRAME_PADDING_BYTES;
 
@@ -44,7 +43,12 @@ struct Routes {
 }
 
 impl Connection {
-    pub(crate) async fn open(dialer: &dyn Dialer, address: &str, timeout: Duration) -> Result<Arc<Self>> {
+    pub(crate) async fn open(
+        dialer: &dyn Dialer,
+        address: &str,
+        directory: Arc<Directory>,
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
         let unreachable =
             |reason: String| Error::new(ErrorKind::Unavailable, format!("cannot connect to {address}: {reason}"));
         let stream = dialer.dial(address).await.map_err(|error| unreachable(error.to_string()))?;
@@ -56,18 +60,17 @@ impl Connection {
         });
         let (greet, greeting) = oneshot::channel();
         let driver = Task::spawn({
-            let (outbox, routes, mut frames) =
-                (outbox.clone(), routes.clone(), FrameReader::new(stream.read, FRAME_BYTES_MAX));
+            let (outbox, routes, pulse) = (outbox.clone(), routes.clone(), Arc::<Pulse>::default());
+            let mut frames = FrameReader::new(pulse.listen_to(stream.read), FRAME_BYTES_MAX);
             async move {
-                let has_heard = AtomicBool::new(true);
                 let receive = async {
                     let _ = greet.send(frames.next().await.and_then(pulsar::decode));
-                    route(frames, &outbox, &routes, &has_heard).await
+                    route(frames, &outbox, &routes, &pulse, &directory).await
                 };
                 tokio::select! {
                     Err(error) = receive => tracing::debug!(%error, "the connection ended"),
                     _ = outbox.write_to(stream.write) => {}
-                    () = keep_alive(&outbox, &has_heard) => {}
+                    () = pulse.stopped(&outbox) => tracing::debug!("the broker has gone silent"),
                 }
                 routes.lock().take();
             }
@@ -143,11 +146,11 @@ async fn route(
     mut frames: FrameReader,
     outbox: &Outbox,
     routes: &Mutex<Option<Routes>>,
-    has_heard: &AtomicBool,
+    pulse: &Pulse,
+    directory: &Directory,
 ) -> Result<Infallible, FrameError> {
     loop {
         let (command, payload) = pulsar::decode(frames.next().await?)?;
-        has_heard.store(true, Ordering::Relaxed);
         let mut routes = routes.lock();
         let routes = routes.as_mut().ok_or(FrameError::Closed)?;
         let addressee = match &command {
@@ -157,6 +160,13 @@ async fn route(
             Command::Delivery(delivery) => delivery.consumer_id,
             Command::GapNotice(notice) => notice.consumer_id,
             Command::CloseConsumer(close) => close.consumer_id,
+            Command::Heartbeat(heartbeat) => {
+                pulse.expect_heartbeats(heartbeat.interval_ms);
+                if !heartbeat.broker_urls.is_empty() {
+                    directory.learn(&heartbeat.broker_urls);
+                }
+                continue;
+            }
             Command::Ping(_) => {
                 outbox.send(Pong {});
                 continue;
@@ -171,14 +181,5 @@ async fn route(
         if let Some(inbox) = routes.inboxes.get(&addressee) {
             let _ = inbox.send((command, payload));
         }
-    }
-}
-
-async fn keep_alive(outbox: &Outbox, has_heard: &AtomicBool) {
-    let mut silent_intervals = 0;
-    while silent_intervals < SILENT_INTERVALS_MAX {
-        tokio::time::sleep(KEEP_ALIVE).await;
-        silent_intervals = if has_heard.swap(false, Ordering::Relaxed) { 0 } else { silent_intervals + 1 };
-        outbox.send(Ping {});
     }
 }

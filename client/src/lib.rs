@@ -29,11 +29,14 @@ mod admin_client;
 mod client;
 mod connection;
 mod consumer;
+mod directory;
 mod error;
 mod message;
 mod producer;
+mod pulse;
 mod reader;
 mod receiver;
+mod url;
 
 pub use admin_client::Admin;
 pub use client::{Client, ClientBuilder};

@@ -20,7 +20,7 @@ pub struct Group<C: Subcommand> {
 
 #[derive(Args)]
 pub struct AdminOptions {
-    /// The admin address of any broker
+    /// The admin address of any broker, or of several: http://a:8080,b:8080
     #[arg(long, global = true, display_order = 900, value_name = "URL")]
     #[arg(env = "GEMINGA_ADMIN_URL", default_value = "http://127.0.0.1:8080")]
     admin_url: String,
@@ -51,7 +51,7 @@ impl AdminOptions {
 
 #[derive(Args)]
 pub struct ServiceOptions {
-    /// The address of any broker
+    /// The address of any broker, or of several: pulsar://a:6650,b:6650
     #[arg(long, env = "GEMINGA_URL", default_value = "pulsar://127.0.0.1:6650")]
     url: String,
     /// A PEM file with the authority that signed the brokers' certificates

@@ -1,6 +1,7 @@
 //! One client's connection, in Pulsar's binary protocol.
 
 mod consumers;
+mod heartbeat;
 mod lookup;
 mod producers;
 
@@ -130,6 +131,8 @@ impl Connection {
                 }
             }
         });
+        let _heart = (self.peer.is_geminga && !self.broker.config.is_standalone)
+            .then(|| Task::spawn(heartbeat::beat(self.broker.clone(), outbox.clone())));
         let mut checks = tokio::time::interval_at(Instant::now() + 2 * interval, 2 * interval);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut has_heard = false;

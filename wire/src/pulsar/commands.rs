@@ -448,3 +448,13 @@ pub struct GapSeen {
     #[prost(uint64, required, tag = 2)]
     pub number: u64,
 }
+
+/// From a broker in a cluster, which promises some bytes in every interval from now on.
+#[derive(Clone, PartialEq, Message)]
+pub struct Heartbeat {
+    #[prost(uint32, required, tag = 1)]
+    pub interval_ms: u32,
+    /// Every live broker, under each of its schemes. Empty if there is no change.
+    #[prost(string, repeated, tag = 2)]
+    pub broker_urls: Vec<String>,
+}

@@ -84,6 +84,7 @@ commands! {
     AckResponse = 38,
     GapNotice = 1000,
     GapSeen = 1001,
+    Heartbeat = 1002,
 }
 
 /// The requests that Geminga does not know all begin with their id.
