@@ -215,8 +215,12 @@ impl Server {
 
     /// `kill -9`, which has taken effect once this returns.
     pub async fn kill_node(&mut self, index: usize) {
+        self.end_node(index, Signal::KILL).await;
+    }
+
+    pub async fn end_node(&mut self, index: usize, signal: Signal) {
         let Some(pid) = self.nodes[index]["pid"].take().as_i64() else { return };
-        kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap();
+        kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
         let is_gone = || {
             let threads = std::fs::read_dir(format!("/proc/{pid}/task")).map_or(0, Iterator::count);
             threads == 0
