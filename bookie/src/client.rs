@@ -2,11 +2,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use geminga_wire::cluster::{Parcel, Service, stable_hash};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 use crate::protocol::{Operation, Request, Response};
 use crate::store::Append;
-use crate::{BookieError, BookieProtocol, Entry, Found, ReadRange, SegmentKey, Status, Usage};
+use crate::{
+    BookieError, BookieProtocol, Entry, Fence, Found, Inventory, Origin, ReadRange, SegmentKey, Status, Usage,
+};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Twice what a broker lets producers have in flight, so only a bookie that lags behind its quorum reaches it.
@@ -18,6 +22,7 @@ pub struct BookieClient {
     service: Arc<dyn Service<BookieProtocol>>,
     addressee: u64,
     unanswered: Arc<Semaphore>,
+    last_answer: Arc<Mutex<Instant>>,
 }
 
 /// Sends a request, and takes a value out of the response that it expects.
@@ -38,7 +43,18 @@ impl BookieClient {
             service,
             addressee: stable_hash(&[id.as_bytes()]),
             unanswered: Arc::new(Semaphore::new(UNANSWERED_BYTES_MAX)),
+            last_answer: Arc::new(Mutex::new(Instant::now())),
         }
+    }
+
+    /// Of the appends that it was sent.
+    pub fn unanswered_bytes(&self) -> usize {
+        UNANSWERED_BYTES_MAX - self.unanswered.available_permits()
+    }
+
+    /// The time since it last answered an append.
+    pub fn silence(&self) -> Duration {
+        self.last_answer.lock().elapsed()
     }
 
     fn call(&self, request: Parcel<Operation>) -> impl Future<Output = Result<Parcel<Response>, BookieError>> + use<> {
@@ -54,20 +70,21 @@ impl BookieClient {
     }
 
     /// Makes the segment's file, which must come before its appends.
-    pub fn create(&self, key: SegmentKey, for_recovery: bool) -> impl Future<Output = Result<(), BookieError>> + use<> {
-        call!(self, Operation::Create { key, for_recovery }, Response::Done => ())
+    pub fn create(&self, key: SegmentKey, origin: Origin) -> impl Future<Output = Result<(), BookieError>> + use<> {
+        call!(self, Operation::Create { key, origin }, Response::Done => ())
     }
 
     pub fn append(&self, append: Append) -> impl Future<Output = Result<(), BookieError>> + use<> {
-        let Append { key, entries, committed, for_recovery } = append;
+        let Append { key, entries, committed, origin } = append;
         let bytes: usize = entries.iter().map(Entry::size).sum();
         let sent = self.unanswered.clone().try_acquire_many_owned(bytes as u32).map(|place| {
             let (ids, blobs) = Entry::pack(entries);
-            (place, self.call(Parcel { header: Operation::Append { key, ids, committed, for_recovery }, blobs }))
+            (place, self.call(Parcel { header: Operation::Append { key, ids, committed, origin }, blobs }))
         });
+        let last_answer = self.last_answer.clone();
         async move {
             let (_place, response) = sent.map_err(|_| BookieError::Unreachable("it lags too far behind".into()))?;
-            response.await.map(drop)
+            response.await.map(|_| *last_answer.lock() = Instant::now())
         }
     }
 
@@ -93,12 +110,33 @@ impl BookieClient {
         }
     }
 
-    pub fn trim(&self, key: SegmentKey, first_live: u64) -> impl Future<Output = Result<(), BookieError>> + use<> {
-        call!(self, Operation::Trim { key, first_live }, Response::Done => ())
+    pub fn trim(&self, key: SegmentKey, fence: Fence) -> impl Future<Output = Result<(), BookieError>> + use<> {
+        call!(self, Operation::Trim { key, fence }, Response::Done => ())
     }
 
     pub fn delete(&self, key: SegmentKey) -> impl Future<Output = Result<(), BookieError>> + use<> {
         call!(self, Operation::Delete { key }, Response::Done => ())
+    }
+
+    pub fn discard(&self, key: SegmentKey) -> impl Future<Output = Result<(), BookieError>> + use<> {
+        call!(self, Operation::Discard { key }, Response::Done => ())
+    }
+
+    /// Which entries a read would return.
+    pub fn verify(
+        &self,
+        key: SegmentKey,
+        range: ReadRange,
+    ) -> impl Future<Output = Result<Inventory, BookieError>> + use<> {
+        call!(self, Operation::Verify { key, range }, Response::Inventory(inventory) => inventory)
+    }
+
+    /// For each segment, the fence that the bookie has adopted, or `None` if it has no file.
+    pub fn adopted(
+        &self,
+        keys: Vec<SegmentKey>,
+    ) -> impl Future<Output = Result<Vec<Option<Fence>>, BookieError>> + use<> {
+        call!(self, Operation::Adopted { keys }, Response::Adopted(fences) => fences)
     }
 
     pub fn status(&self) -> impl Future<Output = Result<Status, BookieError>> + use<> {

@@ -6,9 +6,13 @@ use geminga_metadata::{Error, Metadata};
 use parking_lot::Mutex;
 
 use crate::SegmentKey;
-use crate::records::{FenceRecord, SegmentRecord, fence_key, segment_key};
+use crate::records::{FenceMark, FenceRecord, SegmentRecord, fence_key, segment_key};
 
 const KNOWN_MAX: usize = 65_536;
+
+pub(crate) async fn fence_of(metadata: &Metadata, log: u64) -> Result<FenceMark, Error> {
+    Ok(metadata.read::<FenceRecord>(&fence_key(log)).await?.unwrap_or_default().0.last)
+}
 
 /// The first readable entry of each segment, as of this start. Later fences come as trims, which also erase.
 #[derive(Default)]
@@ -27,9 +31,9 @@ impl Fences {
         if let Some(first_live) = self.0.lock().get(&key) {
             return Ok(*first_live);
         }
-        let fence = metadata.read::<FenceRecord>(&fence_key(key.log)).await?.unwrap_or_default().0.last.stamp;
+        let fence = fence_of(metadata, key.log).await?.stamp;
         let Some((record, _)) = metadata.read::<SegmentRecord>(&segment_key(key)).await? else { return Ok(u64::MAX) };
-        let first_live = fence.sequence.saturating_sub(record.before.sequence);
+        let first_live = record.first_live(fence.sequence);
         self.adopt(key, first_live);
         Ok(first_live)
     }

@@ -7,11 +7,17 @@
 mod client;
 pub mod disk;
 mod fences;
+mod orphans;
 mod protocol;
 pub mod records;
+mod registration;
+mod scrub;
 mod service;
 pub mod store;
 
 pub use client::BookieClient;
-pub use protocol::{BookieError, BookieProtocol, Entry, Found, Missing, ReadRange, SegmentKey, Status, Usage};
+pub use protocol::{
+    BookieError, BookieProtocol, Entry, Fence, Found, Inventory, Missing, Origin, Orphans, ReadRange, SegmentKey,
+    Status, Usage,
+};
 pub use service::{Bookie, BookieConfig, StartError};

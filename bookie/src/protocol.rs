@@ -5,6 +5,8 @@ use bytes::Bytes;
 use geminga_wire::clock::Millis;
 use geminga_wire::cluster::Protocol;
 
+use crate::records::Stamp;
+
 /// What `geminga bookie` serves.
 pub struct BookieProtocol;
 
@@ -73,6 +75,33 @@ pub enum BookieError {
     Unreachable(String),
 }
 
+impl From<geminga_metadata::Error> for BookieError {
+    fn from(error: geminga_metadata::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// Who writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub enum Origin {
+    /// The segment's one writer, until it is sealed off.
+    Writer,
+    /// Passes a seal-off, and the disk's reserve.
+    Recovery,
+    /// Passes a seal-off.
+    Repair,
+}
+
+/// A log's fence, as it falls in one segment.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message, Encode, Decode)]
+pub struct Fence {
+    #[prost(uint64, tag = 1)]
+    pub first_live: u64,
+    /// Kept so that it can be given back to metadata that was restored from an older backup.
+    #[prost(message, required, tag = 2)]
+    pub stamp: Stamp,
+}
+
 #[derive(Clone, Copy, Debug, Encode, Decode)]
 pub struct ReadRange {
     pub first: u64,
@@ -102,12 +131,43 @@ pub struct Found {
     pub missing: Missing,
 }
 
+/// A [`Found`] without the entries' content.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Inventory {
+    pub ids: Vec<u64>,
+    pub through: u64,
+    pub missing: Missing,
+    /// How much was read to check them.
+    pub bytes: u64,
+}
+
+impl From<Found> for Inventory {
+    fn from(Found { entries, through, missing }: Found) -> Self {
+        let bytes = entries.iter().map(|entry| entry.size() as u64).sum();
+        Self { ids: entries.iter().map(|entry| entry.id).collect(), through, missing, bytes }
+    }
+}
+
+impl Inventory {
+    pub fn has(&self, entry: u64) -> bool {
+        self.ids.binary_search(&entry).is_ok()
+    }
+}
+
+/// Files that metadata does not account for, and that are kept for lack of proof.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Orphans {
+    pub files: u64,
+    pub bytes: u64,
+}
+
 #[derive(Clone, Copy, Debug, Encode, Decode)]
 pub struct Status {
     pub now: Millis,
     pub is_full: bool,
     pub has_failed: bool,
     pub free_bytes: u64,
+    pub orphans: Orphans,
 }
 
 /// The disk space that a bookie's files take.
@@ -129,14 +189,14 @@ pub struct Request {
 pub enum Operation {
     Create {
         key: SegmentKey,
-        for_recovery: bool,
+        origin: Origin,
     },
     /// `committed` counts the segment's entries that the writer knows to be committed.
     Append {
         key: SegmentKey,
         ids: Vec<u64>,
         committed: u64,
-        for_recovery: bool,
+        origin: Origin,
     },
     SealOff {
         key: SegmentKey,
@@ -148,10 +208,21 @@ pub enum Operation {
     },
     Trim {
         key: SegmentKey,
-        first_live: u64,
+        fence: Fence,
     },
     Delete {
         key: SegmentKey,
+    },
+    /// Deletes a copy that repair has moved, if metadata still says so.
+    Discard {
+        key: SegmentKey,
+    },
+    Verify {
+        key: SegmentKey,
+        range: ReadRange,
+    },
+    Adopted {
+        keys: Vec<SegmentKey>,
     },
     Status,
     Usage,
@@ -160,8 +231,17 @@ pub enum Operation {
 #[derive(Debug, Encode, Decode)]
 pub enum Response {
     Done,
-    SealedOff { committed: u64 },
-    Found { ids: Vec<u64>, through: u64, missing: Missing },
+    SealedOff {
+        committed: u64,
+    },
+    Found {
+        ids: Vec<u64>,
+        through: u64,
+        missing: Missing,
+    },
+    Inventory(Inventory),
+    /// For each segment, its fence, or `None` if there is no file.
+    Adopted(Vec<Option<Fence>>),
     Status(Status),
     Usage(Usage),
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use geminga_metadata::{ABSENT, Membership, Metadata, Txn};
+use geminga_metadata::{Membership, Metadata};
 use geminga_wire::Task;
 use geminga_wire::clock::Clock;
 use geminga_wire::cluster::{Parcel, Reply, Runner, Service, stable_hash};
@@ -12,11 +12,14 @@ use tokio::sync::{Mutex, Notify, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
 use crate::disk::Disk;
-use crate::fences::Fences;
+use crate::fences::{Fences, fence_of};
 use crate::protocol::{Operation, Request, Response};
-use crate::records::{BookieRecord, KNOWN_BOOKIES, LIVE_BOOKIES, SegmentRecord, SegmentState, segment_key};
+use crate::records::{BookieRecord, LIVE_BOOKIES, SegmentRecord, SegmentState, segment_key};
 use crate::store::{Append, Fsync, Identity, Store};
-use crate::{BookieError, BookieProtocol, Entry, Found, Missing, ReadRange, SegmentKey, Status};
+use crate::{
+    BookieError, BookieProtocol, Entry, Fence, Found, Missing, Origin, Orphans, ReadRange, SegmentKey, Status,
+    registration,
+};
 
 const LEASE: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_secs(1);
@@ -32,8 +35,13 @@ pub struct BookieConfig {
     pub identity: Identity,
     /// Where brokers reach it.
     pub address: String,
+    /// Bookies that may fail together share one.
+    pub rack: String,
     pub fsync: Fsync,
     pub reserve_bytes: Option<u64>,
+    /// How often every entry is read and checked, and at how many bytes a second.
+    pub scrub_interval: Duration,
+    pub scrub_rate: u64,
     pub is_unsafe: bool,
     pub runner: Runner,
     pub clock: Arc<dyn Clock>,
@@ -49,6 +57,8 @@ pub enum StartError {
     OtherCluster { found: String, expected: String },
     #[error("bookie {0} is known with another directory; start it on that one, or give this one a new --bookie-id")]
     OtherDirectory(String),
+    #[error("a bookie named {name} is running at {address}; give this one another --bookie-id")]
+    NameInUse { name: String, address: String },
     #[error("bookie {0} holds segments, but the metadata store does not know it; is that the cluster's store?")]
     Unknown(String),
 }
@@ -62,17 +72,18 @@ pub struct Bookie {
     /// Bounds `appends`, in bytes.
     room: Arc<Semaphore>,
     membership: Membership,
-    upkeep: Task,
+    upkeep: [Task; 3],
 }
 
-struct Shared {
-    bookie_id: String,
-    store: Arc<Store>,
-    metadata: Metadata,
+pub(crate) struct Shared {
+    pub(crate) bookie_id: String,
+    pub(crate) store: Arc<Store>,
+    pub(crate) metadata: Metadata,
     runner: Runner,
-    clock: Arc<dyn Clock>,
+    pub(crate) clock: Arc<dyn Clock>,
     disk_jobs: Semaphore,
     fences: Fences,
+    pub(crate) orphans: parking_lot::Mutex<Orphans>,
     /// A creation holds its segment's gate from before it asks metadata until the file exists. A seal-off or deletion,
     /// which metadata has already recorded, thus either finds the file or forbids it.
     gates: [Mutex<()>; GATES],
@@ -80,8 +91,13 @@ struct Shared {
 
 impl Bookie {
     pub async fn start(disk: Arc<dyn Disk>, metadata: Metadata, config: BookieConfig) -> Result<Self, StartError> {
-        let BookieConfig { identity: new, address, fsync, reserve_bytes, is_unsafe, runner, clock } = config;
-        let expected = new.cluster_id.clone();
+        let BookieConfig { identity: mut new, address, rack, fsync, reserve_bytes, is_unsafe, runner, clock, .. } =
+            config;
+        let (expected, name, looked_at) = (new.cluster_id.clone(), new.bookie_id.clone(), disk.clone());
+        let is_blank = runner.run(move || Store::is_blank(&*looked_at)).await?;
+        if is_blank {
+            new.bookie_id = registration::free_id(&metadata, &name, &address).await?;
+        }
         let store = Arc::new(runner.run(move || Store::open(disk, new, fsync, reserve_bytes)).await?);
         let identity = store.identity();
         if identity.cluster_id != expected {
@@ -97,14 +113,22 @@ impl Bookie {
             clock,
             disk_jobs,
             fences: Fences::default(),
+            orphans: Default::default(),
             gates,
         });
-        shared.register(&id, BookieRecord { instance: identity.instance, address, is_unsafe }).await?;
+        let version = env!("CARGO_PKG_VERSION").into();
+        let record =
+            BookieRecord { instance: identity.instance, address, is_unsafe, rack, version, name, ..Default::default() };
+        shared.register(record).await?;
         let membership = Membership::join(shared.metadata.clone(), format!("{LIVE_BOOKIES}{id}"), &(), LEASE).await?;
 
         let (appends, queue) = mpsc::unbounded_channel();
         let checkpoint_due = Arc::new(Notify::new());
-        let upkeep = Task::spawn(shared.clone().keep_up(fsync, checkpoint_due.clone()));
+        let upkeep = [
+            Task::spawn(shared.clone().keep_up(fsync, checkpoint_due.clone())),
+            Task::spawn(shared.clone().keep_scrubbing(config.scrub_interval, config.scrub_rate)),
+            Task::spawn(shared.clone().keep_sweeping(config.scrub_interval)),
+        ];
         let store = shared.store.clone();
         runner.spawn_batcher("bookie", queue, move |queued| {
             commit(&store, queued);
@@ -121,7 +145,7 @@ impl Bookie {
     }
 
     pub async fn stop(&self) {
-        self.upkeep.stop();
+        self.upkeep.iter().for_each(Task::stop);
         if let Err(error) = self.shared.on_disk(Store::close).await {
             tracing::warn!(%error, "the bookie stops without a checkpoint");
         }
@@ -158,9 +182,9 @@ impl Service<BookieProtocol> for Bookie {
         if request.header.addressee != self.addressee {
             return refuse(BookieError::Failed(format!("its address now belongs to bookie {}", self.id())));
         }
-        if let Operation::Append { key, ids, committed, for_recovery } = request.header.operation {
+        if let Operation::Append { key, ids, committed, origin } = request.header.operation {
             let outcome = match Entry::unpack(ids, request.blobs) {
-                Ok(entries) => self.append(Append { key, entries, committed, for_recovery }),
+                Ok(entries) => self.append(Append { key, entries, committed, origin }),
                 Err(error) => return refuse(error),
             };
             return Box::pin(async move { Ok(outcome.await.map(|()| Response::Done).into()) });
@@ -177,34 +201,19 @@ impl Service<BookieProtocol> for Bookie {
 }
 
 impl Shared {
-    async fn register(&self, id: &str, record: BookieRecord) -> Result<(), StartError> {
-        let key = format!("{KNOWN_BOOKIES}{id}");
-        let revision = match self.metadata.read::<BookieRecord>(&key).await? {
-            Some((known, _)) if known.instance != record.instance => return Err(StartError::OtherDirectory(id.into())),
-            Some((_, revision)) => revision,
-            // A store that has forgotten this bookie would hand out its segments' ids again.
-            None if !self.on_disk(Store::usage).await.map_err(io::Error::other)?.segments.is_empty() => {
-                return Err(StartError::Unknown(id.into()));
-            }
-            None => ABSENT,
-        };
-        self.metadata.settle(Txn::default().replace(key, revision, &record)).await?;
-        Ok(())
-    }
-
-    async fn on_disk<T: Send + 'static>(&self, work: impl FnOnce(&Store) -> T + Send + 'static) -> T {
+    pub(crate) async fn on_disk<T: Send + 'static>(&self, work: impl FnOnce(&Store) -> T + Send + 'static) -> T {
         let _turn = self.disk_jobs.acquire().await;
         let store = self.store.clone();
         self.runner.run(move || work(&store)).await
     }
 
-    fn gate(&self, key: SegmentKey) -> &Mutex<()> {
+    pub(crate) fn gate(&self, key: SegmentKey) -> &Mutex<()> {
         &self.gates[key.segment as usize % GATES]
     }
 
     async fn carry_out(self: Arc<Self>, operation: Operation) -> Result<Parcel<Response>, BookieError> {
         let response = match operation {
-            Operation::Create { key, for_recovery } => self.create(key, for_recovery).await.map(|()| Response::Done)?,
+            Operation::Create { key, origin } => self.create(key, origin).await.map(|()| Response::Done)?,
             Operation::SealOff { key } => Response::SealedOff { committed: self.seal_off(key).await? },
             Operation::Read { key, range, seal_off } => {
                 if seal_off {
@@ -217,14 +226,19 @@ impl Shared {
                     blobs,
                 });
             }
-            Operation::Trim { key, first_live } => {
+            Operation::Trim { key, fence } => {
                 let _gate = self.gate(key).lock().await;
-                self.on_disk(move |store| store.trim(key, first_live)).await.map(|()| Response::Done)?
+                self.on_disk(move |store| store.trim(key, fence)).await.map(|()| Response::Done)?
             }
             Operation::Delete { key } => {
                 let _gate = self.gate(key).lock().await;
                 self.on_disk(move |store| store.delete(key)).await.map(|()| Response::Done)?
             }
+            Operation::Discard { key } => self.discard(key).await.map(|()| Response::Done)?,
+            Operation::Verify { key, range } => Response::Inventory(self.read(key, range).await?.into()),
+            Operation::Adopted { keys } => Response::Adopted(
+                self.on_disk(|store| keys.into_iter().map(|key| store.adopted(key)).collect::<Result<_, _>>()).await?,
+            ),
             Operation::Status => Response::Status(self.status().await?),
             Operation::Usage => Response::Usage(self.on_disk(Store::usage).await?),
             Operation::Append { .. } => return Err(BookieError::Failed("appends are queued, not called".into())),
@@ -233,8 +247,7 @@ impl Shared {
     }
 
     async fn read(&self, key: SegmentKey, range: ReadRange) -> Result<Found, BookieError> {
-        let first_live = self.fences.first_live(&self.metadata, key).await;
-        if range.first < first_live.map_err(|error| BookieError::Failed(error.to_string()))? {
+        if range.first < self.fences.first_live(&self.metadata, key).await? {
             return Ok(Found { entries: Vec::new(), through: range.first, missing: Missing::Unknown });
         }
         self.on_disk(move |store| store.read(key, &range)).await
@@ -243,29 +256,50 @@ impl Shared {
     async fn status(&self) -> Result<Status, BookieError> {
         let store = self.store.clone();
         let (free_bytes, room) = self.runner.run(move || store.space()).await?;
-        Ok(Status { now: self.clock.now(), is_full: room == 0, has_failed: self.store.has_failed(), free_bytes })
+        let (has_failed, orphans) = (self.store.has_failed(), *self.orphans.lock());
+        Ok(Status { now: self.clock.now(), is_full: room == 0, has_failed, free_bytes, orphans })
     }
 
     /// Makes the file only while metadata says so, which is why a deleted segment needs no tombstone.
-    async fn create(&self, key: SegmentKey, for_recovery: bool) -> Result<(), BookieError> {
+    async fn create(&self, key: SegmentKey, origin: Origin) -> Result<(), BookieError> {
         let _gate = self.gate(key).lock().await;
         match self.on_disk(move |store| store.is_sealed_off(key)).await? {
-            Some(true) if !for_recovery => return Err(BookieError::SealedOff),
+            Some(true) if origin == Origin::Writer => return Err(BookieError::SealedOff),
             Some(_) => return Ok(()),
             None => {}
         }
-        let record = self.metadata.read::<SegmentRecord>(&segment_key(key)).await;
-        let record = record.map_err(|error| BookieError::Failed(error.to_string()))?;
-        let state = if for_recovery { SegmentState::Recovering } else { SegmentState::Open };
-        if !record
-            .is_some_and(|(record, _)| record.state() == state && record.holders().contains(&self.bookie_id.as_str()))
-        {
-            return Err(BookieError::SealedOff);
+        let state = match origin {
+            Origin::Writer => SegmentState::Open,
+            Origin::Recovery => SegmentState::Recovering,
+            Origin::Repair => SegmentState::Sealed,
+        };
+        let record =
+            self.record(key).await?.filter(|record| record.state() == state && record.wants_copy_on(&self.bookie_id));
+        let record = record.ok_or(BookieError::SealedOff)?;
+        let mut fence = Fence::default();
+        if origin != Origin::Writer {
+            // With no file, it has confirmed any trim or deletion so far without a trace.
+            let stamp = fence_of(&self.metadata, key.log).await?.stamp;
+            if record.is_spent(stamp.sequence) {
+                return Err(BookieError::SealedOff);
+            }
+            fence = Fence { first_live: record.first_live(stamp.sequence), stamp };
         }
-        if !for_recovery {
-            self.fences.adopt(key, 0);
+        self.fences.adopt(key, fence.first_live);
+        self.on_disk(move |store| store.create(key, origin, fence)).await
+    }
+
+    pub(crate) async fn record(&self, key: SegmentKey) -> Result<Option<SegmentRecord>, BookieError> {
+        Ok(self.metadata.read(&segment_key(key)).await?.map(|(record, _)| record))
+    }
+
+    /// The order may be late, and repair may have brought the copy back since, so metadata has the last word.
+    async fn discard(&self, key: SegmentKey) -> Result<(), BookieError> {
+        let _gate = self.gate(key).lock().await;
+        if !self.record(key).await?.is_some_and(|record| record.former_holders.contains(&self.bookie_id)) {
+            return Err(BookieError::Failed("metadata does not say that its copy has moved".into()));
         }
-        self.on_disk(move |store| store.create(key, for_recovery)).await
+        self.on_disk(move |store| store.delete(key)).await
     }
 
     async fn seal_off(&self, key: SegmentKey) -> Result<u64, BookieError> {

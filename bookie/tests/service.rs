@@ -14,6 +14,9 @@ async fn start(disk: &MemoryDisk, metadata: &Metadata) -> BookieClient {
     let config = BookieConfig {
         identity: Identity { bookie_id: "b".into(), ..Identity::default() },
         address: String::new(),
+        rack: String::new(),
+        scrub_interval: std::time::Duration::from_secs(3600),
+        scrub_rate: 1 << 30,
         fsync: Fsync::Always,
         reserve_bytes: None,
         is_unsafe: false,
@@ -30,9 +33,9 @@ async fn a_bookie_that_was_away_serves_nothing_behind_the_fence() {
     let record = SegmentRecord { state: SegmentState::Open.into(), ensembles, ..SegmentRecord::default() };
     metadata.commit(Txn::default().put(segment_key(KEY), &record)).await.unwrap();
     let bookie = start(&disk, &metadata).await;
-    bookie.create(KEY, false).await.unwrap();
+    bookie.create(KEY, Origin::Writer).await.unwrap();
     let entries = (0..5).map(|id| Entry { id, head: "".into(), body: "x".into() }).collect();
-    bookie.append(Append { key: KEY, entries, committed: 0, for_recovery: false }).await.unwrap();
+    bookie.append(Append { key: KEY, entries, committed: 0, origin: Origin::Writer }).await.unwrap();
 
     let disk = disk.crash(&mut fastrand::Rng::with_seed(0));
     // Format version 1, and a last mark whose stamp has the sequence number 3.

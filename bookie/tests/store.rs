@@ -30,9 +30,13 @@ fn entry(id: u64, size: usize) -> Entry {
     }
 }
 
+fn fence_at(first_live: u64) -> Fence {
+    Fence { first_live, ..Fence::default() }
+}
+
 fn append(store: &Store, key: SegmentKey, entries: Vec<Entry>, for_recovery: bool) -> Result<(), BookieError> {
-    let mut outcome = None;
-    store.commit(vec![Append { key, committed: entries[0].id, entries, for_recovery }], |_, done| outcome = Some(done));
+    let (mut outcome, origin) = (None, if for_recovery { Origin::Recovery } else { Origin::Writer });
+    store.commit(vec![Append { key, committed: entries[0].id, entries, origin }], |_, done| outcome = Some(done));
     outcome.unwrap()
 }
 
@@ -40,7 +44,7 @@ fn append(store: &Store, key: SegmentKey, entries: Vec<Entry>, for_recovery: boo
 fn filled(sizes: &[usize]) -> (MemoryDisk, Store) {
     let disk = MemoryDisk::default();
     let store = open(&disk);
-    store.create(KEY, false).unwrap();
+    store.create(KEY, Origin::Writer, Fence::default()).unwrap();
     for (id, size) in (0..).zip(sizes) {
         append(&store, KEY, vec![entry(id, *size)], false).unwrap();
     }
@@ -103,7 +107,7 @@ fn power_loss_at_any_step_keeps_what_was_acknowledged_and_revives_nothing() {
                 );
             }
             for segment in 0..2 {
-                store.create(SegmentKey { log: life, segment }, false).unwrap();
+                store.create(SegmentKey { log: life, segment }, Origin::Writer, Fence::default()).unwrap();
                 models.insert(SegmentKey { log: life, segment }, Model::default());
             }
             disk.lose_power_after(random.u64(..80));
@@ -124,7 +128,7 @@ fn step(store: &Store, models: &mut BTreeMap<SegmentKey, Model>, random: &mut fa
         5..8 => {
             let first_live = random.u64(..=model.next);
             model.may_be_gone_before = model.may_be_gone_before.max(first_live);
-            if store.trim(key, first_live).is_ok() {
+            if store.trim(key, fence_at(first_live)).is_ok() {
                 model.gone_before = model.gone_before.max(first_live);
             }
         }
@@ -146,7 +150,7 @@ fn step(store: &Store, models: &mut BTreeMap<SegmentKey, Model>, random: &mut fa
                     key,
                     entries: (first..model.next).map(|id| entry(id, size)).collect(),
                     committed: 0,
-                    for_recovery: true,
+                    origin: Origin::Recovery,
                 });
             }
             store.commit(appends.clone(), |index, outcome| {
@@ -212,7 +216,7 @@ fn a_trimmed_payload_is_in_no_file_after_three_checkpoints() {
     for keeps_writing in [false, true] {
         let (disk, store) = filled(&[SMALL, SMALL, SMALL, LARGE, SMALL, SMALL]);
         store.checkpoint().unwrap();
-        store.trim(KEY, 5).unwrap();
+        store.trim(KEY, fence_at(5)).unwrap();
         for id in 6..8 {
             if keeps_writing {
                 append(&store, KEY, vec![entry(id, SMALL)], false).unwrap();
@@ -241,18 +245,21 @@ fn appends_stop_at_the_reserve_and_resume_when_space_is_freed() {
     let stored =
         (0..).find(|id| append(&store, KEY, vec![entry(*id, LARGE)], false) == Err(BookieError::Full)).unwrap();
     assert_eq!(stored, 26);
-    assert_eq!(store.create(SegmentKey { log: 9, segment: 9 }, false), Err(BookieError::Full));
+    assert_eq!(
+        store.create(SegmentKey { log: 9, segment: 9 }, Origin::Writer, Fence::default()),
+        Err(BookieError::Full)
+    );
     append(&store, KEY, vec![entry(stored, SMALL)], true).unwrap();
-    store.trim(KEY, 20).unwrap();
+    store.trim(KEY, fence_at(20)).unwrap();
     append(&store, KEY, vec![entry(stored + 1, LARGE)], false).unwrap();
 }
 
 #[test]
 fn a_crash_under_a_weaker_fsync_leaves_doubt_and_a_clean_stop_does_not() {
-    for (stops_cleanly, missing) in [(false, Missing::Cut), (true, Missing::Absent)] {
+    for (stops_cleanly, missing) in [(false, Missing::Unknown), (true, Missing::Absent)] {
         let mut disk = MemoryDisk::default();
         let store = Store::open(Arc::new(disk.clone()), Identity::default(), Fsync::EverySecond, None).unwrap();
-        store.create(KEY, false).unwrap();
+        store.create(KEY, Origin::Writer, Fence::default()).unwrap();
         append(&store, KEY, vec![entry(0, LARGE)], false).unwrap();
         if stops_cleanly { store.close() } else { store.sync() }.unwrap();
         assert_eq!(ids(&restart(&mut disk)), (vec![0], missing));
@@ -281,9 +288,9 @@ fn a_trim_frees_real_blocks() {
     let directory = tempfile::tempdir().unwrap();
     let disk = Arc::new(OsDisk::open(directory.path(), None).unwrap());
     let store = Store::open(disk.clone(), Identity::default(), Fsync::Always, Some(0)).unwrap();
-    store.create(KEY, false).unwrap();
+    store.create(KEY, Origin::Writer, Fence::default()).unwrap();
     append(&store, KEY, (0..100).map(|id| entry(id, LARGE)).collect(), false).unwrap();
-    store.trim(KEY, 90).unwrap();
+    store.trim(KEY, fence_at(90)).unwrap();
     let used: u64 = disk.list().unwrap().iter().map(|(_, bytes)| bytes).sum();
     assert!((400_000..450_000).contains(&used), "{used}");
     assert_eq!(read_all(&store, KEY, 1 << 20).0, (90..100).map(|id| entry(id, LARGE)).collect::<Vec<_>>());
@@ -294,7 +301,7 @@ fn a_trim_does_not_turn_damage_into_absence() {
     let (mut disk, _) = filled(&[LARGE; 4]);
     let (file, offset) = disk.find(text(1).as_bytes()).remove(0);
     disk.flip_byte(&file, offset / 4096 * 4096 + 20);
-    restart(&mut disk).trim(KEY, 1).unwrap();
+    restart(&mut disk).trim(KEY, fence_at(1)).unwrap();
     let range = ReadRange { first: 1, last: 1, bytes_max: 1, heads_only: false };
     assert_eq!(restart(&mut disk).read(KEY, &range).unwrap().missing, Missing::Unknown);
 }

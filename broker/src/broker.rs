@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use dashmap::DashMap;
+use dashmap::{DashMap, DashSet};
 use geminga_ledger::Context;
 use geminga_ledger::policy::{POLICIES, Subject, TOPIC_POLICIES};
 use geminga_metadata::{Metadata, Mirror};
@@ -13,7 +13,7 @@ use tokio::sync::{Notify, Semaphore};
 
 use crate::ownership::{Location, Ownership, Steward, follow_owners};
 use crate::topic::{self, Halt, Topic, TopicHandle};
-use crate::{Addresses, BrokerError, catalog, scheduler};
+use crate::{Addresses, BrokerError, catalog, scheduler, upkeep};
 
 /// What all producers together may have in flight. Beyond it, their connections are not read.
 pub(crate) const PUBLISH_BYTES_MAX: usize = 64 << 20;
@@ -45,6 +45,8 @@ pub struct Broker {
     pub(crate) ownership: Ownership,
     pub(crate) policies: Mirror,
     pub(crate) topics: DashMap<TopicName, TopicHandle>,
+    /// The topics that an operator is recovering with `--accept-loss`.
+    pub(crate) accepting_loss: DashSet<TopicName>,
     pub(crate) publish_budget: Arc<Semaphore>,
     /// Wakes the scheduler early.
     pub(crate) scheduler_bell: Notify,
@@ -64,6 +66,7 @@ impl Broker {
             policies: Mirror::start(metadata, POLICIES).await?,
             // The default follows the number of cores, and the order of iteration with it.
             topics: DashMap::with_shard_amount(64),
+            accepting_loss: DashSet::new(),
             publish_budget: Arc::new(Semaphore::new(PUBLISH_BYTES_MAX)),
             scheduler_bell: Notify::new(),
             has_strays: true.into(),
@@ -78,7 +81,11 @@ impl Broker {
                 announcer.announce_policy(changes.recv().await.ok().as_deref());
             }
         };
-        *broker.tasks.lock() = vec![Task::spawn(announce), Task::spawn(scheduler::run(broker.clone()))];
+        *broker.tasks.lock() = vec![
+            Task::spawn(announce),
+            Task::spawn(scheduler::run(broker.clone())),
+            Task::spawn(upkeep::run(broker.clone())),
+        ];
         broker.tasks.lock().push(Task::spawn(follow_owners(broker.clone())));
         broker.tasks.lock().push(Task::spawn(Steward::new(broker.clone()).run()));
         Ok(broker)

@@ -1,3 +1,4 @@
+use geminga_ledger::bookies::BookieOrderError;
 use geminga_ledger::policy::PolicyError;
 use geminga_ledger::{LedgerError, QuotaBreach};
 use geminga_wire::admin::QuotaAction;
@@ -49,6 +50,16 @@ pub enum BrokerError {
     /// Another broker's answer.
     #[error("{reason}")]
     Relayed { status: u16, reason: String },
+}
+
+impl From<BookieOrderError> for BrokerError {
+    fn from(error: BookieOrderError) -> Self {
+        match error {
+            BookieOrderError::Unknown(_) => Self::Relayed { status: 404, reason: error.to_string() },
+            BookieOrderError::Refused(reason) => Self::Precondition(reason),
+            BookieOrderError::Metadata(error) => error.into(),
+        }
+    }
 }
 
 impl BrokerError {

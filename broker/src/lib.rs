@@ -11,8 +11,10 @@ mod connection;
 mod error;
 mod ownership;
 mod queries;
+mod salvage;
 mod scheduler;
 mod topic;
+mod upkeep;
 
 pub use admin::router;
 pub use broker::{Broker, BrokerConfig};

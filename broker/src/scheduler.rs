@@ -84,12 +84,13 @@ pub(crate) async fn run(broker: Arc<Broker>) {
 }
 
 impl Scheduler {
-    /// Opens the summoned topic if it is this broker's, and has it look at its policies. Whether that is settled.
+    /// Opens the summoned topic if it is this broker's, and has it look at its policies and copies. Whether that is settled.
     async fn summon(&self, item: &Item) -> bool {
         let Ok(Summons { topic, .. }) = item.decode() else { return false };
         let Ok(name) = topic.parse::<TopicName>() else { return false };
         let woken = self.broker.with_topic(&name, Access::Look, |topic| {
             topic.reread_policies();
+            topic.log.review_copies();
             Ok(())
         });
         // One topic that is slow to recover goes on opening by itself, and holds up no other.

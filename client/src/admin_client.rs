@@ -1,8 +1,9 @@
 use std::time::Duration;
 
 use geminga_wire::admin::{
-    AppliedPolicies, BookieUsage, BrokerStatus, Deletion, Explanation, NamespaceAction, NamespaceExplanation, Policy,
-    PolicyChange, PolicyKind, Preview, Scope, Tenant, TopicAction, TopicStats,
+    AppliedPolicies, BookieAction, BookieUsage, BrokerStatus, ClusterStatus, Deletion, Explanation, NamespaceAction,
+    NamespaceExplanation, Policy, PolicyChange, PolicyKind, Preview, Rebalance, Recovery, Scope, StopVerdict, Tenant,
+    TopicAction, TopicStats,
 };
 use geminga_wire::http::{self, HttpError, Method, escape};
 use geminga_wire::transport::TcpDialer;
@@ -254,6 +255,41 @@ impl Admin {
     /// What has gone from a topic, oldest first. It still answers for a while after the topic is deleted.
     pub async fn deletions(&self, topic: &str) -> Result<Vec<Deletion>> {
         self.get(&format!("{GEMINGA}/{}/deletions", topic_path(topic)?)).await
+    }
+
+    /// Opens a topic if it can, and says what it has lost and what blocks it. It gives nothing up.
+    pub async fn recover_topic(&self, topic: &str) -> Result<Recovery> {
+        self.get(&format!("{GEMINGA}/{}/recovery", topic_path(topic)?)).await
+    }
+
+    /// Unblocks a topic by writing off, for good, whatever the bookies that answer now cannot supply.
+    pub async fn accept_loss(&self, topic: &str) -> Result<Recovery> {
+        self.call(Method::POST, &format!("{GEMINGA}/{}/recovery", topic_path(topic)?), Value::Null).await
+    }
+
+    /// The nodes, and what is amiss with the data. The broker reads every segment's record for it.
+    pub async fn cluster_status(&self) -> Result<ClusterStatus> {
+        self.get(&format!("{GEMINGA}/cluster/status")).await
+    }
+
+    /// Whether a bookie can be stopped for a while.
+    pub async fn can_stop_bookie(&self, id: &str) -> Result<StopVerdict> {
+        self.get(&format!("{GEMINGA}/bookies/{}/can-stop", escape(id))).await
+    }
+
+    /// Changes a bookie's part in the cluster. It returns at once; [`Admin::cluster_status`] shows the progress.
+    pub async fn act_on_bookie(&self, id: &str, action: BookieAction) -> Result<()> {
+        self.call(Method::POST, &format!("{GEMINGA}/bookies/{}/actions", escape(id)), json!(action)).await
+    }
+
+    /// Begins to move copies, so that the disks fill alike. [`Admin::cluster_status`] shows the progress.
+    pub async fn rebalance_bookies(&self) -> Result<Rebalance> {
+        self.call(Method::POST, &format!("{GEMINGA}/bookies/rebalance"), Value::Null).await
+    }
+
+    /// What a rebalance would move. It changes nothing.
+    pub async fn preview_rebalance(&self) -> Result<Rebalance> {
+        self.call(Method::POST, &format!("{GEMINGA}/bookies/rebalance?dry_run=true"), Value::Null).await
     }
 
     /// What fills each bookie's disk.

@@ -50,10 +50,11 @@ pub use reader::{Reader, ReaderBuilder};
 /// What [`Admin`] takes and returns.
 pub mod admin {
     pub use geminga_wire::admin::{
-        AppliedPolicies, BacklogQuota, BookieUsage, BrokerLoad, BrokerStatus, Cause, Confirmation, ConsumerStats,
-        Deletion, Explanation, Hold, HoldReason, HolderMarks, InactiveMode, InactiveTopics, Level, Loss, Mark, Marks,
-        NamespaceAction, NamespaceExplanation, Persistence, Policies, Policy, PolicyChange, PolicyKind, Preview,
-        PublisherStats, QuotaAction, Retention, Rollover, Scope, SubscriptionStats, Target, Tenant, TopicAction,
-        TopicPreview, TopicStats, TopicSummary, TopicUsage,
+        AppliedPolicies, BacklogQuota, BookieAction, BookieState, BookieStatus, BookieUsage, BrokerLoad, BrokerStatus,
+        Cause, ClusterStatus, Confirmation, ConsumerStats, Deletion, Explanation, Hold, HoldReason, HolderMarks,
+        InactiveMode, InactiveTopics, Level, Loss, LostRange, Mark, Marks, NamespaceAction, NamespaceExplanation,
+        Persistence, Policies, Policy, PolicyChange, PolicyKind, Preview, PublisherStats, QuotaAction, Rebalance,
+        Recovery, Retention, Rollover, Scope, StopVerdict, SubscriptionStats, Target, Tenant, TopicAction,
+        TopicPreview, TopicStats, TopicSummary, TopicTrouble, TopicUsage, Trouble,
     };
 }

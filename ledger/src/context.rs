@@ -12,6 +12,7 @@ use crate::cache::Cache;
 use crate::clock::SteadyClock;
 use crate::ids::Ids;
 use crate::records::{EpochRecord, TopicRecord, epoch_key, topic_key};
+use crate::repair::Throttle;
 use crate::{Allowances, BookiePool, Connector};
 
 const LINES_PER_SECOND: u32 = 20;
@@ -25,6 +26,10 @@ pub struct LedgerConfig {
     pub allowances: Allowances,
     /// How many segments one round asks one bookie to delete.
     pub segments_per_round: usize,
+    /// How long a bookie is waited for before its copies are made anew.
+    pub repair_delay: Duration,
+    /// The bytes a second that this broker copies and checks for repairs.
+    pub repair_rate: u64,
     /// Whether segments may be placed on bookies that run with `--unsafe-dev`.
     pub is_unsafe: bool,
 }
@@ -38,6 +43,8 @@ impl Default for LedgerConfig {
             cache_bytes: 64 * MIB,
             allowances: Allowances::default(),
             segments_per_round: 64,
+            repair_delay: Duration::from_secs(60),
+            repair_rate: 32 * MIB,
             is_unsafe: false,
         }
     }
@@ -51,6 +58,7 @@ pub struct Context {
     pub(crate) clock: Arc<SteadyClock>,
     pub(crate) ids: Ids,
     pub(crate) cache: Cache,
+    pub(crate) throttle: Throttle,
     /// When the current second of logging began, and how many lines it has had.
     logged: Mutex<(Instant, u32)>,
 }
@@ -63,9 +71,19 @@ impl Context {
         config: LedgerConfig,
     ) -> Result<Arc<Self>, Error> {
         let clock = Arc::new(SteadyClock::new(clock));
-        let bookies = BookiePool::start(metadata.clone(), connector, clock.clone(), config.is_unsafe).await?;
+        let bookies = BookiePool::start(metadata.clone(), connector, clock.clone(), &config).await?;
         let (ids, cache) = (Ids::new(metadata.clone()), Cache::new(config.cache_bytes as usize));
-        Ok(Arc::new(Self { metadata, bookies, config, clock, ids, cache, logged: Mutex::new((Instant::now(), 0)) }))
+        let throttle = Throttle::new(config.repair_rate);
+        Ok(Arc::new(Self {
+            metadata,
+            bookies,
+            config,
+            clock,
+            ids,
+            cache,
+            throttle,
+            logged: Mutex::new((Instant::now(), 0)),
+        }))
     }
 
     pub fn now(&self) -> Millis {

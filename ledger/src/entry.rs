@@ -1,4 +1,5 @@
 use bytes::{BufMut, Bytes, BytesMut};
+use geminga_bookie::records::Loss;
 use geminga_wire::clock::Millis;
 use prost::Message;
 
@@ -34,6 +35,8 @@ pub struct Head {
 
 const SINGLE: u32 = 0;
 const BATCH: u32 = 1;
+/// Never stored.
+const LOST: u32 = u32::MAX;
 
 impl Head {
     pub(crate) fn after(previous: &Stamp, new: &NewEntry, now: Millis) -> Self {
@@ -45,6 +48,16 @@ impl Head {
         };
         let kind = if new.is_batch { BATCH } else { SINGLE };
         Self { stamp, messages: new.messages, bytes: new.body.len() as u32, kind, due: new.due.unwrap_or(0) }
+    }
+
+    /// Stands in for an entry that was written off. The last of them carries the totals of all.
+    pub(crate) fn of_lost(loss: &Loss, sequence: u64) -> Self {
+        let totals = if sequence == loss.last.sequence { loss.last } else { loss.before };
+        Self { stamp: Stamp { sequence, time: loss.last.time, ..totals }, kind: LOST, ..Self::default() }
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.kind == LOST
     }
 
     pub fn is_batch(&self) -> bool {

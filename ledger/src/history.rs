@@ -63,6 +63,9 @@ pub(crate) struct HolderRecord {
     pub(crate) reclaimed: u64,
     #[prost(uint64, tag = 4)]
     pub(crate) reclaimed_at: Millis,
+    /// It was gone by then, and was not asked.
+    #[prost(bool, tag = 5)]
+    pub(crate) is_assumed: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -83,6 +86,7 @@ impl DeletionRecord {
         let confirmation = |holder: &HolderRecord| Confirmation {
             bookie: holder.bookie.clone(),
             confirmed_at: (holder.reclaimed >= holder.owes).then_some(holder.reclaimed_at),
+            is_assumed: holder.is_assumed,
         };
         Deletion {
             first: self.first.into(),
@@ -126,11 +130,12 @@ impl History {
         }
     }
 
-    pub(crate) fn confirm(&mut self, bookie: &str, through: u64, at: Millis) {
+    pub(crate) fn confirm(&mut self, bookie: &str, through: u64, at: Millis, is_assumed: bool) {
         for deletion in self.deletions.iter_mut().filter(|deletion| deletion.before.sequence < through) {
             for holder in deletion.holders.iter_mut().filter(|holder| holder.bookie == bookie) {
                 if holder.reclaimed < through.min(holder.owes) {
-                    (holder.reclaimed, holder.reclaimed_at) = (through.min(holder.owes), at);
+                    (holder.reclaimed, holder.reclaimed_at, holder.is_assumed) =
+                        (through.min(holder.owes), at, is_assumed);
                 }
             }
         }

@@ -1,9 +1,9 @@
 use std::ops::Range;
 
+use geminga_bookie::records::NEXT_ID_KEY;
 use geminga_metadata::{Error, Metadata, Txn};
 use tokio::sync::Mutex;
 
-const NEXT_ID_KEY: &str = "/next-id";
 const BLOCK: u64 = 64;
 const ATTEMPTS_MAX: usize = 100;
 

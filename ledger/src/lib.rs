@@ -4,7 +4,10 @@
 
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
+pub mod audit;
+pub mod bookies;
 mod cache;
+pub mod census;
 mod clock;
 mod context;
 mod cursor;
@@ -16,7 +19,11 @@ mod lifecycle;
 mod log;
 pub mod policy;
 mod pool;
+pub mod rebalance;
 pub mod records;
+mod repair;
+pub mod restore;
+mod roster;
 mod segment;
 mod stamps;
 pub mod usage;
@@ -25,7 +32,7 @@ pub use context::{Context, LedgerConfig};
 pub use cursor::{Amount, Cursor, Gap};
 pub use entry::{Entry, Head, NewEntry};
 pub use error::{Blocked, LedgerError};
-pub use geminga_bookie::records::Stamp;
+pub use geminga_bookie::records::{REPAIRS, RepairRequest, Stamp};
 pub use lifecycle::Allowances;
 pub use log::{CursorId, Fetched, Hypothesis, Lane, ManagedLog, QuotaBreach, Step, Ticket};
 pub use pool::{BookiePool, Connector};

@@ -1,30 +1,43 @@
-//! The bookies as one broker sees them: who they are, who is well, and where a new segment goes.
+//! A broker's connections to the bookies, and its watch on their health.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use geminga_bookie::records::{BOOKIES, BookieRecord, KNOWN_BOOKIES, LIVE_BOOKIES};
-use geminga_bookie::{BookieClient, BookieError, BookieProtocol};
+use geminga_bookie::{BookieClient, BookieError, BookieProtocol, Orphans, Status};
 use geminga_metadata::{Error, Metadata, Mirror};
 use geminga_wire::Task;
 use geminga_wire::admin::Persistence;
 use geminga_wire::cluster::Service;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
-use crate::LedgerError;
 use crate::clock::{SteadyClock, TOLERANCE_MS};
+use crate::roster::{Health, Roster, Standing};
+use crate::{LedgerConfig, LedgerError};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+/// Giving a probe up also ends a connection that has been silent since, and with it every call that waits there.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a starting broker waits for the bookies to vouch for its clock.
 const FIRST_PROBES_TIMEOUT: Duration = Duration::from_secs(1);
+/// A read is also sent to another replica after this many times the usual wait, within these bounds.
+const PATIENCE_FACTOR: u32 = 4;
+const PATIENCE_MIN: Duration = Duration::from_millis(20);
+const PATIENCE_MAX: Duration = Duration::from_millis(500);
+/// How long a bookie that another has overtaken is asked last.
+const SLOW_FOR: Duration = Duration::from_secs(5);
 
 /// Makes the way to a bookie, from its id and address.
 pub type Connector = Arc<dyn Fn(&str, &str) -> Arc<dyn Service<BookieProtocol>> + Send + Sync>;
 
 pub struct BookiePool {
     shared: Arc<Shared>,
+    placements: AtomicU64,
+    usual_read_time: Mutex<Duration>,
     _watcher: Task,
 }
 
@@ -33,33 +46,31 @@ struct Shared {
     connector: Connector,
     clock: Arc<SteadyClock>,
     allows_unsafe: bool,
-    members: Mutex<Members>,
+    repair_delay: Duration,
+    members: Mutex<BTreeMap<String, Member>>,
+    roster: Mutex<Arc<Roster>>,
+    /// Counts the changes of the roster, other than of free space.
+    changes: AtomicU64,
     /// Signals the end of each probe.
     probed: watch::Sender<()>,
 }
 
-#[derive(Default)]
-struct Members {
-    by_id: BTreeMap<String, Member>,
-    placements: usize,
-}
-
 struct Member {
     record: BookieRecord,
+    is_live: bool,
     client: BookieClient,
     health: Health,
+    failing_since: Option<Instant>,
+    /// When it last came back.
+    returned_at: Option<Instant>,
+    slow_until: Option<Instant>,
+    free_bytes: u64,
+    orphans: Orphans,
     /// Whether its clock agreed with ours when it last answered.
     agrees: Option<bool>,
     /// It was live when it became known, and its first probe has not ended.
     is_awaited: bool,
-    _prober: Task,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Health {
-    Well,
-    Full,
-    Failing,
+    prober: Option<Task>,
 }
 
 impl BookiePool {
@@ -67,12 +78,23 @@ impl BookiePool {
         metadata: Metadata,
         connector: Connector,
         clock: Arc<SteadyClock>,
-        allows_unsafe: bool,
+        config: &LedgerConfig,
     ) -> Result<Self, Error> {
         let mirror = Mirror::start(metadata, BOOKIES).await?;
         let mut changes = mirror.changes();
         let (probed, mut probes) = watch::channel(());
-        let shared = Arc::new(Shared { mirror, connector, clock, allows_unsafe, members: Mutex::default(), probed });
+        let placements = AtomicU64::new(clock.wall() << 16);
+        let shared = Arc::new(Shared {
+            mirror,
+            connector,
+            clock,
+            allows_unsafe: config.is_unsafe,
+            repair_delay: config.repair_delay,
+            members: Mutex::default(),
+            roster: Mutex::default(),
+            changes: AtomicU64::new(0),
+            probed,
+        });
         shared.refresh();
         let watcher = Task::spawn({
             let shared = shared.clone();
@@ -84,84 +106,112 @@ impl BookiePool {
             }
         });
         let first_probes = async {
-            while shared.members.lock().by_id.values().any(|member| member.is_awaited) {
+            while shared.members.lock().values().any(|member| member.is_awaited) {
                 let _ = probes.changed().await;
             }
         };
         let _ = tokio::time::timeout(FIRST_PROBES_TIMEOUT, first_probes).await;
-        Ok(Self { shared, _watcher: watcher })
+        Ok(Self { shared, placements, usual_read_time: Mutex::default(), _watcher: watcher })
     }
 
-    pub fn ids(&self) -> Vec<String> {
-        self.shared.members.lock().by_id.keys().cloned().collect()
+    pub(crate) fn roster(&self) -> Arc<Roster> {
+        self.shared.roster.lock().clone()
+    }
+
+    /// Rises whenever a bookie comes, goes, or changes its health.
+    pub fn changes(&self) -> u64 {
+        self.shared.changes.load(Ordering::Relaxed)
+    }
+
+    /// Waits until this broker knows as much of the bookie as metadata does now.
+    pub(crate) async fn catch_up(&self, id: &str) -> Result<(), Error> {
+        self.shared.mirror.catch_up(&format!("{KNOWN_BOOKIES}{id}")).await?;
+        self.shared.refresh();
+        Ok(())
+    }
+
+    /// Its record, and what it said when it last answered.
+    pub(crate) fn describe(&self, id: &str) -> Option<(BookieRecord, Orphans)> {
+        self.shared.members.lock().get(id).map(|member| (member.record.clone(), member.orphans))
+    }
+
+    pub(crate) fn has_returned_within(&self, id: &str, span: Duration) -> bool {
+        self.shared.members.lock().get(id).and_then(|member| member.returned_at).is_some_and(|at| at.elapsed() < span)
     }
 
     pub(crate) fn client(&self, id: &str) -> Result<BookieClient, BookieError> {
-        let members = self.shared.members.lock();
-        members
-            .by_id
-            .get(id)
-            .map(|member| member.client.clone())
-            .ok_or_else(|| BookieError::Unreachable("it is not known".into()))
-    }
-
-    pub(crate) fn is_failing(&self, id: &str) -> bool {
-        self.shared.members.lock().by_id.get(id).is_none_or(|member| member.health == Health::Failing)
+        match self.shared.members.lock().get(id) {
+            Some(member) if member.record.tenure().is_over() => Err(BookieError::Unreachable("it is gone".into())),
+            Some(member) => Ok(member.client.clone()),
+            None => Err(BookieError::Unreachable("it is not known".into())),
+        }
     }
 
     /// Keeps new segments off the bookie until it has answered a probe.
     pub(crate) fn report(&self, id: &str, error: &BookieError) {
-        if let Some(member) = self.shared.members.lock().by_id.get_mut(id) {
+        let mut members = self.shared.members.lock();
+        if let Some(member) = members.get_mut(id).filter(|member| member.health != Health::Lost) {
             member.health = if *error == BookieError::Full { Health::Full } else { Health::Failing };
+            self.shared.publish(&members);
         }
+    }
+
+    /// Lower for a bookie that is more likely to answer a read soon.
+    pub(crate) fn reluctance(&self, id: &str) -> u8 {
+        match self.shared.members.lock().get(id) {
+            Some(member) if matches!(member.health, Health::Well | Health::Full) => {
+                u8::from(member.slow_until.is_some_and(|until| Instant::now() < until))
+            }
+            _ => 2,
+        }
+    }
+
+    pub(crate) fn report_overtaken(&self, id: &str) {
+        if let Some(member) = self.shared.members.lock().get_mut(id) {
+            member.slow_until = Some(Instant::now() + SLOW_FOR);
+        }
+    }
+
+    pub(crate) fn report_read_time(&self, time: Duration) {
+        let mut usual = self.usual_read_time.lock();
+        *usual = (*usual * 7 + time.min(PATIENCE_MAX)) / 8;
+    }
+
+    /// How long a read waits for one replica before it asks another too.
+    pub(crate) fn read_patience(&self) -> Duration {
+        (*self.usual_read_time.lock() * PATIENCE_FACTOR).clamp(PATIENCE_MIN, PATIENCE_MAX)
     }
 
     pub fn writable_count(&self) -> usize {
-        self.shared
-            .members
-            .lock()
-            .by_id
-            .values()
-            .filter(|member| self.shared.is_usable(member) && member.health == Health::Well)
-            .count()
+        self.roster().0.values().filter(|standing| standing.takes_copies()).count()
     }
 
-    /// Chooses an ensemble, in turns.
-    ///
-    /// While bookies are down, the stripe narrows to those that are well. Below Qw of them, the rest fill it up, so
-    /// writing goes on as long as Qa answer.
     pub(crate) fn place(&self, quorum: &Persistence) -> Result<Vec<String>, LedgerError> {
-        let mut members = self.shared.members.lock();
-        members.placements += 1;
-        let usable = members.by_id.iter().filter(|(_, member)| self.shared.is_usable(member));
-        let (mut well, unwell): (Vec<_>, Vec<_>) = usable.partition(|(_, member)| member.health == Health::Well);
-        let needed = match well.len() + unwell.len() < quorum.ensemble as usize {
-            true => quorum.ensemble,
-            false => quorum.ack_quorum,
-        };
-        if well.len() < needed as usize {
-            let excuse = |(id, member): (&String, &Member)| match member.health {
-                _ if !self.shared.is_usable(member) => Some(format!("; {id} runs with --unsafe-dev")),
-                Health::Full => Some(format!("; the disk of {id} is full")),
-                Health::Failing => Some(format!("; {id} does not answer")),
-                Health::Well => None,
-            };
-            let why = members.by_id.iter().filter_map(excuse).take(5).collect();
-            return Err(LedgerError::TooFewBookies { needed, available: well.len(), why });
-        }
-        let (turn, width) =
-            (members.placements % well.len(), well.len().clamp(quorum.write_quorum as usize, quorum.ensemble as usize));
-        well.rotate_left(turn);
-        Ok(well.into_iter().chain(unwell).take(width).map(|(id, _)| id.clone()).collect())
+        self.roster().place(quorum, self.placements.fetch_add(1, Ordering::Relaxed))
     }
 }
 
 impl Shared {
-    fn is_usable(&self, member: &Member) -> bool {
-        self.allows_unsafe || !member.record.is_unsafe
+    fn publish(&self, members: &BTreeMap<String, Member>) {
+        let standing = |member: &Member| Standing {
+            health: member.health,
+            tenure: member.record.tenure(),
+            rack: member.record.rack.clone(),
+            free_bytes: member.free_bytes,
+            is_barred: member.record.is_unsafe && !self.allows_unsafe,
+        };
+        let new = Roster(members.iter().map(|(id, member)| (id.clone(), standing(member))).collect());
+        let mut roster = self.roster.lock();
+        let is_as_before =
+            |(id, now): (&String, &Standing)| roster.is(id, |was| (was.health, was.tenure) == (now.health, now.tenure));
+        if !new.0.iter().all(is_as_before) {
+            self.changes.fetch_add(1, Ordering::Relaxed);
+        }
+        *roster = Arc::new(new);
     }
 
     fn refresh(self: &Arc<Self>) {
+        let members = &mut *self.members.lock();
         let known: BTreeMap<String, (BookieRecord, bool)> = self.mirror.with(|copy| {
             let known = copy.under(KNOWN_BOOKIES).filter_map(|item| {
                 let id = &item.key[KNOWN_BOOKIES.len()..];
@@ -169,52 +219,81 @@ impl Shared {
             });
             known.collect()
         });
-        let members = &mut self.members.lock().by_id;
-        members.retain(|id, member| known.get(id).is_some_and(|(record, _)| *record == member.record));
+        members.retain(|id, member| known.get(id).is_some_and(|(record, _)| record.address == member.record.address));
+        // Until it has answered, a newcomer counts as much as the emptiest.
+        let free_bytes = members.values().map(|member| member.free_bytes).max().unwrap_or(0);
         for (id, (record, is_live)) in known {
-            members.entry(id).or_insert_with_key(|id| {
-                let client = BookieClient::new(id, (self.connector)(id, &record.address));
-                let prober = Task::spawn(probe(Arc::downgrade(self), id.clone(), client.clone()));
-                Member {
-                    record,
-                    client,
-                    health: if is_live { Health::Well } else { Health::Failing },
-                    agrees: None,
-                    is_awaited: is_live,
-                    _prober: prober,
-                }
+            let member = members.entry(id.clone()).or_insert_with(|| Member {
+                client: BookieClient::new(&id, (self.connector)(&id, &record.address)),
+                health: if is_live { Health::Well } else { Health::Failing },
+                failing_since: None,
+                returned_at: None,
+                slow_until: None,
+                free_bytes,
+                orphans: Orphans::default(),
+                agrees: None,
+                is_awaited: is_live,
+                prober: None,
+                record: record.clone(),
+                is_live,
             });
+            if record.tenure().is_over() {
+                (member.prober, member.health, member.agrees, member.is_awaited) = (None, Health::Lost, None, false);
+            } else if member.prober.is_none() {
+                member.prober = Some(Task::spawn(probe(Arc::downgrade(self), id, member.client.clone())));
+            }
+            (member.record, member.is_live) = (record, is_live);
         }
+        self.publish(members);
     }
 }
 
-async fn probe(pool: std::sync::Weak<Shared>, id: String, client: BookieClient) {
-    let mut was_failing = false;
-    while let Some(asked_at) = pool.upgrade().map(|pool| pool.clock.wall()) {
-        let status = client.status().await;
-        let Some(pool) = pool.upgrade() else { return };
-        match &status {
-            Err(error) if !was_failing => tracing::warn!(bookie = id, %error, "a bookie does not answer"),
-            Ok(_) if was_failing => tracing::info!(bookie = id, "a bookie answers again"),
-            _ => {}
+impl Member {
+    fn take_probe(&mut self, id: &str, status: &Result<Status, BookieError>, repair_delay: Duration) {
+        self.is_awaited = false;
+        if let Some(status) = status.as_ref().ok().filter(|status| !status.has_failed) {
+            if self.failing_since.take().is_some() {
+                self.returned_at = Some(Instant::now());
+                tracing::info!(bookie = id, "a bookie answers again");
+            }
+            self.orphans = status.orphans;
+            (self.health, self.free_bytes) =
+                (if status.is_full { Health::Full } else { Health::Well }, status.free_bytes);
+            return;
         }
-        was_failing = status.is_err();
+        let since = *self.failing_since.get_or_insert_with(|| {
+            match status {
+                Err(error) => tracing::warn!(bookie = id, %error, "a bookie does not answer"),
+                Ok(_) => tracing::warn!(bookie = id, "a bookie takes no more writes"),
+            }
+            Instant::now()
+        });
+        // One that still renews its lease is only out of this broker's reach.
+        let is_lost = since.elapsed() >= repair_delay && (status.is_ok() || !self.is_live);
+        if is_lost && self.health != Health::Lost {
+            tracing::warn!(bookie = id, "a bookie stays away, so its copies are made anew");
+        }
+        self.health = if is_lost { Health::Lost } else { Health::Failing };
+    }
+}
+
+async fn probe(pool: Weak<Shared>, id: String, client: BookieClient) {
+    while let Some(asked_at) = pool.upgrade().map(|pool| pool.clock.wall()) {
+        let status = tokio::time::timeout(PROBE_TIMEOUT, client.status()).await;
+        let status = status.unwrap_or_else(|_| Err(BookieError::Unreachable("timed out".into())));
+        let Some(pool) = pool.upgrade() else { return };
         let plausible = asked_at.saturating_sub(TOLERANCE_MS)..=pool.clock.wall() + TOLERANCE_MS;
         {
-            let members = &mut pool.members.lock().by_id;
+            let members = &mut *pool.members.lock();
             let Some(member) = members.get_mut(&id) else { return };
-            member.is_awaited = false;
-            member.agrees = status.as_ref().ok().map(|status| plausible.contains(&status.now));
-            member.health = match status {
-                Ok(status) if status.is_full && !status.has_failed => Health::Full,
-                Ok(status) if !status.has_failed => Health::Well,
-                _ => Health::Failing,
-            };
+            member.take_probe(&id, &status, pool.repair_delay);
+            member.agrees = status.ok().map(|status| plausible.contains(&status.now));
             let votes = |agrees| members.values().filter(|member| member.agrees == Some(agrees)).count();
             // Silence does not overturn the last verdict.
             if votes(true) + votes(false) > 0 {
                 pool.clock.set_peers_agree(votes(true) >= votes(false));
             }
+            pool.publish(members);
         }
         pool.probed.send_replace(());
         drop(pool);

@@ -1,7 +1,8 @@
 //! Where logs keep their state in metadata. `docs/formats.md` has the whole map.
 
 pub(crate) use geminga_bookie::records::fence_key;
-pub use geminga_bookie::records::log_prefix;
+pub use geminga_bookie::records::{log_prefix, segments_prefix};
+use geminga_metadata::{Error, Metadata};
 use geminga_wire::clock::Millis;
 use geminga_wire::{NamespaceName, Position, TopicName, admin};
 use prost::Message;
@@ -43,10 +44,6 @@ pub(crate) fn epoch_key(log: u64) -> String {
 
 pub(crate) fn end_key(log: u64) -> String {
     log_prefix(log) + "end"
-}
-
-pub(crate) fn segments_prefix(log: u64) -> String {
-    log_prefix(log) + "segments/"
 }
 
 pub(crate) fn cursors_prefix(log: u64) -> String {
@@ -96,6 +93,15 @@ pub(crate) struct EpochRecord {
     pub(crate) idle_since: Option<Millis>,
     #[prost(bool, tag = 6)]
     pub(crate) is_deleted: bool,
+    /// It comes from a backup, and bookies may have adopted a later fence.
+    #[prost(bool, tag = 7)]
+    pub(crate) is_restored: bool,
+}
+
+/// The name of a log's topic, unless that is deleted.
+pub async fn topic_of(metadata: &Metadata, log: u64) -> Result<Option<String>, Error> {
+    let epoch = metadata.read::<EpochRecord>(&epoch_key(log)).await?;
+    Ok(epoch.filter(|(epoch, _)| !epoch.is_deleted).map(|(epoch, _)| epoch.topic))
 }
 
 /// A [`Position`] as it is stored.

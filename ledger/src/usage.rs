@@ -78,7 +78,8 @@ pub struct Progress {
 
 /// Asks every bookie. Only the topics in `progress` have their open segments split exactly.
 pub async fn of_bookies(context: &Context, progress: &BTreeMap<String, Progress>) -> Result<Vec<BookieUsage>, Error> {
-    let answers = join_all(context.bookies.ids().into_iter().map(|bookie| async {
+    let roster = context.bookies.roster();
+    let answers = join_all(roster.0.keys().filter(|id| !roster.is_gone(id)).cloned().map(|bookie| async {
         let answer = async {
             let client = context.bookies.client(&bookie)?;
             Ok::<_, geminga_bookie::BookieError>((client.status().await?, client.usage().await?))

@@ -7,34 +7,16 @@ use std::time::Duration;
 
 use geminga_bookie::records::SegmentState;
 use geminga_bookie::store::Append;
-use geminga_bookie::{BookieError, SegmentKey, StartError};
-use geminga_ledger::{LedgerError, Step};
+use geminga_bookie::{BookieError, Origin, SegmentKey};
+use geminga_ledger::LedgerError;
 use geminga_metadata::Metadata;
-use geminga_wire::admin::{Cause, Persistence, Policy, Rollover, Target};
+use geminga_wire::admin::{Policy, Rollover};
 use harness::flaky::Flaky;
-use harness::{Cluster, Owner};
+use harness::*;
 use tokio::time::{Instant, sleep};
-
-const SECOND: Duration = Duration::from_secs(1);
-/// Long enough for a bookie to move its entries from the journal to their files.
-const CHECKPOINTS: Duration = Duration::from_secs(15);
-
-fn quorums(ensemble: u32, write: u32, ack: u32) -> Policy {
-    Policy::Persistence(Persistence::new(ensemble, write, ack))
-}
-
-fn segment_size(bytes: u64) -> Policy {
-    Policy::Rollover(Rollover { size_bytes: Some(bytes), age_ms: None })
-}
 
 fn entries_per_segment(owner: &Owner) -> Vec<u64> {
     owner.log.segments().map(|(_, entries, _)| entries).collect()
-}
-
-async fn delete_all(owner: &mut Owner) {
-    let end = owner.call(|log| log.stamp_before(Target::Latest)).await;
-    let ticket = owner.log.perform(Step::Trim(end, Cause::Operator));
-    owner.until("the fence", |log| log.is_durable(ticket)).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -224,7 +206,7 @@ async fn recovery_never_seals_below_the_fence() {
         let mut old = cluster.open().await;
         // In one append, so that no bookie is told that any of it is committed.
         old.publish_through(10).await;
-        delete_all(&mut old).await;
+        old.delete_through(10).await;
         old.run_for(SECOND).await;
         let (fence, segment) = (old.log.fence(), cluster.segments().await.remove(0));
         assert_eq!(segment.state(), SegmentState::Open);
@@ -301,13 +283,13 @@ async fn a_deleted_segment_cannot_be_created_again() {
     let (node, mut owner) = (&cluster.nodes[0], cluster.open().await);
     owner.publish_through(5).await;
     let key = SegmentKey { log: cluster.log, segment: cluster.segments().await[0].id };
-    delete_all(&mut owner).await;
+    owner.delete_through(5).await;
     owner.until("the segment to go", |log| log.segments().count() == 0).await;
 
-    for for_recovery in [false, true, false] {
+    for origin in [Origin::Writer, Origin::Recovery, Origin::Repair, Origin::Writer] {
         let entries = vec![geminga_bookie::Entry { id: 5, head: "head".into(), body: "body".into() }];
-        assert_eq!(node.client().create(key, for_recovery).await, Err(BookieError::SealedOff));
-        let append = Append { key, entries, committed: 5, for_recovery };
+        assert_eq!(node.client().create(key, origin).await, Err(BookieError::SealedOff));
+        let append = Append { key, entries, committed: 5, origin };
         assert_eq!(node.client().append(append).await, Err(BookieError::NoSegment));
         assert_eq!(node.client().usage().await.unwrap().segments, []);
         node.kill();
@@ -364,12 +346,33 @@ async fn a_late_first_write_does_not_bring_a_deleted_subscription_back() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_bookie_on_a_wiped_disk_refuses_to_start() {
+async fn a_wiped_bookie_is_not_believed_to_have_lacked_an_entry() {
     let cluster = Cluster::start(3, &[quorums(3, 3, 2)]).await;
-    cluster.open().await.publish_through(5).await;
-    cluster.nodes[0].wipe();
-    for _ in 0..2 {
-        assert!(matches!(cluster.nodes[0].restart().await, Err(StartError::OtherDirectory(id)) if id == "bookie-0"));
+    let [wiped, away, behind] = [0, 1, 2].map(|number| &cluster.nodes[number]);
+    let mut old = cluster.open().await;
+    old.publish_through(5).await;
+    behind.kill();
+    old.publish_through(6).await;
+    drop(old);
+    behind.restart().await.unwrap();
+    away.kill();
+    wiped.wipe();
+    wiped.restart().await.unwrap();
+
+    assert!(matches!(cluster.try_open().await.err(), Some(LedgerError::Unrecovered { .. })));
+    away.restart().await.unwrap();
+    cluster.open().await.assert_holds_through(6).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn reads_wait_only_briefly_for_a_frozen_bookie() {
+    for frozen in 0..3 {
+        let cluster = Cluster::start(3, &[quorums(3, 2, 2), segment_size(2000)]).await;
+        let mut owner = cluster.open().await;
+        owner.publish_through(300).await;
+        cluster.nodes[frozen].freeze();
+        let began = Instant::now();
+        owner.assert_holds_through(300).await;
+        assert!(began.elapsed() < SECOND / 10, "it took {:?}", began.elapsed());
     }
-    cluster.open().await.assert_holds_through(5).await;
 }

@@ -114,6 +114,13 @@ impl Txn {
         self.guard(key.clone(), revision).put(key, value)
     }
 
+    /// Like [`Txn::replace`], as the operation that [`Metadata::settle`] reads the outcome back from.
+    pub fn replace_first(self, key: impl Into<String>, revision: Revision, value: &impl Record) -> Self {
+        let mut txn = self.replace(key, revision, value);
+        txn.operations.rotate_right(1);
+        txn
+    }
+
     /// The key is deleted when the lease ends.
     pub fn put_leased(self, key: impl Into<String>, value: &impl Record, lease: LeaseId) -> Self {
         self.with(Operation::Put { key: key.into(), value: record::encode(value), lease: Some(lease) })

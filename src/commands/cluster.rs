@@ -1,11 +1,10 @@
-//! Commands about the cluster as a whole: `clusters`, `bookies` and `deletion`.
+//! Commands about the cluster as a whole: `clusters` and `deletion`.
 
 use anyhow::Result;
 use clap::Subcommand;
 use geminga_wire::admin::{Policy, PolicyChange, PolicyKind, Scope};
 
 use super::change::Safety;
-use super::explain;
 use super::options::AdminOptions;
 use super::policies::{self, PolicyCommand, WholeCluster};
 
@@ -23,19 +22,6 @@ impl ClustersCommand {
             Self::List => options.show_names(options.admin()?.clusters().await?),
             Self::Policy(command) => command.run(options).await,
         }
-    }
-}
-
-#[derive(Subcommand)]
-pub enum BookiesCommand {
-    /// Show what fills each bookie's disk, by topic and cause
-    Usage,
-}
-
-impl BookiesCommand {
-    pub async fn run(self, options: &AdminOptions) -> Result<()> {
-        let Self::Usage = self;
-        options.show(&options.admin()?.bookie_usage().await?, |bookies| explain::print_bookies(bookies))
     }
 }
 

@@ -120,6 +120,7 @@ pub fn print_deletions(deletions: &[Deletion]) -> Result<()> {
         }
         for holder in &deletion.holders {
             match holder.confirmed_at {
+                Some(_) if holder.is_assumed => say!("  bookie {} is gone, and never confirmed", holder.bookie)?,
                 Some(confirmed) => say!("  bookie {} confirmed at {}", holder.bookie, time(confirmed))?,
                 None => say!("  bookie {} has not confirmed yet", holder.bookie)?,
             }

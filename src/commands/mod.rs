@@ -1,11 +1,13 @@
 //! The commands that talk to a running cluster. They parse flags and print; the SDK does the rest.
 
+mod bookies;
 mod brokers;
 mod capacity;
 mod change;
 mod cluster;
 mod consume;
 mod explain;
+mod health;
 mod kafka;
 mod namespaces;
 mod options;
@@ -22,6 +24,8 @@ use std::ffi::OsString;
 use anyhow::Result;
 use clap::Subcommand;
 
+pub use self::health::show_status;
+pub use self::options::AdminOptions;
 use self::options::Group;
 
 #[derive(Subcommand)]
@@ -40,8 +44,8 @@ pub enum ClientCommand {
     Clusters(Group<cluster::ClustersCommand>),
     /// List and drain brokers, and check their health
     Brokers(Group<brokers::BrokersCommand>),
-    /// See what fills the disks
-    Bookies(Group<cluster::BookiesCommand>),
+    /// List, decommission and rebalance bookies, and see what fills their disks
+    Bookies(Group<bookies::BookiesCommand>),
     /// Pause or resume all deletion by policy
     Deletion(Group<cluster::DeletionCommand>),
     /// Work out the disk needed, from flags or from a namespace's rates and policies
@@ -62,11 +66,12 @@ impl ClientCommand {
             Self::Deletion(group) => group.command.run(&group.options).await,
             Self::Capacity(command) => command.run().await,
         };
-        match outcome {
-            Err(error) if error.is::<output::OutputClosed>() => Ok(()),
-            outcome => outcome,
-        }
+        unless_output_closed(outcome)
     }
+}
+
+fn unless_output_closed(outcome: Result<()>) -> Result<()> {
+    outcome.or_else(|error| if error.is::<output::OutputClosed>() { Ok(()) } else { Err(error) })
 }
 
 /// Rewrites `pulsar-admin`'s long flags with a single dash, which clap would read as bundles of short ones.

@@ -8,7 +8,7 @@ use geminga_wire::admin::{Target, TopicAction};
 use super::change::Safety;
 use super::options::AdminOptions;
 use super::policies::{OneNamespace, OneTopic, PolicyCommand};
-use super::{explain, stats, values};
+use super::{explain, health, stats, values};
 
 #[derive(Subcommand)]
 pub enum TopicsCommand {
@@ -24,6 +24,14 @@ pub enum TopicsCommand {
     Explain(OneTopic),
     /// List what has gone from a topic, when and why
     Deletions(OneTopic),
+    /// Say what keeps a topic from being opened or read, and what it has lost
+    Recover {
+        #[command(flatten)]
+        of: OneTopic,
+        /// Write off, for good, whatever the bookies that answer now cannot supply; consumers are told of the gap
+        #[arg(long)]
+        accept_loss: bool,
+    },
     /// List a topic's subscriptions
     Subscriptions(OneTopic),
     /// Create a subscription
@@ -60,6 +68,9 @@ impl TopicsCommand {
             }
             Self::Deletions(OneTopic { topic }) => {
                 options.show(&admin.deletions(&topic).await?, |deletions| explain::print_deletions(deletions))
+            }
+            Self::Recover { of: OneTopic { topic }, accept_loss } => {
+                health::recover(options, &topic, accept_loss).await
             }
             Self::Subscriptions(OneTopic { topic }) => options.show_names(admin.subscriptions(&topic).await?),
             Self::CreateSubscription { on: OneSubscription { of: OneTopic { topic }, subscription }, start } => {

@@ -15,6 +15,7 @@ use clap::Subcommand;
 use geminga_wire::cluster::certificates::Certificates;
 
 use crate::arguments::Given;
+use crate::commands::{AdminOptions, show_status};
 
 #[derive(Subcommand)]
 pub enum ServerCommand {
@@ -28,7 +29,7 @@ pub enum ServerCommand {
     Bookie(services::BookieService),
     /// Run a broker
     Broker(services::BrokerService),
-    /// Set up a cluster
+    /// Set up a cluster, and see how it is
     #[command(subcommand)]
     Cluster(ClusterCommand),
 }
@@ -44,6 +45,8 @@ pub enum ClusterCommand {
         #[arg(long)]
         host: Vec<String>,
     },
+    /// Show the nodes, their disks, and what awaits repair or reclaim
+    Status(AdminOptions),
 }
 
 impl ServerCommand {
@@ -54,6 +57,7 @@ impl ServerCommand {
             Self::Metadata(server) => server.run().await,
             Self::Bookie(server) => server.run().await,
             Self::Broker(server) => server.run().await,
+            Self::Cluster(ClusterCommand::Status(options)) => show_status(&options).await,
             Self::Cluster(ClusterCommand::Init { certs, host }) => {
                 let (id, certs) = (Certificates::create(&certs, &host)?.cluster_id, certs.display());
                 process::say(&format!(

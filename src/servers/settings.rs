@@ -126,6 +126,15 @@ pub struct Storage {
     /// The free space at which appends stop [default: 5% of the disk, from 8M to 1G]
     #[arg(long, env = "GEMINGA_DISK_RESERVE", value_name = "SIZE", value_parser = size(MIB..=1 << 60))]
     disk_reserve: Option<u64>,
+    /// The rack or zone, which a segment's copies are spread over [default: none]
+    #[arg(long, env = "GEMINGA_RACK", value_name = "NAME", value_parser = plain_name)]
+    rack: Option<String>,
+    /// How often every stored message is read and checked
+    #[arg(long, env = "GEMINGA_SCRUB_INTERVAL", value_name = "TIME", default_value = "7d", value_parser = span(SECOND..=365 * DAY))]
+    scrub_interval: Millis,
+    /// How much that reads a second
+    #[arg(long, env = "GEMINGA_SCRUB_RATE", value_name = "SIZE", default_value = "16M", value_parser = size(KIB..=1 << 40))]
+    scrub_rate: u64,
 }
 
 impl Storage {
@@ -139,6 +148,9 @@ impl Storage {
         BookieConfig {
             identity: Identity { cluster_id: cluster_id.into(), bookie_id, instance: fastrand::u64(..) },
             address,
+            rack: self.rack.clone().unwrap_or_default(),
+            scrub_interval: Duration::from_millis(self.scrub_interval),
+            scrub_rate: self.scrub_rate,
             fsync: self.fsync,
             reserve_bytes: self.disk_reserve,
             is_unsafe: process.unsafe_dev,
@@ -206,6 +218,12 @@ pub struct Serving {
     /// How many of a topic's segments one bookie is asked to delete at a time
     #[arg(long, env = "GEMINGA_SEGMENTS_PER_ROUND", value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
     segments_per_round: u16,
+    /// How long a bookie that is down is waited for before its copies are made anew
+    #[arg(long, env = "GEMINGA_REPAIR_DELAY", value_name = "TIME", default_value = "1m", value_parser = span(0..=30 * DAY))]
+    repair_delay: Millis,
+    /// How much a broker copies and checks a second, for repairs and moves
+    #[arg(long, env = "GEMINGA_REPAIR_RATE", value_name = "SIZE", default_value = "32M", value_parser = size(KIB..=1 << 40))]
+    repair_rate: u64,
 }
 
 impl Serving {
@@ -225,6 +243,8 @@ impl Serving {
                 reader_hold: self.reader_hold,
             },
             segments_per_round: self.segments_per_round.into(),
+            repair_delay: Duration::from_millis(self.repair_delay),
+            repair_rate: self.repair_rate,
             is_unsafe: process.unsafe_dev,
         }
     }

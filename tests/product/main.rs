@@ -1,5 +1,6 @@
 //! The product, through real processes, sockets and disks.
 
+mod bookies;
 mod cluster;
 mod gaps;
 mod harness;

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::segment::Segment;
 use super::{Append, Fsync, JOURNAL_BYTES, Store, failed, read};
-use crate::{BookieError, Entry, ReadRange, SegmentKey};
+use crate::{BookieError, Entry, Origin, ReadRange, SegmentKey};
 
 /// A run earns a sync of its own at this size for each segment in the commit, up to [`RIVALS_MAX`] of them.
 const DIRECT_BYTES: usize = 32 << 10;
@@ -30,11 +31,12 @@ impl Store {
             let _ = self.checkpoint();
         }
         let mut intake = self.intake.lock();
+        self.owed_bytes.store(intake.owed_bytes(), Ordering::Relaxed);
         let mut room = self.check_health().and_then(|()| self.space_less(intake.owed_bytes())).map(|(_, room)| room);
         let admit = |segment: &Segment, append: &Append| match &mut room {
             Err(error) => Err(error.clone()),
-            Ok(_) if append.for_recovery => Ok(()),
-            Ok(_) if segment.is_sealed_off() => Err(BookieError::SealedOff),
+            Ok(_) if append.origin == Origin::Recovery => Ok(()),
+            Ok(_) if append.origin == Origin::Writer && segment.is_sealed_off() => Err(BookieError::SealedOff),
             // The append that crosses the reserve is taken, so that "full" means the same for every size.
             Ok(0) => Err(BookieError::Full),
             Ok(room) => {

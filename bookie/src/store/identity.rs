@@ -24,10 +24,10 @@ pub struct Identity {
 /// Counts the events that may have cost any segment its latest entries.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
 pub(super) struct Incidents {
-    /// A journal's tail was torn, or the process died without syncing.
+    /// A journal's tail was torn.
     #[prost(uint64, tag = 1)]
     pub(super) cuts: u64,
-    /// A journal was damaged.
+    /// A journal was damaged, or the process died with acknowledged writes unsynced.
     #[prost(uint64, tag = 2)]
     pub(super) damages: u64,
 }
@@ -44,6 +44,9 @@ pub(super) struct Record {
     /// Set while the bookie runs with a weaker `--fsync`.
     #[prost(bool, tag = 4)]
     pub(super) may_lack_syncs: bool,
+    /// When the last whole scrub began, or 0 if one is due.
+    #[prost(uint64, tag = 5)]
+    pub(super) scrubbed_at: u64,
 }
 
 pub(super) struct IdentityFile {

@@ -12,7 +12,7 @@ use bytes::{Buf, BufMut, Bytes};
 use super::volume::{self, Volume};
 use super::{Append, FORMAT_VERSION, check_version};
 use crate::disk::{BLOCK, Blocks, Disk, DiskFile};
-use crate::{Entry, SegmentKey};
+use crate::{Entry, Origin, SegmentKey};
 
 pub(super) const FILE_NAMES: [&str; 2] = ["journal-0", "journal-1"];
 const BLOCK_HEADER_BYTES: usize = 24;
@@ -222,7 +222,7 @@ fn decode_commit(mut commit: Bytes, appends: &mut Vec<Append>) -> Option<()> {
     while !commit.is_empty() {
         let mut header = split(&mut commit, APPEND_HEADER_BYTES)?;
         let key = SegmentKey { log: header.get_u64_le(), segment: header.get_u64_le() };
-        let mut append = Append { key, committed: header.get_u64_le(), entries: Vec::new(), for_recovery: true };
+        let mut append = Append { key, committed: header.get_u64_le(), entries: Vec::new(), origin: Origin::Recovery };
         for _ in 0..header.get_u32_le() {
             let mut header = split(&mut commit, ENTRY_HEADER_BYTES)?;
             let (id, head_size, body_size) = (header.get_u64_le(), header.get_u16_le(), header.get_u32_le());

@@ -17,8 +17,10 @@ mod volume;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use geminga_wire::clock::Millis;
 use geminga_wire::units::{GIB, MIB};
 pub use identity::Identity;
 use parking_lot::Mutex;
@@ -30,7 +32,7 @@ use self::segment::Segment;
 use self::shelf::Shelf;
 use self::volume::Volume;
 use crate::disk::{BLOCK, Disk};
-use crate::{BookieError, Entry, Found, Missing, ReadRange, SegmentKey, Usage};
+use crate::{BookieError, Entry, Fence, Found, Missing, Origin, ReadRange, SegmentKey, Usage};
 
 const FORMAT_VERSION: u32 = 1;
 /// A checkpoint is due at this size, and commits wait for one at twice as much.
@@ -50,11 +52,6 @@ fn is_lack_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
-fn report_damage(key: SegmentKey) {
-    metrics::counter!("geminga_bookie_damage_found_total").increment(1);
-    tracing::error!(segment = %key, "the segment's file is damaged");
-}
-
 /// When appended data is synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fsync {
@@ -69,8 +66,7 @@ pub struct Append {
     pub entries: Vec<Entry>,
     /// How many of the segment's entries the writer knows to be committed.
     pub committed: u64,
-    /// Passes a seal-off and the reserve.
-    pub for_recovery: bool,
+    pub origin: Origin,
 }
 
 type Segments = BTreeMap<SegmentKey, Arc<Segment>>;
@@ -83,6 +79,8 @@ pub struct Store {
     identity: Mutex<IdentityFile>,
     /// Held for a whole commit, so that a seal-off falls between two.
     intake: Mutex<Intake>,
+    /// [`Intake::owed_bytes`] when it was last asked, for those who must not wait for a commit.
+    owed_bytes: AtomicU64,
     failure: OnceLock<String>,
 }
 
@@ -116,8 +114,11 @@ impl Store {
             tracing::warn!(verdict = ?replay.verdict, "the journal is incomplete, so the open segments are sealed off");
         }
         identity.change(|record| {
-            record.incidents.cuts += u64::from(replay.verdict == Verdict::Cut || record.may_lack_syncs);
-            record.incidents.damages += u64::from(replay.verdict == Verdict::Damaged);
+            record.incidents.cuts += u64::from(replay.verdict == Verdict::Cut);
+            record.incidents.damages += u64::from(replay.verdict == Verdict::Damaged || record.may_lack_syncs);
+            if replay.verdict != Verdict::Clean || record.may_lack_syncs {
+                record.scrubbed_at = 0;
+            }
             record.may_lack_syncs = fsync != Fsync::Always;
         })?;
         let volume = Arc::new(Volume::new(disk, fsync));
@@ -136,6 +137,7 @@ impl Store {
             reserve,
             identity: Mutex::new(identity),
             intake: Mutex::new(intake),
+            owed_bytes: AtomicU64::new(0),
             failure: OnceLock::new(),
         };
         store.replay(replay.appends)?;
@@ -149,6 +151,29 @@ impl Store {
 
     pub fn identity(&self) -> Identity {
         self.identity.lock().record().identity.clone()
+    }
+
+    /// Whether `disk` has never been a bookie's.
+    pub fn is_blank(disk: &dyn Disk) -> io::Result<bool> {
+        Ok(disk.open(identity::FILE_NAME)?.is_none())
+    }
+
+    /// When the last whole scrub began, or 0 if one is due.
+    pub fn scrubbed_at(&self) -> Millis {
+        self.identity.lock().record().scrubbed_at
+    }
+
+    pub fn set_scrubbed_at(&self, time: Millis) -> Result<(), BookieError> {
+        self.change(|| self.identity.lock().change(|record| record.scrubbed_at = time))
+    }
+
+    /// A segment in which damage was met.
+    pub fn suspect(&self) -> Option<SegmentKey> {
+        self.volume.suspects.lock().first().copied()
+    }
+
+    pub fn clear_suspect(&self, key: SegmentKey) {
+        self.volume.suspects.lock().remove(&key);
     }
 
     /// Runs a change to the disk. Any failure but a lack of space stops all later appends.
@@ -177,8 +202,10 @@ impl Store {
 
     /// The free space, and how much of it appends may take.
     pub fn space(&self) -> Result<(u64, u64), BookieError> {
-        let owed = self.intake.lock().owed_bytes();
-        self.space_less(owed)
+        if let Some(intake) = self.intake.try_lock() {
+            self.owed_bytes.store(intake.owed_bytes(), Ordering::Relaxed);
+        }
+        self.space_less(self.owed_bytes.load(Ordering::Relaxed))
     }
 
     fn space_less(&self, owed: u64) -> Result<(u64, u64), BookieError> {
@@ -192,13 +219,18 @@ impl Store {
         Ok(self.shelf.get(key).map_err(failed)?.map(|segment| segment.is_sealed_off()))
     }
 
-    /// A segment made for recovery starts sealed off.
-    pub fn create(&self, key: SegmentKey, for_recovery: bool) -> Result<(), BookieError> {
+    /// Only its writer's segment starts open.
+    pub fn create(&self, key: SegmentKey, origin: Origin, fence: Fence) -> Result<(), BookieError> {
         self.check_health()?;
-        if !for_recovery && self.space()?.1 == 0 {
+        if origin != Origin::Recovery && self.space()?.1 == 0 {
             return Err(BookieError::Full);
         }
-        self.change(|| self.shelf.get_or_create(key, for_recovery).map(drop))
+        self.change(|| self.shelf.get_or_create(key, origin != Origin::Writer, fence).map(drop))
+    }
+
+    /// `None` if it does not hold the segment.
+    pub fn adopted(&self, key: SegmentKey) -> Result<Option<Fence>, BookieError> {
+        Segment::fence_on_disk(key, &self.volume).map_err(failed)
     }
 
     /// Durably refuses the segment's old writer. Returns the highest committed count that it was sent.
@@ -217,10 +249,10 @@ impl Store {
         }
     }
 
-    /// Erases the entries before `first_live`.
-    pub fn trim(&self, key: SegmentKey, first_live: u64) -> Result<(), BookieError> {
+    /// Erases the entries behind `fence`.
+    pub fn trim(&self, key: SegmentKey, fence: Fence) -> Result<(), BookieError> {
         let Some(segment) = self.shelf.get(key).map_err(failed)? else { return Ok(()) };
-        self.change(|| segment.trim(first_live)).and_then(|()| self.check_health())
+        self.change(|| segment.trim(fence)).and_then(|()| self.check_health())
     }
 
     /// A failed store unlinks the file but does not confirm, since it no longer wipes its journal.

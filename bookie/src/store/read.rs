@@ -74,16 +74,11 @@ pub(super) fn read(segment: &Segment, range: &ReadRange) -> io::Result<Found> {
     let mut window = Window { file: &*file, start: 0, bytes: Bytes::new(), horizon };
 
     runs.sort_by_key(|(run, _)| run.first);
+    let mut spoilt = Vec::new();
     for (run, is_torn) in runs {
-        if run.first <= harvest.last
-            && !read_run(&run, range.heads_only, is_torn, &mut window, &mut harvest)?
-            && !is_torn
-        {
-            missing = Missing::Unknown;
-            // A trim may have erased it meanwhile.
-            if segment.first_live() <= harvest.first {
-                super::report_damage(segment.key);
-            }
+        if run.first <= harvest.last {
+            let failed = read_run(&run, range.heads_only, is_torn, &mut window, &mut harvest)?;
+            spoilt.extend(failed.into_iter().filter(|_| !is_torn));
         }
     }
     journaled.sort_by_key(|entry| entry.id);
@@ -92,21 +87,33 @@ pub(super) fn read(segment: &Segment, range: &ReadRange) -> io::Result<Found> {
             harvest.take(if range.heads_only { Entry { body: Bytes::new(), ..entry } } else { entry });
         }
     }
+    if !spoilt.is_empty() {
+        missing = Missing::Unknown;
+        // Repair leaves a spoilt run where it is, and adds a sound one.
+        let is_mended =
+            |ids: RangeInclusive<u64>| *ids.start() > harvest.last || harvest.entries.range(ids).next().is_some();
+        // A trim may have erased it meanwhile.
+        if !spoilt.into_iter().all(is_mended) && segment.first_live() <= harvest.first {
+            segment.volume.report_damage(segment.key);
+        }
+    }
     let through = harvest.last;
     Ok(Found { entries: harvest.entries.into_values().filter(|entry| entry.id <= through).collect(), through, missing })
 }
 
-/// Whether everything wanted from `run` was sound.
+/// Returns the ids that were wanted from `run`, and not sound.
 fn read_run(
     run: &Run,
     heads_only: bool,
     is_torn: bool,
     window: &mut Window<'_>,
     harvest: &mut Harvest,
-) -> io::Result<bool> {
+) -> io::Result<Vec<RangeInclusive<u64>>> {
     let ahead = if heads_only || run.first < harvest.first { 0 } else { harvest.bytes_left };
-    let Some(listings) = run.listings(window.get(&run.directory(), ahead)?) else { return Ok(false) };
-    let mut is_sound = true;
+    let Some(listings) = run.listings(window.get(&run.directory(), ahead)?) else {
+        return Ok(vec![run.first..=run.last.max(run.first)]);
+    };
+    let mut spoilt = Vec::new();
     for listing in listings {
         if !harvest.wants(listing.id) {
             continue;
@@ -116,11 +123,11 @@ fn read_run(
         if !heads_only || is_torn {
             body = window.get(&listing.body, harvest.bytes_left)?;
             if !listing.matches(&body) {
-                is_sound = false;
+                spoilt.push(listing.id..=listing.id);
                 continue;
             }
         }
         harvest.take(Entry { id: listing.id, head: listing.head, body: if heads_only { Bytes::new() } else { body } });
     }
-    Ok(is_sound)
+    Ok(spoilt)
 }

@@ -15,7 +15,7 @@ use super::scan::scan;
 use super::slots::{SLOTS_END, Slots, Soundness};
 use super::volume::{self, Volume, file_name};
 use crate::disk::{Blocks, DiskFile};
-use crate::{Entry, Missing, ReadRange, SegmentKey};
+use crate::{Entry, Fence, Missing, ReadRange, SegmentKey};
 
 const TORN_TAILS_MAX: usize = 64;
 
@@ -27,8 +27,8 @@ struct Header {
     #[prost(bool, tag = 2)]
     sealed_off: bool,
     /// The fence, as this bookie has adopted it.
-    #[prost(uint64, tag = 3)]
-    first_live: u64,
+    #[prost(message, required, tag = 3)]
+    fence: Fence,
     /// Where the first run with a live entry begins, or 0.
     #[prost(uint64, tag = 4)]
     start: u64,
@@ -58,7 +58,7 @@ impl Header {
 
 pub(super) struct Segment {
     pub(super) key: SegmentKey,
-    volume: Arc<Volume>,
+    pub(super) volume: Arc<Volume>,
     salt: u32,
     /// Held across every change to the file. Readers take only `state`, and so never wait for the disk.
     writer: Mutex<Writer>,
@@ -82,8 +82,21 @@ struct State {
 }
 
 impl Segment {
-    pub(super) fn create(key: SegmentKey, volume: &Volume, incidents: Incidents, sealed_off: bool) -> io::Result<()> {
-        volume.disk.install(&file_name(key), &Slots::create(Header { incidents, sealed_off, ..Header::default() }).1)
+    pub(super) fn create(
+        key: SegmentKey,
+        volume: &Volume,
+        incidents: Incidents,
+        sealed_off: bool,
+        fence: Fence,
+    ) -> io::Result<()> {
+        volume
+            .disk
+            .install(&file_name(key), &Slots::create(Header { incidents, sealed_off, fence, ..Header::default() }).1)
+    }
+
+    /// The adopted fence, without a scan of the file.
+    pub(super) fn fence_on_disk(key: SegmentKey, volume: &Volume) -> io::Result<Option<Fence>> {
+        volume.file(key)?.map(|file| Ok(Slots::<Header>::load(&*file)?.0.record.fence)).transpose()
     }
 
     pub(super) fn load(
@@ -96,7 +109,7 @@ impl Segment {
         let salt = crc32c::crc32c([secret, key.log, key.segment].map(u64::to_le_bytes).as_flattened());
         let (mut slots, soundness) = Slots::<Header>::load(&*file)?;
         let mut header = slots.record.clone();
-        let found = scan(&*file, header.start.max(SLOTS_END), header.first_live, salt)?;
+        let found = scan(&*file, header.start.max(SLOTS_END), header.fence.first_live, salt)?;
         // A killed process may have left a whole run unsynced, and it is about to count as held.
         if !found.runs.is_empty() {
             volume::sync(&*file)?;
@@ -119,7 +132,7 @@ impl Segment {
             slots = slots.next(&*file, header.clone())?;
         }
         if has_new_damage {
-            super::report_damage(key);
+            volume.report_damage(key);
         }
         let missing = if header.is_damaged || header.incidents.damages != incidents.damages {
             Missing::Unknown
@@ -163,7 +176,7 @@ impl Segment {
     }
 
     pub(super) fn first_live(&self) -> u64 {
-        self.state.lock().header.record.first_live
+        self.state.lock().header.record.fence.first_live
     }
 
     /// Takes entries that are durable in the journal.
@@ -181,7 +194,7 @@ impl Segment {
         }
         let (mut entries, committed, first_live) = {
             let state = self.state.lock();
-            (state.journaled.clone(), state.committed.max(committed), state.header.record.first_live)
+            (state.journaled.clone(), state.committed.max(committed), state.header.record.fence.first_live)
         };
         let journaled = entries.len();
         entries.extend(new);
@@ -227,15 +240,16 @@ impl Segment {
     }
 
     /// Adopts the fence durably, then erases what lies behind it.
-    pub(super) fn trim(&self, first_live: u64) -> io::Result<()> {
+    pub(super) fn trim(&self, fence: Fence) -> io::Result<()> {
         let mut writer = self.writer.lock();
         if writer.is_deleted {
             return Ok(());
         }
-        let first_live = first_live.max(self.first_live());
+        let fence = std::cmp::max_by_key(fence, self.state.lock().header.record.fence, |fence| fence.first_live);
+        let first_live = fence.first_live;
         let start =
             self.state.lock().runs.iter().find(|run| run.last >= first_live).map_or(writer.end, |run| run.offset);
-        self.change_header(|header| (header.first_live, header.start) = (first_live, start))?;
+        self.change_header(|header| (header.fence, header.start) = (fence, start))?;
         let entered: Vec<Run> = {
             let mut state = self.state.lock();
             state.journaled.retain(|entry| entry.id >= first_live);
@@ -267,12 +281,12 @@ impl Segment {
     pub(super) fn view(&self, range: &ReadRange) -> View {
         let state = self.state.lock();
         let header = &state.header.record;
-        let wanted = range.first.max(header.first_live)..=range.last;
+        let wanted = range.first.max(header.fence.first_live)..=range.last;
         let overlapping = state.runs.iter().filter(|run| run.last >= *wanted.start() && run.first <= range.last);
         View {
             runs: overlapping.map(|run| (*run, header.is_torn(run.offset))).collect(),
             journaled: state.journaled.iter().filter(|entry| wanted.contains(&entry.id)).cloned().collect(),
-            missing: if range.first < header.first_live { Missing::Unknown } else { state.missing },
+            missing: if range.first < header.fence.first_live { Missing::Unknown } else { state.missing },
             wanted,
         }
     }

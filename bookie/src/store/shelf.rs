@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::identity::Incidents;
 use super::segment::Segment;
 use super::volume::Volume;
-use crate::SegmentKey;
+use crate::{Fence, SegmentKey};
 
 /// Beyond this many, segments that are not in use are forgotten, least recent first.
 const LOADED_MAX: usize = 32_768;
@@ -69,10 +69,10 @@ impl Shelf {
         self.with_place(key, |place| self.load(key, place))
     }
 
-    pub(super) fn get_or_create(&self, key: SegmentKey, sealed_off: bool) -> io::Result<Arc<Segment>> {
+    pub(super) fn get_or_create(&self, key: SegmentKey, sealed_off: bool, fence: Fence) -> io::Result<Arc<Segment>> {
         self.with_place(key, |place| {
             if self.load(key, place)?.is_none() {
-                Segment::create(key, &self.volume, self.incidents, sealed_off)?;
+                Segment::create(key, &self.volume, self.incidents, sealed_off, fence)?;
             }
             self.load(key, place)?.ok_or_else(|| io::ErrorKind::NotFound.into())
         })

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
@@ -10,6 +10,8 @@ use crate::disk::{Blocks, Disk, DiskFile};
 
 const OPEN_FILES_MAX: usize = 512;
 const SPARE_BUFFERS_MAX: usize = 2;
+/// Beyond this, damage waits for the next whole scrub.
+const SUSPECTS_MAX: usize = 4096;
 const SUFFIX: &str = ".segment";
 
 pub(super) fn file_name(key: SegmentKey) -> String {
@@ -27,6 +29,8 @@ pub(super) struct Volume {
     pub(super) fsync: Fsync,
     open: Mutex<OpenFiles>,
     spare_buffers: Mutex<Vec<Blocks>>,
+    /// Segments in which damage was met, for the scrub to look at.
+    pub(super) suspects: Mutex<BTreeSet<SegmentKey>>,
 }
 
 #[derive(Default)]
@@ -42,7 +46,15 @@ struct OpenFile {
 
 impl Volume {
     pub(super) fn new(disk: Arc<dyn Disk>, fsync: Fsync) -> Self {
-        Self { disk, fsync, open: Mutex::default(), spare_buffers: Mutex::default() }
+        Self { disk, fsync, open: Mutex::default(), spare_buffers: Mutex::default(), suspects: Mutex::default() }
+    }
+
+    pub(super) fn report_damage(&self, key: SegmentKey) {
+        let mut suspects = self.suspects.lock();
+        if suspects.len() < SUSPECTS_MAX && suspects.insert(key) {
+            metrics::counter!("geminga_bookie_damage_found_total").increment(1);
+            tracing::error!(segment = %key, "the segment's file is damaged");
+        }
     }
 
     pub(super) fn file(&self, key: SegmentKey) -> io::Result<Option<Arc<dyn DiskFile>>> {

@@ -64,6 +64,11 @@ impl Params {
         }
     }
 
+    /// For a change that cannot be previewed, and must not be made in the belief that it is.
+    pub(super) fn refuse_dry_run(&self) -> Outcome<()> {
+        if self.is_dry_run()? { Err(ApiError::Malformed("this route has no dry run".into())) } else { Ok(()) }
+    }
+
     pub(super) fn namespace(&self) -> Outcome<NamespaceName> {
         Ok(format!("{}/{}", self.text("tenant"), self.text("namespace")).parse()?)
     }

@@ -2,6 +2,7 @@
 
 mod brokers;
 mod catalog;
+mod cluster;
 mod extract;
 mod gauges;
 mod native;
@@ -37,6 +38,7 @@ pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router 
     Router::new()
         .merge(brokers::routes())
         .merge(catalog::routes())
+        .merge(cluster::routes())
         .merge(policies::routes())
         .merge(topics::routes())
         .merge(native::routes())

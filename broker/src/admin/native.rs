@@ -15,7 +15,7 @@ use super::extract::{Body, Params};
 use super::{ApiError, Done, Outcome, Routes, Shared};
 use crate::queries::{Query, RELAY_PATH};
 
-const BASE: &str = "/admin/geminga/v1";
+pub(super) const BASE: &str = "/admin/geminga/v1";
 
 pub(super) fn routes() -> Routes {
     let (namespace, topic) = ("namespaces/{tenant}/{namespace}", "persistent/{tenant}/{namespace}/{topic}");

@@ -105,10 +105,16 @@ async fn run(
     signals: &Signals,
 ) -> Result<(), BrokerError> {
     let rules = broker.rules(&Subject::Topic(name.clone()));
+    let opening = async {
+        match broker.accepting_loss.contains(name) {
+            true => ManagedLog::open_accepting_loss(broker.context.clone(), log, lodging.guard(), rules).await,
+            false => ManagedLog::open(broker.context.clone(), log, lodging.guard(), rules).await,
+        }
+    };
     let log = tokio::select! {
         biased;
         reason = broker.ownership.evicted(lodging) => return Err(reason),
-        opened = ManagedLog::open(broker.context.clone(), log, lodging.guard(), rules) => opened?,
+        opened = opening => opened?,
     };
     if log.is_doomed() {
         return Ok(());

@@ -136,12 +136,13 @@ impl Cursor {
             {
                 amount = Amount {
                     entries: amount.entries - acked.entries,
-                    messages: amount.messages - acked.messages,
-                    bytes: amount.bytes - acked.bytes,
+                    messages: amount.messages.saturating_sub(acked.messages),
+                    bytes: amount.bytes.saturating_sub(acked.bytes),
                 };
             }
-            amount.messages -=
-                self.partials.range(within).map(|(_, partial)| u64::from(partial.acked_messages)).sum::<u64>();
+            // The totals of lost entries are only a lower bound.
+            let in_batches = self.partials.range(within).map(|(_, partial)| u64::from(partial.acked_messages));
+            amount.messages = amount.messages.saturating_sub(in_batches.sum());
         }
         amount
     }
@@ -163,6 +164,28 @@ impl Cursor {
         }
         if self.partials.first_key_value().is_some_and(|(first, _)| *first < next) {
             self.partials = self.partials.split_off(&next);
+        }
+    }
+
+    /// Acknowledges all after `before`, up to and including `through`.
+    pub(crate) fn ack_between(&mut self, mut before: Stamp, mut through: Stamp) {
+        if before.sequence <= self.mark.sequence {
+            return self.ack_through(through);
+        }
+        before = self.span_at(before.sequence).map_or(Stamp { time: 0, ..before }, |span| span.before);
+        through = self.mark_after(through);
+        let within = before.sequence + 1..=through.sequence;
+        self.spans.retain(|first, _| !within.contains(first));
+        self.partials.retain(|sequence, _| !within.contains(sequence));
+        self.spans.insert(before.sequence + 1, Span { before, through });
+    }
+
+    /// The last entry of which it has acknowledged anything. Of a partly acknowledged one, the totals are too low.
+    pub(crate) fn furthest(&self) -> Stamp {
+        let whole = self.spans.last_key_value().map_or(self.mark, |(_, span)| span.through);
+        Stamp {
+            sequence: self.partials.last_key_value().map_or(0, |(sequence, _)| *sequence).max(whole.sequence),
+            ..whole
         }
     }
 
@@ -240,6 +263,10 @@ mod tests {
                     0 => {
                         cursor.ack_through(heads[at / 2].stamp);
                         acked[..=at / 2].iter_mut().for_each(|flags| flags.fill(true));
+                    }
+                    1 if at > 2 => {
+                        cursor.ack_between(heads[at - 3].stamp, heads[at].stamp);
+                        acked[at - 2..=at].iter_mut().for_each(|flags| flags.fill(true));
                     }
                     1..10 => {
                         cursor.ack(&heads[at], &[]);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use geminga_bookie::records::{Ensemble, SegmentRecord, SegmentState, segment_key};
 use geminga_bookie::store::Append;
-use geminga_bookie::{BookieClient, BookieError, SegmentKey};
+use geminga_bookie::{BookieClient, BookieError, Origin, SegmentKey};
 use geminga_metadata::{ABSENT, Revision};
 use geminga_wire::admin::Persistence;
 use tokio::time::Instant;
@@ -25,6 +25,9 @@ const APPEND_BYTES_MAX: usize = 4 << 20;
 const APPEND_ENTRIES_MAX: usize = 8192;
 /// A bookie that is slower to make its file than the others are to take this much is left behind.
 const HELD_BACK_BYTES_MAX: usize = 32 << 20;
+/// So is one that has this much more unanswered than any other, and has gone silent.
+const LAG_BYTES_MAX: usize = 16 << 20;
+const LAG_SILENCE: Duration = Duration::from_millis(250);
 const MEND_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -57,6 +60,7 @@ struct OpenSegment {
 struct Slot {
     bookie: String,
     state: SlotState,
+    unanswered_appends: usize,
 }
 
 enum SlotState {
@@ -75,6 +79,16 @@ impl Writer {
         self.uncommitted.is_empty() && self.open.is_none() && !self.is_rolling
     }
 
+    pub(super) fn is_rolling(&self) -> bool {
+        self.is_rolling
+    }
+
+    /// Those that the open segment goes on without.
+    pub(super) fn failed_bookies(&self) -> Vec<String> {
+        let slots = self.open.iter().flat_map(|open| &open.slots);
+        slots.filter(|slot| matches!(slot.state, SlotState::Failed)).map(|slot| slot.bookie.clone()).collect()
+    }
+
     pub(super) fn stop(&mut self) {
         self.is_stopping = true;
     }
@@ -91,7 +105,33 @@ impl Writer {
     }
 }
 
+impl Slot {
+    fn client(&self) -> Option<&BookieClient> {
+        if let SlotState::Ready(client) = &self.state { Some(client) } else { None }
+    }
+}
+
 impl OpenSegment {
+    /// Whether `slot` only costs memory, since it is frozen or cut off, and the others can do without it.
+    fn is_left_behind(&self, slot: usize) -> bool {
+        let Some(client) = self.slots[slot].client().filter(|client| client.unanswered_bytes() > LAG_BYTES_MAX) else {
+            return false;
+        };
+        let is_ahead = |other: usize| {
+            self.slots[other]
+                .client()
+                .is_some_and(|other| other.unanswered_bytes() + LAG_BYTES_MAX < client.unanswered_bytes())
+        };
+        client.silence() >= LAG_SILENCE
+            && self.quorum.stripe.every_write_set_has(self.quorum.stripe.ack_quorum, is_ahead)
+    }
+
+    /// The bookies that may lack a committed entry.
+    fn lagging(&self) -> impl Iterator<Item = &Slot> {
+        let needs_all = self.quorum.stripe.ack_quorum == self.quorum.stripe.write_quorum;
+        self.slots.iter().filter(move |slot| !needs_all && (slot.client().is_none() || slot.unanswered_appends > 0))
+    }
+
     fn has_quorum(&self) -> bool {
         let stripe = self.quorum.stripe;
         stripe.every_write_set_has(stripe.ack_quorum, |slot| !matches!(self.slots[slot].state, SlotState::Failed))
@@ -199,7 +239,7 @@ impl ManagedLog {
         for slot in 0..stripe.width {
             let entries: Vec<_> = entries.iter().filter(|entry| stripe.includes(entry.id, slot)).cloned().collect();
             if !entries.is_empty() {
-                self.send_to_slot(slot, Append { key, entries, committed, for_recovery: false }, ids.clone());
+                self.send_to_slot(slot, Append { key, entries, committed, origin: Origin::Writer }, ids.clone());
             }
         }
         true
@@ -208,18 +248,23 @@ impl ManagedLog {
     fn send_to_slot(&mut self, slot: usize, append: Append, ids: Range<u64>) {
         let Some(open) = &mut self.writer.open else { return };
         let key = open.key;
-        match &mut open.slots[slot].state {
+        if open.is_left_behind(slot)
+            || matches!(open.slots[slot].state, SlotState::Creating { bytes: HELD_BACK_BYTES_MAX.., .. })
+        {
+            return self.fail_slot(key, slot, &BookieError::Unreachable("it lags too far behind".into()));
+        }
+        let Slot { state, unanswered_appends, .. } = &mut open.slots[slot];
+        match state {
             SlotState::Failed => {}
-            SlotState::Creating { bytes: HELD_BACK_BYTES_MAX.., .. } => {
-                self.fail_slot(key, slot, &BookieError::Unreachable("it lags too far behind".into()));
-            }
             SlotState::Creating { held_back, bytes, .. } => {
                 *bytes += append.entries.iter().map(geminga_bookie::Entry::size).sum::<usize>();
                 held_back.push((append, ids));
             }
             SlotState::Ready(client) => {
                 let sent = client.append(append);
+                *unanswered_appends += 1;
                 self.start(sent, move |log, outcome| match outcome {
+                    _ if log.still_open(key).is_none() => log.hear_straggler(key, slot, outcome.is_ok()),
                     Ok(()) => log.acknowledge(key, slot, ids),
                     Err(error) => log.fail_slot(key, slot, &error),
                 });
@@ -234,6 +279,7 @@ impl ManagedLog {
 
     fn acknowledge(&mut self, key: SegmentKey, slot: usize, ids: Range<u64>) {
         let Some(open) = self.still_open(key) else { return };
+        open.slots[slot].unanswered_appends -= 1;
         let (count, committed) = (open.quorum.acknowledge(slot, ids), open.quorum.committed());
         if count > 0 {
             let place = Place { segment: key.segment, entry: committed - 1 };
@@ -244,10 +290,23 @@ impl ManagedLog {
         }
     }
 
+    /// An answer that comes after the seal may spare the bookie's copy a check.
+    fn hear_straggler(&mut self, key: SegmentKey, slot: usize, is_stored: bool) {
+        let Some(segment) = self.segments.by_id(key.segment) else { return };
+        let Some(bookie) = segment.record.ensembles[0].bookies.get(slot) else { return };
+        let Some(unanswered) = segment.stragglers.get_mut(bookie) else { return };
+        *unanswered -= 1;
+        if *unanswered == 0 || !is_stored {
+            segment.stragglers.remove(bookie);
+            segment.caught_up.extend(is_stored.then(|| bookie.clone()));
+            self.repairer.stir();
+        }
+    }
+
     fn fail_slot(&mut self, key: SegmentKey, slot: usize, error: &BookieError) {
         let Some(open) = self.still_open(key) else { return };
         open.mend_at.get_or_insert_with(Instant::now);
-        let Slot { bookie, state } = &mut open.slots[slot];
+        let Slot { bookie, state, .. } = &mut open.slots[slot];
         let (bookie, earlier) = (bookie.clone(), std::mem::replace(state, SlotState::Failed));
         match earlier {
             SlotState::Failed => return,
@@ -255,17 +314,23 @@ impl ManagedLog {
             SlotState::Ready(_) if *error == BookieError::SealedOff => {}
             _ => self.context.bookies.report(&bookie, error),
         }
-        tracing::warn!(topic = %self.topic, segment = key.segment, bookie, %error, "a bookie failed an append");
+        self.repairer.stir();
+        if self.context.may_log() {
+            tracing::warn!(topic = %self.topic, segment = key.segment, bookie, %error, "a bookie failed an append");
+        }
     }
 
     /// Seals the open segment, if any, and opens the next if entries wait, in one transaction.
     fn roll(&mut self) {
         let closed = self.writer.open.take();
         let mut sealed = None;
-        if let Some((open, segment)) = closed.zip(self.segments.back()) {
+        if let Some((open, segment)) = closed.zip(self.segments.back_mut()) {
+            let awaited = open.lagging().filter(|slot| slot.client().is_some());
+            segment.stragglers = awaited.map(|slot| (slot.bookie.clone(), slot.unanswered_appends)).collect();
             let record = SegmentRecord {
                 state: SegmentState::Sealed.into(),
                 last: Some(self.end.stamp),
+                lagging: open.lagging().map(|slot| slot.bookie.clone()).collect(),
                 ..segment.record.clone()
             };
             let cause = open.closing.filter(|_| open.has_quorum()).unwrap_or("bookie failure");
@@ -322,6 +387,7 @@ impl ManagedLog {
             if let Some(((record, _), segment)) = sealed.zip(log.segments.back_mut()) {
                 (segment.record, segment.revision) = (record, revision);
                 log.reclaimer.stir();
+                log.repairer.stir();
             }
             if let Some((record, persistence)) = opened {
                 log.begin_segment(&record, persistence);
@@ -334,13 +400,13 @@ impl ManagedLog {
         let (key, now, mut slots) = (SegmentKey { log: self.id, segment: record.id }, Instant::now(), Vec::new());
         for (slot, bookie) in record.ensembles[0].bookies.iter().enumerate() {
             let state = self.context.bookies.client(bookie).map_or(SlotState::Failed, |client| {
-                self.start(client.create(key, false), move |log, outcome| match outcome {
+                self.start(client.create(key, Origin::Writer), move |log, outcome| match outcome {
                     Ok(()) => log.release_slot(key, slot),
                     Err(error) => log.fail_slot(key, slot, &error),
                 });
                 SlotState::Creating { client, held_back: Vec::new(), bytes: 0 }
             });
-            slots.push(Slot { bookie: bookie.clone(), state });
+            slots.push(Slot { bookie: bookie.clone(), state, unanswered_appends: 0 });
         }
         let quorum = Quorum::starting_at(0, Stripe::of(record, slots.len()));
         self.writer.open = Some(OpenSegment {

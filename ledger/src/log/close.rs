@@ -28,7 +28,10 @@ impl ManagedLog {
     /// Whether all that [`ManagedLog::begin_closing`] began is done.
     pub fn is_closable(&self) -> bool {
         let mut savings = self.cursors.values().filter_map(|tracked| tracked.saving.as_ref());
-        self.writer.is_closed() && !self.deleter.is_recording && savings.all(|saving| saving.is_saved())
+        self.writer.is_closed()
+            && !self.deleter.is_recording
+            && self.repairer.writes == 0
+            && savings.all(|saving| saving.is_saved())
     }
 
     /// When the log next has work to do, if no client comes.
@@ -37,7 +40,8 @@ impl ManagedLog {
         let is_stuck = self.reclaimer.holders.values().any(|holder| holder.error.is_some());
         let reclaim = self.has_reclaim_work().then_some(if is_stuck { now + RECLAIM_RETRY } else { now });
         let round = if self.deleter.is_settled() { self.deleter.next_due } else { Some(now) };
-        round.into_iter().chain(reclaim).chain(self.reclaimer.delayed.front().map(|(due, _)| *due)).min()
+        let repair = self.has_repair_work().then_some(now);
+        round.into_iter().chain(reclaim).chain(repair).chain(self.reclaimer.delayed.front().map(|(due, _)| *due)).min()
     }
 
     fn closing(&self, due_at: Option<Millis>) -> Txn {

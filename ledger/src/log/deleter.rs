@@ -150,24 +150,8 @@ impl ManagedLog {
         let (before, safe) = (self.fence(), decision.safe);
         let is_behind = safe.sequence < decision.candidate.sequence;
         self.deleter.awaits_writes = is_behind || (self.deleter.is_recording && safe.sequence > before.sequence);
-        let places = self.position_of(before.sequence + 1).zip(self.position_of(safe.sequence));
-        let Some(((first, last), cause)) =
-            places.zip(decision.cause).filter(|_| safe.sequence > before.sequence && !self.deleter.is_recording)
-        else {
-            return;
-        };
-        let now = self.context.now();
-        let mut history = self.history.clone();
-        history.add(DeletionRecord {
-            before,
-            first: first.into(),
-            last: Mark { stamp: safe, place: last.into() },
-            cause: cause.to_string(),
-            policy_version: self.rules.as_ref().map_or(0, |rules| rules.applied().version),
-            first_hidden_at: now,
-            hidden_at: now,
-            holders: self.holders_between(before.sequence, safe.sequence),
-        });
+        let Some(cause) = decision.cause.filter(|_| !self.deleter.is_recording) else { return };
+        let Some(history) = self.history_through(safe, cause) else { return };
         let mut txn = self.record_history(&history);
         if let Some(rules) = self.rules.as_ref().ok().filter(|_| !self.epoch.is_deleted) {
             txn = rules.guard(txn);
@@ -191,6 +175,25 @@ impl ManagedLog {
                 None => log.deleter.stir(),
             }
         });
+    }
+
+    /// The history with the fence raised to `fence`, if that is a rise.
+    pub(super) fn history_through(&self, fence: Stamp, cause: Cause) -> Option<History> {
+        let before = Some(self.fence()).filter(|before| before.sequence < fence.sequence)?;
+        let (first, last) =
+            self.segments.position_of(before.sequence + 1).zip(self.segments.position_of(fence.sequence))?;
+        let (mut history, now) = (self.history.clone(), self.context.now());
+        history.add(DeletionRecord {
+            before,
+            first: first.into(),
+            last: Mark { stamp: fence, place: last.into() },
+            cause: cause.to_string(),
+            policy_version: self.rules.as_ref().map_or(0, |rules| rules.applied().version),
+            first_hidden_at: now,
+            hidden_at: now,
+            holders: self.holders_between(before.sequence, fence.sequence),
+        });
+        Some(history)
     }
 
     /// Everyone who may hold an entry after `before`, up to `through`.

@@ -8,6 +8,7 @@ use super::{CursorId, ManagedLog};
 use crate::cursor::Amount;
 use crate::policy::Rules;
 use crate::records::Mark;
+use crate::roster::Standing;
 use crate::{Blocked, Stamp, lifecycle};
 
 /// As one word of a shell command.
@@ -141,7 +142,7 @@ impl ManagedLog {
         let mut slowest_reachable = released;
         for (bookie, mark) in self.reclaimed_marks().into_iter().filter(|(_, mark)| mark.sequence < released.sequence) {
             let error = self.reclaimer.holders.get(bookie).and_then(|holder| holder.error.as_ref());
-            if error.is_some() || self.context.bookies.is_failing(bookie) {
+            if error.is_some() || !self.context.bookies.roster().is(bookie, Standing::answers) {
                 let why = error.map_or("it does not answer".into(), ToString::to_string);
                 let detail = format!(
                     "they are unreadable, but bookie {bookie} has not erased its copy ({why}); it will once it is back"

@@ -102,6 +102,10 @@ impl ManagedLog {
                 }
             },
         };
+        if entry.head.is_lost() {
+            self.pass_loss(id, sequence);
+            return Fetched::Passed;
+        }
         let time_left = self.time_left(id, &entry.head);
         if time_left == Some(0) {
             self.move_cursor(id, entry.head.stamp, Cause::Ttl);

@@ -31,6 +31,21 @@ impl ManagedLog {
         });
     }
 
+    /// Takes a cursor past the written-off entries around `sequence`. Earlier ones stay unacknowledged.
+    pub(super) fn pass_loss(&mut self, id: CursorId, sequence: u64) {
+        let loss = self.segments.holding(sequence).and_then(|record| record.loss_at(sequence)).copied();
+        let Some((loss, tracked)) = loss.zip(self.cursors.get(&id)) else { return };
+        let seen = if tracked.saving.is_some() { tracked.cursor.mark() } else { tracked.delivered };
+        let before = std::cmp::max_by_key(loss.before, seen, |stamp| stamp.sequence);
+        let missed = tracked.cursor.unacked_between(&before, &loss.last);
+        if let Some(last) = self.position_of(loss.last.sequence) {
+            let (first, messages) =
+                (self.segments.position_of(before.sequence + 1), (!loss.is_uncounted).then_some(missed.messages));
+            self.record_gap(id, Gap { cause: Cause::Lost, first, last, messages });
+        }
+        self.change_cursor(id, |tracked| tracked.cursor.ack_between(loss.before, loss.last));
+    }
+
     /// Records a gap if `target` lies behind the fence.
     pub(super) fn record_gap_before(&mut self, id: CursorId, target: Target, target_is_read: bool) {
         let Some(latest) = self.history.deletions.last() else { return };

@@ -10,10 +10,13 @@ mod deleter;
 mod explain;
 mod fetch;
 mod gaps;
+mod losses;
 mod open;
 mod preview;
 mod quota;
 mod reclaim;
+mod repair;
+mod restore;
 mod save;
 mod segments;
 
@@ -70,6 +73,7 @@ pub struct ManagedLog {
     head_loads: fetch::HeadLoads,
     deleter: deleter::Deleter,
     reclaimer: reclaim::Reclaimer,
+    repairer: repair::Repairer,
 
     operations: FuturesUnordered<BoxFuture<'static, Completion>>,
     wake_at: Option<Instant>,
@@ -173,6 +177,7 @@ impl ManagedLog {
             let now = Instant::now();
             self.drive_deleter(now);
             self.drive_reclaimer(now);
+            self.drive_repairer(now);
             self.drive_writer(now);
             self.drive_saves(now);
             self.drive_reads(now);

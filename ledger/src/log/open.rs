@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::try_join;
 use geminga_bookie::SegmentKey;
-use geminga_bookie::records::{SegmentRecord, SegmentState, segment_key};
+use geminga_bookie::records::{SegmentRecord, segment_key};
 use geminga_metadata::record::unreadable;
-use geminga_metadata::{ABSENT, Error, Item, Txn};
+use geminga_metadata::{ABSENT, Error, Item, Revision, Txn};
 use geminga_wire::TopicName;
 
 use super::segments::{Segment, Segments};
@@ -15,8 +16,9 @@ use super::{ManagedLog, append, deleter, fetch, reclaim, save};
 use crate::history::{DeletionRecord, History, history_key};
 use crate::policy::Rules;
 use crate::records::{self, EpochRecord, Mark};
+use crate::segment::{Known, announce_losses};
 use crate::stamps::StampIndex;
-use crate::{Context, LedgerError, segment};
+use crate::{Context, LedgerError, Stamp, segment};
 
 impl ManagedLog {
     /// Takes the log over, under the guards in `txn`. The previous owner can commit nothing once this returns.
@@ -25,6 +27,26 @@ impl ManagedLog {
         id: u64,
         txn: Txn,
         rules: Result<Rules, Error>,
+    ) -> Result<Self, LedgerError> {
+        Self::take_over(context, id, txn, rules, false).await
+    }
+
+    /// Like [`ManagedLog::open`], but writes off whatever the bookies that answer now cannot supply.
+    pub async fn open_accepting_loss(
+        context: Arc<Context>,
+        id: u64,
+        txn: Txn,
+        rules: Result<Rules, Error>,
+    ) -> Result<Self, LedgerError> {
+        Self::take_over(context, id, txn, rules, true).await
+    }
+
+    async fn take_over(
+        context: Arc<Context>,
+        id: u64,
+        txn: Txn,
+        rules: Result<Rules, Error>,
+        accepts_loss: bool,
     ) -> Result<Self, LedgerError> {
         let metadata = context.metadata.clone();
         let epoch_key = records::epoch_key(id);
@@ -52,6 +74,7 @@ impl ManagedLog {
             head_loads: fetch::HeadLoads::new(),
             deleter: deleter::Deleter::new(),
             reclaimer: reclaim::Reclaimer::default(),
+            repairer: Default::default(),
             operations: Default::default(),
             wake_at: None,
             timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
@@ -67,15 +90,30 @@ impl ManagedLog {
             txn = txn.delete(records::due_key(due_at, id));
         }
         log.epoch_revision = metadata.settle(txn).await?;
-        let items = metadata.list_all(&records::log_prefix(id)).await?.items;
-        log.load_marks(&items).await?;
-        log.load_segments(&items).await?;
+        let (records, segments) = (records::log_prefix(id), records::segments_prefix(id));
+        let (items, segments) = try_join(metadata.list_all(&records), metadata.list_all(&segments)).await?;
+        log.load_marks(&items.items).await?;
+        log.load_segments(&segments.items)?;
+        let cursors = if earlier.is_deleted { Vec::new() } else { save::load_cursors(id, &items.items)? };
+        let acked = cursors
+            .iter()
+            .map(|stored| stored.cursor.furthest())
+            .max_by_key(|stamp| stamp.sequence)
+            .unwrap_or_default();
+        if earlier.is_restored {
+            log.catch_up_with_bookies(acked, accepts_loss).await?;
+        }
+        log.recover_open_segment(acked, accepts_loss).await?;
+        if accepts_loss {
+            log.write_off_unreadable().await?;
+        }
         log.writer.resume_after(log.end.stamp);
         log.resume_reclaiming();
         match earlier.is_deleted {
             true => log.order_deletion(),
-            false => save::load_cursors(id, &items)?.into_iter().for_each(|stored| log.adopt_cursor(stored)),
+            false => cursors.into_iter().for_each(|stored| log.adopt_cursor(stored)),
         }
+        log.repairer.stir();
         log.drive();
         Ok(log)
     }
@@ -96,30 +134,45 @@ impl ManagedLog {
         Ok(())
     }
 
-    async fn load_segments(&mut self, items: &[Item]) -> Result<(), LedgerError> {
-        let prefix = records::segments_prefix(self.id);
-        for item in items.iter().filter(|item| item.key.starts_with(&prefix)) {
-            let record = Some(item.decode::<SegmentRecord>()?).filter(segment::is_sound);
-            let record =
-                record.ok_or_else(|| unreadable(&item.key, "its state is unknown, or it lacks what that needs"))?;
-            self.segments.push_back(Segment::new(record, item.revision));
+    fn load_segments(&mut self, items: &[Item]) -> Result<(), Error> {
+        for item in items {
+            self.segments.push_back(Segment::new(segment::decode(item)?, item.revision));
         }
-        let Some(open) = self.segments.back().filter(|segment| segment.record.state() != SegmentState::Sealed) else {
-            return Ok(());
-        };
-        let (context, stored) = (self.context.clone(), (open.record.clone(), open.revision));
-        let (record, revision) = segment::recover(&context, self.guarded(), self.id, stored, self.fence()).await?;
-        let last = record.last.unwrap_or(record.before);
-        if last.sequence > record.before.sequence {
-            let entry = last.sequence - record.before.sequence - 1;
-            self.end = Mark { stamp: last, place: records::Place { segment: record.id, entry } };
-        }
-        let txn =
-            self.guarded().replace(segment_key(SegmentKey { log: self.id, segment: record.id }), revision, &record);
-        self.writer.end_revision = context.metadata.settle(txn.put(records::end_key(self.id), &self.end)).await?;
-        tracing::info!(topic = %self.topic, segment = record.id, entries = last.sequence - record.before.sequence, "recovered a segment");
-        self.segments.pop_back();
-        self.segments.push_back(Segment::new(record, self.writer.end_revision));
         Ok(())
+    }
+
+    async fn recover_open_segment(&mut self, acked: Stamp, accepts_loss: bool) -> Result<(), LedgerError> {
+        let Some(open) = self.segments.back().filter(|segment| segment.record.last.is_none()) else { return Ok(()) };
+        let (context, stored) = (self.context.clone(), (open.record.clone(), open.revision));
+        let known = Known { fence: self.fence(), acked };
+        let (record, revision) =
+            segment::recover(&context, self.guarded(), self.id, stored, known, accepts_loss).await?;
+        tracing::info!(topic = %self.topic, segment = record.id, entries = record.live_entries(0).end, "recovered a segment");
+        self.store_seal(record, revision).await
+    }
+
+    /// Replaces the last segment's record, which is at `revision`, and moves the end up to it.
+    pub(super) async fn store_seal(&mut self, record: SegmentRecord, revision: Revision) -> Result<(), LedgerError> {
+        if let Some((stamp, entry)) = record.last.zip(record.live_entries(0).last()) {
+            self.end = Mark { stamp, place: records::Place { segment: record.id, entry } };
+        }
+        let (index, txn) = (self.segments.len() - 1, self.guarded().put(records::end_key(self.id), &self.end));
+        self.segments[index].revision = revision;
+        self.writer.end_revision = self.replace_segment(index, record, txn).await?;
+        Ok(())
+    }
+
+    pub(super) async fn replace_segment(
+        &mut self,
+        index: usize,
+        record: SegmentRecord,
+        txn: Txn,
+    ) -> Result<Revision, Error> {
+        let (key, metadata) =
+            (segment_key(SegmentKey { log: self.id, segment: record.id }), self.context.metadata.clone());
+        let revision = metadata.settle(txn.replace_first(key, self.segments[index].revision, &record)).await?;
+        announce_losses(self.topic.as_str(), &self.segments[index].record, &record);
+        self.segments[index] = Segment::new(record, revision);
+        Ok(revision)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use geminga_bookie::records::segment_key;
-use geminga_bookie::{BookieError, SegmentKey};
+use geminga_bookie::{BookieError, Fence, SegmentKey};
 use geminga_wire::clock::Millis;
 use geminga_wire::units::MIB;
 use tokio::time::Instant;
@@ -76,6 +76,7 @@ impl Segment {
 
     fn is_gone(&self) -> bool {
         !self.reclaimed.is_empty()
+            && !self.is_busy
             && self.record.holders().iter().all(|bookie| self.reclaimed.get(*bookie) == Some(&Reclaimed::Whole))
     }
 }
@@ -204,12 +205,16 @@ impl ManagedLog {
             holder.next_trim = Some(now + TRIM_INTERVAL);
         }
         let (client, log) = (self.context.bookies.client(&bookie), self.id);
+        let is_gone = self.context.bookies.roster().is_gone(&bookie);
         let asked = join_all(work.into_iter().map(|(segment, before, wanted)| {
             let (client, key) = (client.clone(), SegmentKey { log, segment });
             async move {
                 match wanted {
+                    _ if is_gone => {}
                     Reclaimed::Whole => client?.delete(key).await?,
-                    Reclaimed::Through(stamp) => client?.trim(key, stamp.sequence - before.sequence).await?,
+                    Reclaimed::Through(stamp) => {
+                        client?.trim(key, Fence { first_live: stamp.sequence - before.sequence, stamp }).await?
+                    }
                 }
                 Ok((segment, wanted))
             }
@@ -223,13 +228,20 @@ impl ManagedLog {
         holder.retry_at = holder.error.as_ref().map(|_| Instant::now() + RETRY_DELAY);
         let mut has_confirmed = false;
         for (segment, done) in answers.into_iter().flatten() {
-            has_confirmed |=
-                self.segments.by_id(segment).map(|segment| segment.reclaimed.insert(bookie.clone(), done)).is_some();
+            let held =
+                self.segments.by_id(segment).filter(|segment| segment.record.holders().contains(&bookie.as_str()));
+            has_confirmed |= held.map(|segment| segment.reclaimed.insert(bookie.clone(), done)).is_some();
         }
-        if has_confirmed && let Some(mark) = self.reclaimed_marks().get(&*bookie).copied() {
-            self.reclaimer.unrecorded.insert(bookie, (mark.sequence, self.context.now()));
+        if has_confirmed {
+            self.note_confirmation(&bookie);
         }
         self.reclaimer.stir();
+    }
+
+    /// Has the history say how far `bookie` has come, which is all the way if it holds nothing any more.
+    pub(super) fn note_confirmation(&mut self, bookie: &str) {
+        let mark = self.reclaimed_marks().get(bookie).copied().unwrap_or(self.fence());
+        self.reclaimer.unrecorded.insert(bookie.into(), (mark.sequence, self.context.now()));
     }
 
     /// Writes confirmations to the history. A segment's record goes only once all its holders have confirmed.
@@ -246,7 +258,7 @@ impl ManagedLog {
             .collect();
         let mut history = self.history.clone();
         for (bookie, (through, at)) in std::mem::take(&mut self.reclaimer.unrecorded) {
-            history.confirm(&bookie, through, at);
+            history.confirm(&bookie, through, at, self.context.bookies.roster().is_gone(&bookie));
         }
         let has_news = history != self.history;
         if gone.is_empty() && !has_news {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use geminga_metadata::record::unreadable;
 use geminga_metadata::{ABSENT, Error, Item, Metadata, Revision, Txn};
+use geminga_wire::admin::Cause;
 use tokio::time::Instant;
 
 use super::cursors::Awaited;
@@ -77,7 +78,7 @@ impl Saving {
 
 pub(super) struct Stored {
     name: String,
-    cursor: Cursor,
+    pub(super) cursor: Cursor,
     saving: Saving,
 }
 
@@ -151,11 +152,12 @@ impl Write {
 
 impl ManagedLog {
     pub(super) fn adopt_cursor(&mut self, Stored { name, mut cursor, saving }: Stored) {
-        let needs_saving = cursor.idle_since.is_none() || cursor.mark().sequence < self.fence().sequence;
+        let (needs_saving, is_behind) = (cursor.idle_since.is_none(), cursor.mark().sequence < self.fence().sequence);
         cursor.idle_since.get_or_insert(self.context.now());
-        cursor.ack_through(self.fence());
         let id = self.track(name, cursor, Some(saving));
-        if needs_saving {
+        if let Some(latest) = self.history.deletions.last().filter(|_| is_behind) {
+            self.move_cursor(id, self.fence(), Cause::from_name(&latest.cause));
+        } else if needs_saving {
             self.change_cursor(id, |_| ());
         }
     }

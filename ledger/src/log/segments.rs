@@ -12,6 +12,12 @@ pub(super) struct Segment {
     pub(super) revision: Revision,
     /// What each holder has confirmed. One that is not here has confirmed nothing.
     pub(super) reclaimed: BTreeMap<String, Reclaimed>,
+    /// How many appends each lagging bookie had yet to answer at the seal, and has not answered since.
+    pub(super) stragglers: BTreeMap<String, usize>,
+    /// The stragglers that have answered them all, which the record does not say yet.
+    pub(super) caught_up: Vec<String>,
+    /// Repair is about to change its record.
+    pub(super) is_busy: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,7 +28,14 @@ pub(super) enum Reclaimed {
 
 impl Segment {
     pub(super) fn new(record: SegmentRecord, revision: Revision) -> Self {
-        Self { record, revision, reclaimed: BTreeMap::new() }
+        Self {
+            record,
+            revision,
+            reclaimed: BTreeMap::new(),
+            stragglers: BTreeMap::new(),
+            caught_up: Vec::new(),
+            is_busy: false,
+        }
     }
 }
 

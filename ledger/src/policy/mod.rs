@@ -159,7 +159,7 @@ impl Rules {
         self.applied.values.persistence.unwrap_or(Persistence::new(1, 1, 1))
     }
 
-    pub(crate) fn is_paused(&self) -> bool {
+    pub fn is_paused(&self) -> bool {
         self.applied.values.deletion_paused == Some(true)
     }
 

@@ -86,6 +86,10 @@ impl PolicyRecord {
         Self { is_deleting: true, ..self.clone() }
     }
 
+    pub(crate) fn with_deletion_paused(self) -> Self {
+        Self { deletion_paused: Some(true), ..self }
+    }
+
     pub(super) fn with_policies(&self, policies: &Policies) -> Self {
         let limits = |time_ms, size_bytes, choice, is_strict| Limits { time_ms, size_bytes, choice, is_strict };
         let quota =

@@ -3,22 +3,27 @@
 mod quorum;
 mod read;
 mod recovery;
+mod salvage;
 mod tally;
 
-use geminga_bookie::records::{Ensemble, SegmentRecord, SegmentState};
+use geminga_bookie::records::{SegmentRecord, SegmentState};
+use geminga_metadata::record::unreadable;
+use geminga_metadata::{Error, Item};
 pub(crate) use quorum::{Quorum, Stripe};
-pub(crate) use read::read;
-pub(crate) use recovery::recover;
+pub(crate) use read::{gather, read};
+pub(crate) use recovery::{Known, recover};
+pub(crate) use salvage::{Survey, announce_losses};
 
-/// The ensemble that holds `entry`.
-fn ensemble_of(record: &SegmentRecord, entry: u64) -> &Ensemble {
-    record.ensembles.iter().rfind(|ensemble| ensemble.first_entry <= entry).unwrap_or(&record.ensembles[0])
+pub(crate) fn decode(item: &Item) -> Result<SegmentRecord, Error> {
+    Some(item.decode()?)
+        .filter(is_sound)
+        .ok_or_else(|| unreadable(&item.key, "its state is unknown, or it lacks what that needs"))
 }
 
 /// Whether a record has all that the rest of this crate takes for granted.
-pub(crate) fn is_sound(record: &SegmentRecord) -> bool {
+fn is_sound(record: &SegmentRecord) -> bool {
     let has_quorums = (1..=record.write_quorum).contains(&record.ack_quorum)
-        && !record.ensembles.is_empty()
+        && record.ensembles.first().is_some_and(|first| first.first_entry == 0)
         && record.ensembles.iter().all(|ensemble| ensemble.bookies.len() >= record.write_quorum as usize);
     has_quorums
         && match (record.state(), record.last) {

@@ -1,54 +1,117 @@
 use std::collections::BTreeMap;
 
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use geminga_bookie::records::SegmentRecord;
-use geminga_bookie::{ReadRange, SegmentKey};
+use geminga_bookie::{Entry as Stored, ReadRange, SegmentKey};
+use tokio::time::Instant;
 
-use super::{Stripe, ensemble_of};
+use crate::stamps::PAGE_HEADS;
 use crate::{BookiePool, Entry, Head, LedgerError};
 
-/// Reads committed entries from `range.first` on, at least one, turning to another replica for each that one lacks.
+/// Reads committed entries from `range.first` on, at least one. An entry that was written off reads as a stand-in.
 pub(crate) async fn read(
     pool: &BookiePool,
     log: u64,
     record: &SegmentRecord,
-    mut range: ReadRange,
+    range: ReadRange,
 ) -> Result<Vec<Entry>, LedgerError> {
-    let key = SegmentKey { log, segment: record.id };
-    let (mut entries, mut ahead) = (Vec::new(), BTreeMap::new());
+    let first = record.sequence_of(range.first);
+    if let Some(loss) = record.loss_at(first) {
+        let sequences = (first..=loss.last.sequence.min(record.sequence_of(range.last))).take(PAGE_HEADS);
+        return Ok(sequences
+            .map(|sequence| Entry { head: Head::of_lost(loss, sequence), body: Default::default() })
+            .collect());
+    }
+    Ok(gather(pool, log, record, range)
+        .await?
+        .into_iter()
+        .map(|(head, stored)| Entry { head, body: stored.body })
+        .collect())
+}
+
+/// The entries as bookies hold them, from `range.first` on, at least one. Another replica is asked for each that one lacks.
+pub(crate) async fn gather(
+    pool: &BookiePool,
+    log: u64,
+    record: &SegmentRecord,
+    mut range: ReadRange,
+) -> Result<Vec<(Head, Stored)>, LedgerError> {
+    // A bookie that has come back may still have what was written off.
+    if let Some(loss) = record.losses.iter().find(|loss| loss.before.sequence >= record.sequence_of(range.first)) {
+        range.last = range.last.min(record.first_live(loss.before.sequence) - 1);
+    }
+    let mut reading = Reading { pool, key: SegmentKey { log, segment: record.id }, record, ahead: BTreeMap::new() };
+    let mut entries = Vec::new();
     while range.first <= range.last {
-        if let Some(entry) = ahead.remove(&range.first) {
+        if let Some(entry) = reading.ahead.remove(&range.first) {
             entries.push(entry);
             range.first += 1;
             continue;
         }
-        let ensemble = &ensemble_of(record, range.first).bookies;
-        let mut replicas: Vec<_> =
-            Stripe::of(record, ensemble.len()).write_set(range.first).map(|slot| &ensemble[slot]).collect();
-        replicas.sort_by_cached_key(|bookie| pool.is_failing(bookie));
-        let mut excuses = Vec::new();
-        for bookie in replicas {
-            let answer = async { pool.client(bookie)?.read(key, range, false).await };
-            match answer.await {
+        match reading.ask(range).await {
+            // The first answer that helps sets the horizon, which bounds the whole read.
+            Ok(through) if entries.is_empty() => range.last = range.last.min(through),
+            Ok(_) => {}
+            Err(reason) if entries.is_empty() => {
+                return Err(LedgerError::Unreadable { segment: record.id, entry: range.first, reason });
+            }
+            Err(_) => break,
+        }
+    }
+    Ok(entries)
+}
+
+struct Reading<'a> {
+    pool: &'a BookiePool,
+    key: SegmentKey,
+    record: &'a SegmentRecord,
+    ahead: BTreeMap<u64, (Head, Stored)>,
+}
+
+impl Reading<'_> {
+    /// Asks replicas in turn, and beside a slow one, until one has `range.first`. Returns how far that one looked.
+    async fn ask(&mut self, range: ReadRange) -> Result<u64, String> {
+        let (pool, key, record) = (self.pool, self.key, self.record);
+        let mut replicas: Vec<_> = record.write_set(range.first).collect();
+        replicas.sort_by_cached_key(|bookie| (pool.reluctance(bookie), record.doubts(bookie)));
+        replicas.extend(record.other_holders.iter().chain(&record.former_holders).map(String::as_str));
+        let mut unasked = replicas.into_iter().peekable();
+        let (mut answers, mut awaited, mut excuses) = (FuturesUnordered::new(), Vec::new(), Vec::new());
+        loop {
+            if let Some(bookie) = unasked.next() {
+                let asked_at = Instant::now();
+                awaited.push(bookie);
+                answers.push(async move {
+                    (bookie, asked_at, async { pool.client(bookie)?.read(key, range, false).await }.await)
+                });
+            }
+            let answer = match unasked.peek() {
+                Some(_) => tokio::time::timeout(pool.read_patience(), answers.next()).await,
+                None => Ok(answers.next().await),
+            };
+            let Ok(answer) = answer else {
+                metrics::counter!("geminga_speculative_reads_total").increment(1);
+                continue;
+            };
+            let (bookie, asked_at, answer) = answer.ok_or_else(|| excuses.join("; "))?;
+            match answer {
                 Ok(found) => {
-                    ahead.extend(found.entries.into_iter().filter_map(|stored| {
-                        let head = Head::load(&stored.head, record.before.sequence + stored.id + 1)?;
-                        Some((stored.id, Entry { head, body: stored.body }))
+                    pool.report_read_time(asked_at.elapsed());
+                    self.ahead.extend(found.entries.into_iter().filter_map(|stored| {
+                        Some((stored.id, (Head::load(&stored.head, record.sequence_of(stored.id))?, stored)))
                     }));
-                    if ahead.contains_key(&range.first) {
-                        // The first answer that helps sets the horizon, which bounds the whole read.
-                        range.last = if entries.is_empty() { range.last.min(found.through) } else { range.last };
-                        break;
+                    if self.ahead.contains_key(&range.first) {
+                        awaited
+                            .iter()
+                            .take_while(|earlier| **earlier != bookie)
+                            .for_each(|slow| pool.report_overtaken(slow));
+                        return Ok(found.through);
                     }
                     excuses.push(format!("{bookie} has no sound copy"));
                 }
                 Err(error) => excuses.push(format!("{bookie}: {error}")),
             }
-        }
-        if !ahead.contains_key(&range.first) {
-            let unreadable =
-                LedgerError::Unreadable { segment: record.id, entry: range.first, reason: excuses.join("; ") };
-            return if entries.is_empty() { Err(unreadable) } else { Ok(entries) };
+            awaited.retain(|other| *other != bookie);
         }
     }
-    Ok(entries)
 }

@@ -4,54 +4,60 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use geminga_bookie::records::{Ensemble, SegmentRecord, SegmentState, segment_key};
 use geminga_bookie::store::Append;
-use geminga_bookie::{BookieClient, BookieError, Entry, ReadRange, SegmentKey};
+use geminga_bookie::{BookieClient, BookieError, Entry, Origin, ReadRange, SegmentKey};
 use geminga_metadata::{Revision, Txn};
 use geminga_wire::admin::Persistence;
 
+use super::salvage::{Survey, extend_to};
 use super::tally::{Answer, Verdict, judge};
 use super::{Quorum, Stripe};
 use crate::{Context, Head, LedgerError, Stamp};
 
 const BATCH_BYTES: usize = 8 << 20;
 
+/// What the log's other records say.
+#[derive(Clone, Copy)]
+pub(crate) struct Known {
+    pub(crate) fence: Stamp,
+    /// The furthest that any cursor has come.
+    pub(crate) acked: Stamp,
+}
+
 /// Returns the sealed record, and the revision of the one in metadata, which the caller is to replace with it.
 ///
-/// `guard` holds the new owner's epoch.
+/// `guard` holds the new owner's epoch. With `accepts_loss`, it waits for no bookie.
 pub(crate) async fn recover(
     context: &Context,
     guard: Txn,
     log: u64,
     (record, revision): (SegmentRecord, Revision),
-    fence: Stamp,
+    Known { fence, acked }: Known,
+    accepts_loss: bool,
 ) -> Result<(SegmentRecord, Revision), LedgerError> {
     let mut recovery = Recovery { context, guard, key: SegmentKey { log, segment: record.id }, record, revision };
     // From here on no bookie makes the segment's file for its old writer.
     recovery.record.set_state(SegmentState::Recovering);
     recovery.store().await?;
 
-    let before = recovery.record.before;
-    let original = recovery.record.ensembles[recovery.record.ensembles.len() - 1].clone();
-    let committed = recovery.seal_off(&original.bookies).await?;
-    let start = committed.max(original.first_entry).max(fence.sequence.saturating_sub(before.sequence));
-    let tail = recovery.read_tail(&original.bookies, start).await?;
-    let last = match (tail.last(), before.sequence + start) {
-        (Some(entry), _) => {
-            let head = Head::load(&entry.head, before.sequence + entry.id + 1);
-            head.ok_or_else(|| recovery.stuck("its last entry has an unknown format".into()))?.stamp
+    let mut sealed = match recovery.seal(fence).await {
+        Err(error @ (LedgerError::Superseded | LedgerError::Metadata(_))) => return Err(error),
+        Err(error) if !accepts_loss && recovery.record.write_quorum > 1 => return Err(error),
+        Err(error) => {
+            let survey = Survey::take(&context.bookies, log, &recovery.record, fence).await;
+            if !(accepts_loss || survey.is_final() && survey.is_open_ended()) {
+                return Err(error);
+            }
+            let sealed = survey.seal(acked).await?;
+            SegmentRecord { damaged: sealed.members().into_iter().map(String::from).collect(), ..sealed }
         }
-        (None, _) if start == 0 => before,
-        (None, sequence) if sequence == fence.sequence => fence,
-        (None, _) => {
-            let range = ReadRange { first: start - 1, last: start - 1, bytes_max: 1, heads_only: true };
-            super::read(&context.bookies, log, &recovery.record, range).await?[0].head.stamp
+        // Nobody knows any more which bookies the old writer left behind.
+        Ok(sealed) if sealed.ack_quorum < sealed.write_quorum => {
+            SegmentRecord { lagging: sealed.members().into_iter().map(String::from).collect(), ..sealed }
         }
+        Ok(sealed) => sealed,
     };
-    if recovery.rewrite(&original.bookies, start, &tail).await.is_err() {
-        recovery.rewrite_elsewhere(start, &tail).await?;
-    }
-    recovery.record.set_state(SegmentState::Sealed);
-    recovery.record.last = Some(last);
-    Ok((recovery.record, recovery.revision))
+    extend_to(&mut sealed, acked);
+    Ok((sealed, recovery.revision))
 }
 
 /// One slot's share of `tail`, in appends of a bounded size.
@@ -87,6 +93,31 @@ impl Recovery<'_> {
         let txn = self.guard.clone().replace(segment_key(self.key), self.revision, &self.record);
         self.revision = self.context.metadata.settle(txn).await?;
         Ok(())
+    }
+
+    /// Loses nothing, or fails.
+    async fn seal(&mut self, fence: Stamp) -> Result<SegmentRecord, LedgerError> {
+        let before = self.record.before;
+        let original = self.record.ensembles[self.record.ensembles.len() - 1].clone();
+        let committed = self.seal_off(&original.bookies).await?;
+        let start = committed.max(original.first_entry).max(self.record.first_live(fence.sequence));
+        let tail = self.read_tail(&original.bookies, start).await?;
+        let last = match (tail.last(), before.sequence + start) {
+            (Some(entry), _) => {
+                let head = Head::load(&entry.head, self.record.sequence_of(entry.id));
+                head.ok_or_else(|| self.stuck("its last entry has an unknown format".into()))?.stamp
+            }
+            (None, _) if start == 0 => before,
+            (None, sequence) if sequence == fence.sequence => fence,
+            (None, _) => {
+                let range = ReadRange { first: start - 1, last: start - 1, bytes_max: 1, heads_only: true };
+                super::read(&self.context.bookies, self.key.log, &self.record, range).await?[0].head.stamp
+            }
+        };
+        if self.rewrite(&original.bookies, start, &tail).await.is_err() {
+            self.rewrite_elsewhere(start, &tail).await?;
+        }
+        Ok(SegmentRecord { state: SegmentState::Sealed.into(), last: Some(last), ..self.record.clone() })
     }
 
     /// Asks all of `bookies` at once. Each answer comes with its slot, and each failure names its bookie.
@@ -139,15 +170,6 @@ impl Recovery<'_> {
                 match judge(stripe, &answers, id) {
                     Verdict::Present(entry) => tail.push(entry.clone()),
                     Verdict::End => return Ok(tail),
-                    Verdict::Lost => {
-                        tracing::error!(
-                            segment = self.key.segment,
-                            entry = id,
-                            "the only copy is damaged; anything from this entry on is lost"
-                        );
-                        metrics::counter!("geminga_segments_sealed_with_loss_total").increment(1);
-                        return Ok(tail);
-                    }
                     Verdict::AskAgain if id > range.first => continue 'ask,
                     Verdict::Wait if !asked.is_empty() => {
                         let Some((slot, answer)) = asked.next().await else { continue };
@@ -168,9 +190,9 @@ impl Recovery<'_> {
         let mut quorum = Quorum::starting_at(start, Stripe::of(&self.record, bookies.len()));
         let (ids, stripe, key) = (quorum.send(tail.len()), quorum.stripe, self.key);
         let mut answers = self.ask(bookies, |slot, client| async move {
-            client.create(key, true).await?;
+            client.create(key, Origin::Recovery).await?;
             for entries in batches_for(slot, stripe, tail) {
-                client.append(Append { key, entries, committed: 0, for_recovery: true }).await?;
+                client.append(Append { key, entries, committed: 0, origin: Origin::Recovery }).await?;
             }
             Ok(())
         });

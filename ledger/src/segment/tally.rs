@@ -15,8 +15,6 @@ pub(super) enum Verdict<'a> {
     Present(&'a Entry),
     /// It was never committed, so the segment ends before it.
     End,
-    /// The only copy is damaged, and nothing follows it. There is nobody to wait for.
-    Lost,
     /// An answer stopped short of it.
     AskAgain,
     Wait,
@@ -35,9 +33,6 @@ pub(super) fn judge(stripe: Stripe, answers: &[Answer], id: u64) -> Verdict<'_> 
                 (Ok(index), _) => return Verdict::Present(&found.entries[index]),
                 (_, Missing::Absent) => absent += 1,
                 (_, Missing::Cut) => cut += 1,
-                (Err(index), Missing::Unknown) if stripe.width == 1 && index == found.entries.len() => {
-                    return Verdict::Lost;
-                }
                 (_, Missing::Unknown) => {}
             },
         }
@@ -88,6 +83,6 @@ mod tests {
         for (letters, expected) in cases {
             assert_eq!(verdict(2, letters), expected, "{letters}");
         }
-        assert_eq!(["c", "u", "f"].map(|letters| verdict(1, letters)), ["End", "Lost", "Undecided"]);
+        assert_eq!(["c", "u", "f"].map(|letters| verdict(1, letters)), ["End", "Undecided", "Undecided"]);
     }
 }

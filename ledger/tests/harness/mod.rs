@@ -8,16 +8,29 @@ mod node;
 mod owner;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use geminga_bookie::records::{SegmentRecord, log_prefix};
+use geminga_bookie::records::{SegmentRecord, segments_prefix};
 use geminga_ledger::policy::{POLICIES, Rules, Subject};
 use geminga_ledger::{Connector, Context, LedgerConfig, LedgerError, ManagedLog};
 use geminga_metadata::{Engine, Metadata, Mirror, Txn};
 use geminga_wire::TopicName;
-use geminga_wire::admin::{Policy, PolicyChange};
+use geminga_wire::admin::{Persistence, Policy, PolicyChange, Rollover};
 use geminga_wire::clock::{Clock, SimulatedClock};
 pub use node::Node;
 pub use owner::Owner;
+
+pub const SECOND: Duration = Duration::from_secs(1);
+/// Long enough for a bookie to move its entries from the journal to their files.
+pub const CHECKPOINTS: Duration = Duration::from_secs(15);
+
+pub fn quorums(ensemble: u32, write: u32, ack: u32) -> Policy {
+    Policy::Persistence(Persistence::new(ensemble, write, ack))
+}
+
+pub fn segment_size(bytes: u64) -> Policy {
+    Policy::Rollover(Rollover { size_bytes: Some(bytes), age_ms: None })
+}
 
 pub struct Cluster {
     pub metadata: Metadata,
@@ -70,7 +83,8 @@ impl Cluster {
 
     pub async fn broker_with(&self, metadata: Metadata, clock: Arc<dyn Clock>) -> Arc<Context> {
         let nodes = self.nodes.clone();
-        let connector: Connector = Arc::new(move |id, _| nodes.iter().find(|node| node.id == id).unwrap().clone());
+        let connector: Connector =
+            Arc::new(move |_, address| nodes.iter().find(|node| node.id == address).unwrap().clone());
         Context::start(metadata, connector, clock, self.config.clone()).await.unwrap()
     }
 
@@ -87,15 +101,25 @@ impl Cluster {
         self.try_open().await.unwrap()
     }
 
+    pub async fn open_accepting_loss(&self) -> Owner {
+        let opened = ManagedLog::open_accepting_loss(self.broker().await, self.log, Txn::default(), Ok(self.rules()));
+        Owner { log: opened.await.unwrap() }
+    }
+
+    /// The machine that a bookie runs on, or ran on.
+    pub fn node(&self, bookie: &str) -> &Arc<Node> {
+        self.nodes.iter().find(|node| bookie.starts_with(&node.id)).unwrap()
+    }
+
     /// As metadata has them, oldest first.
     pub async fn segments(&self) -> Vec<SegmentRecord> {
-        let page = self.metadata.list_all(&format!("{}segments/", log_prefix(self.log))).await.unwrap();
+        let page = self.metadata.list_all(&segments_prefix(self.log)).await.unwrap();
         page.items.iter().map(|item| item.decode().unwrap()).collect()
     }
 
     /// The newest segment's bookies, by slot.
     pub async fn ensemble(&self) -> Vec<Arc<Node>> {
         let ensemble = self.segments().await.pop().unwrap().ensembles.pop().unwrap();
-        ensemble.bookies.iter().map(|id| self.nodes.iter().find(|node| node.id == *id).unwrap().clone()).collect()
+        ensemble.bookies.iter().map(|id| self.node(id).clone()).collect()
     }
 }

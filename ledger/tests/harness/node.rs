@@ -44,6 +44,9 @@ impl Node {
         let config = BookieConfig {
             identity: Identity { cluster_id: "test".into(), bookie_id: self.id.clone(), instance },
             address: self.id.clone(),
+            rack: String::new(),
+            scrub_interval: Duration::from_secs(300),
+            scrub_rate: 1 << 30,
             fsync: Fsync::Always,
             reserve_bytes: None,
             is_unsafe: false,
@@ -96,7 +99,8 @@ impl Node {
 
     /// Reaches a running bookie past the network.
     pub fn client(&self) -> BookieClient {
-        BookieClient::new(&self.id, self.state.lock().bookie.clone().unwrap())
+        let bookie = self.state.lock().bookie.clone().unwrap();
+        BookieClient::new(bookie.id(), bookie.clone())
     }
 
     /// The ids of the entries that it can read of a small segment.

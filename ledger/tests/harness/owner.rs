@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use geminga_ledger::{Blocked, CursorId, Fetched, Lane, ManagedLog, NewEntry};
-use geminga_wire::admin::Target;
+use geminga_ledger::{Blocked, CursorId, Fetched, Lane, ManagedLog, NewEntry, Step};
+use geminga_wire::admin::{Cause, Target};
 use tokio::time::{Instant, timeout_at};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -70,6 +70,12 @@ impl Owner {
             log.end().sequence >= last
         })
         .await;
+    }
+
+    pub async fn delete_through(&mut self, sequence: u64) {
+        let through = self.call(|log| log.head(sequence)).await.stamp;
+        let ticket = self.log.perform(Step::Trim(through, Cause::Operator));
+        self.until("the fence", |log| log.is_durable(ticket)).await;
     }
 
     pub async fn connect(&mut self, name: &str, is_durable: bool) -> CursorId {

@@ -147,6 +147,10 @@ causes! {
     SubscriptionDeleted = "subscription_deleted",
     /// The topic was deleted.
     TopicDeleted = "topic_deleted",
+    /// No bookie has a sound copy any more.
+    Lost = "lost",
+    /// Deleted after the backup that the cluster's metadata was restored from.
+    Restore = "restore",
 }
 
 impl fmt::Display for Cause {

@@ -238,6 +238,9 @@ pub struct Confirmation {
     pub bookie: String,
     /// `None` until it has confirmed the whole range.
     pub confirmed_at: Option<u64>,
+    /// It did not confirm: it was retired or replaced, and its copy was taken to be gone with it.
+    #[serde(default)]
+    pub is_assumed: bool,
 }
 
 /// A range of entries that went. Consecutive fence moves with one cause and policy version make one.

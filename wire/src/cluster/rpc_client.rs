@@ -1,8 +1,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use super::{FRAME_BYTES_MAX, Parcel, Protocol, Reply, Service, codec};
 use crate::transport::Dialer;
@@ -10,6 +12,8 @@ use crate::{FrameError, FrameReader, Outbox, Task};
 
 /// A peer that leaves this much unread is given up on.
 const QUEUED_BYTES_MAX: usize = 256 << 20;
+/// So is one that has said nothing for this long, when a caller stops waiting for it.
+const SILENCE_MAX: Duration = Duration::from_millis(2500);
 
 /// The call may or may not have been carried out.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -34,6 +38,7 @@ struct Link<P: Protocol> {
 struct Calls<P: Protocol> {
     next: u64,
     waiting: BTreeMap<u64, oneshot::Sender<Parcel<P::Response>>>,
+    last_answer: Instant,
     failure: Option<String>,
 }
 
@@ -44,7 +49,12 @@ impl<P: Protocol> RpcClient<P> {
 
     fn connect(&self) -> Link<P> {
         let outbox = Outbox::default();
-        let calls = Arc::new(Mutex::new(Calls { next: 0, waiting: BTreeMap::new(), failure: None }));
+        let calls = Arc::new(Mutex::new(Calls {
+            next: 0,
+            waiting: BTreeMap::new(),
+            last_answer: Instant::now(),
+            failure: None,
+        }));
         let driver = Task::spawn({
             let (dialer, address, outbox, calls) =
                 (self.dialer.clone(), self.address.clone(), outbox.clone(), calls.clone());
@@ -84,7 +94,9 @@ async fn exchange<P: Protocol>(
     let receive = async {
         loop {
             let (call, response) = codec::decode::<P, P::Response>(frames.next().await?)?;
-            if let Some(caller) = calls.lock().waiting.remove(&call) {
+            let mut calls = calls.lock();
+            calls.last_answer = Instant::now();
+            if let Some(caller) = calls.waiting.remove(&call) {
                 let _ = caller.send(response);
             }
         }
@@ -111,7 +123,7 @@ impl<P: Protocol> Service<P> for RpcClient<P> {
             number
         };
         link.outbox.push(|sink| codec::encode::<P, _>(sink, number, &request));
-        let (call, address) = (Call { calls: link.calls.clone(), number }, self.address.clone());
+        let (call, address) = (Call { calls: link.calls.clone(), number, began: Instant::now() }, self.address.clone());
         Box::pin(async move {
             response.await.map_err(|_| {
                 RpcError(format!("{address}: {}", call.calls.lock().failure.as_deref().unwrap_or("closed")))
@@ -123,10 +135,15 @@ impl<P: Protocol> Service<P> for RpcClient<P> {
 struct Call<P: Protocol> {
     calls: Arc<Mutex<Calls<P>>>,
     number: u64,
+    began: Instant,
 }
 
 impl<P: Protocol> Drop for Call<P> {
     fn drop(&mut self) {
-        self.calls.lock().waiting.remove(&self.number);
+        let mut calls = self.calls.lock();
+        // A frozen peer or a broken path sends no reset. The next call makes a new connection.
+        if calls.waiting.remove(&self.number).is_some() && self.began.max(calls.last_answer).elapsed() >= SILENCE_MAX {
+            calls.fail("it stays silent".into());
+        }
     }
 }

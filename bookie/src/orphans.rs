@@ -1,0 +1,72 @@
+//! Files of segments that metadata does not place on this bookie. Mere absence from metadata proves nothing: the
+//! store may be an older copy of itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::fences::fence_of;
+use crate::records::{BookieRecord, KNOWN_BOOKIES, NEXT_ID_KEY, RESTORED_KEY};
+use crate::service::Shared;
+use crate::store::Store;
+use crate::{BookieError, Orphans, SegmentKey};
+
+const INTERVAL_MAX: Duration = Duration::from_secs(3600);
+const RETRY_DELAY: Duration = Duration::from_secs(5);
+/// Bounds what a sweep asks of metadata.
+const FILES_PER_SECOND: usize = 500;
+const NAMED_IN_LOG_MAX: u64 = 20;
+
+impl Shared {
+    pub(crate) async fn keep_sweeping(self: Arc<Self>, scrub_interval: Duration) {
+        loop {
+            let swept = self.sweep().await;
+            tokio::time::sleep(if swept.is_ok() { scrub_interval.min(INTERVAL_MAX) } else { RETRY_DELAY }).await;
+        }
+    }
+
+    async fn sweep(&self) -> Result<(), BookieError> {
+        let mut kept = Orphans::default();
+        for (index, (key, bytes)) in self.on_disk(Store::usage).await?.segments.into_iter().enumerate() {
+            if (index + 1).is_multiple_of(FILES_PER_SECOND) {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            if !self.is_orphan(key).await? {
+                continue;
+            }
+            // Now that no repair can make it a holder meanwhile, it looks again.
+            let _gate = self.gate(key).lock().await;
+            if !self.is_orphan(key).await? || self.on_disk(move |store| store.adopted(key)).await == Ok(None) {
+                continue;
+            }
+            if let Some(proof) = self.proof_against(key).await? {
+                self.on_disk(move |store| store.delete(key)).await?;
+                metrics::counter!("geminga_bookie_orphans_removed_total").increment(1);
+                tracing::info!(segment = %key, bytes, proof, "removed an orphan");
+            } else {
+                kept = Orphans { files: kept.files + 1, bytes: kept.bytes + bytes };
+                if kept.files <= NAMED_IN_LOG_MAX {
+                    tracing::warn!(segment = %key, bytes, "metadata does not know this file, so it is kept");
+                }
+            }
+        }
+        metrics::gauge!("geminga_bookie_orphan_bytes").set(kept.bytes as f64);
+        *self.orphans.lock() = kept;
+        Ok(())
+    }
+
+    async fn is_orphan(&self, key: SegmentKey) -> Result<bool, BookieError> {
+        Ok(self.record(key).await?.is_none_or(|record| !record.holders().contains(&self.bookie_id.as_str())))
+    }
+
+    async fn proof_against(&self, key: SegmentKey) -> Result<Option<&'static str>, BookieError> {
+        let id_at = async |key| Ok::<u64, BookieError>(self.metadata.read(key).await?.unwrap_or_default().0);
+        if !(id_at(RESTORED_KEY).await?..id_at(NEXT_ID_KEY).await?).contains(&key.segment) {
+            return Ok(None);
+        }
+        if fence_of(&self.metadata, key.log).await?.place.segment > key.segment {
+            return Ok(Some("its log's fence has passed it"));
+        }
+        let own = self.metadata.read::<BookieRecord>(&format!("{KNOWN_BOOKIES}{}", self.bookie_id)).await?;
+        Ok(own.filter(|(own, _)| own.was_given_up).map(|_| "it was deleted or moved while this bookie counted as gone"))
+    }
+}

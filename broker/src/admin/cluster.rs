@@ -1,0 +1,53 @@
+//! Geminga's routes for the cluster's health, and for looking after bookies.
+
+use axum::Json;
+use axum::extract::State;
+use axum::routing::{get, post};
+use geminga_ledger::policy::Subject;
+use geminga_ledger::{bookies, census, rebalance};
+use geminga_wire::admin::{BookieAction, ClusterStatus, Rebalance, Recovery, StopVerdict};
+
+use super::extract::{Body, Params};
+use super::native::BASE;
+use super::{Done, Outcome, Routes, Shared};
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route(&format!("{BASE}/cluster/status"), get(status))
+        .route(&format!("{BASE}/bookies/rebalance"), post(rebalance))
+        .route(&format!("{BASE}/bookies/{{bookie}}/actions"), post(act_on_bookie))
+        .route(&format!("{BASE}/bookies/{{bookie}}/can-stop"), get(can_stop))
+        .route(&format!("{BASE}/persistent/{{tenant}}/{{namespace}}/{{topic}}/recovery"), get(assess).post(accept_loss))
+}
+
+async fn status(State(broker): Shared) -> Outcome<Json<ClusterStatus>> {
+    let is_deletion_paused = broker.current_rules(&Subject::Cluster).await?.is_paused();
+    Ok(Json(ClusterStatus {
+        brokers: broker.broker_statuses(),
+        is_deletion_paused,
+        ..census::take(&broker.context).await?
+    }))
+}
+
+async fn rebalance(State(broker): Shared, params: Params) -> Outcome<Json<Rebalance>> {
+    Ok(Json(rebalance::run(&broker.context, params.is_dry_run()?).await?))
+}
+
+async fn act_on_bookie(State(broker): Shared, params: Params, Body(action): Body<BookieAction>) -> Outcome {
+    params.refuse_dry_run()?;
+    bookies::act(&broker.context, params.text("bookie"), action).await?;
+    Ok(Done)
+}
+
+async fn can_stop(State(broker): Shared, params: Params) -> Outcome<Json<StopVerdict>> {
+    Ok(Json(bookies::can_stop(&broker.context, params.text("bookie")).await?))
+}
+
+async fn assess(State(broker): Shared, params: Params) -> Outcome<Json<Recovery>> {
+    Ok(Json(broker.assess_losses(&params.owned_topic(&broker).await?).await?))
+}
+
+async fn accept_loss(State(broker): Shared, params: Params) -> Outcome<Json<Recovery>> {
+    params.refuse_dry_run()?;
+    Ok(Json(broker.accept_loss(&params.owned_topic(&broker).await?).await?))
+}

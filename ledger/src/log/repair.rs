@@ -1,0 +1,227 @@
+//! Runs a log's repair chores, one at a time, and takes in requests for them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use geminga_bookie::SegmentKey;
+use geminga_bookie::records::{Move, RepairRequest, SegmentRecord, segment_key};
+use geminga_metadata::{ABSENT, Revision, Txn};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::ManagedLog;
+use crate::Stamp;
+use crate::repair::{Chore, Job, RepairError, Task, next_chore};
+use crate::segment::announce_losses;
+use crate::stamps::StampIndex;
+
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+/// An idle topic does not stay open for this long a wait. The audit calls it again.
+const RETRY_DELAY_MAX: Duration = Duration::from_secs(32);
+const FAILURES_BEFORE_REPLACING: u32 = 3;
+
+#[derive(Default)]
+pub(super) struct Repairer {
+    fence: Arc<Mutex<Stamp>>,
+    is_stirred: bool,
+    /// The pool's count of changes at the last look.
+    changes_seen: u64,
+    has_job: bool,
+    /// By segment: how often in a row it has failed, and when to try again.
+    failures: BTreeMap<u64, (u32, Instant)>,
+    look_at: Option<Instant>,
+    /// How many records are being written.
+    pub(super) writes: usize,
+}
+
+impl Repairer {
+    pub(super) fn stir(&mut self) {
+        self.is_stirred = true;
+    }
+}
+
+impl ManagedLog {
+    pub(super) fn has_repair_work(&self) -> bool {
+        let Repairer { has_job, is_stirred, look_at, .. } = self.repairer;
+        let is_retry_near = look_at.is_some_and(|at| at < Instant::now() + RETRY_DELAY_MAX / 2);
+        has_job || is_stirred || is_retry_near || self.segments.iter().any(|segment| !segment.stragglers.is_empty())
+    }
+
+    pub(super) fn drive_repairer(&mut self, now: Instant) {
+        let (changes, fence) = (self.context.bookies.changes(), self.fence());
+        *self.repairer.fence.lock() = fence;
+        let repairer = &mut self.repairer;
+        if std::mem::replace(&mut repairer.changes_seen, changes) != changes {
+            repairer.failures.values_mut().for_each(|(_, retry_at)| *retry_at = (*retry_at).min(now + RETRY_DELAY));
+            repairer.stir();
+        }
+        if repairer.has_job || self.epoch.is_deleted {
+            return;
+        }
+        if repairer.is_stirred || repairer.look_at.is_some_and(|at| at <= now) {
+            (repairer.is_stirred, repairer.look_at) = (false, None);
+            self.close_if_short_of_copies();
+            self.start_next_chore(now);
+        }
+        if let Some(at) = self.repairer.look_at {
+            self.wake_by(at);
+        }
+    }
+
+    /// Only sealed segments are repaired.
+    fn close_if_short_of_copies(&mut self) {
+        let Some(open) = self.segments.back().map(|segment| &segment.record).filter(|record| record.last.is_none())
+        else {
+            return;
+        };
+        let roster = self.context.bookies.roster();
+        let record = SegmentRecord { lagging: self.writer.failed_bookies(), ..open.clone() };
+        if next_chore(&record, &roster, false).is_some() {
+            self.writer.close_segment("repair");
+        }
+    }
+
+    fn start_next_chore(&mut self, now: Instant) {
+        let (roster, fence) = (self.context.bookies.roster(), self.fence().sequence);
+        let mut failures = std::mem::take(&mut self.repairer.failures);
+        let mut chosen = None::<(SegmentRecord, Chore)>;
+        for segment in
+            self.segments.iter().filter(|segment| segment.record.last.is_some() && !segment.record.is_spent(fence))
+        {
+            let failure = failures.remove(&segment.record.id);
+            let mending_fails = failure.is_some_and(|(count, _)| count >= FAILURES_BEFORE_REPLACING);
+            let chore = if segment.is_busy || !segment.stragglers.is_empty() {
+                None
+            } else if !segment.caught_up.is_empty() {
+                let mut outcome = segment.record.clone();
+                outcome.lagging.retain(|bookie| !segment.caught_up.contains(bookie));
+                Some(Chore { task: Task::None, outcome })
+            } else {
+                next_chore(&segment.record, &roster, mending_fails)
+            };
+            let Some(chore) = chore else { continue };
+            self.repairer.failures.extend(failure.map(|failure| (segment.record.id, failure)));
+            match failure.map(|(_, retry_at)| retry_at).filter(|retry_at| *retry_at > now) {
+                Some(at) => self.repairer.look_at = Some(self.repairer.look_at.map_or(at, |earlier| earlier.min(at))),
+                // The newest first: the oldest may be deleted before its turn comes.
+                None => chosen = Some((segment.record.clone(), chore)),
+            }
+        }
+        let Some((record, chore)) = chosen else { return };
+        let place = self.context.throttle.queue_up();
+        if place.is_none() && chore.task != Task::None {
+            self.repairer.look_at = Some(now + RETRY_DELAY_MAX);
+            return;
+        }
+        let (id, has_task) = (record.id, chore.task != Task::None);
+        self.set_busy(id, true);
+        self.repairer.has_job = true;
+        let job = Job { context: self.context.clone(), log: self.id, record, fence: self.repairer.fence.clone() };
+        self.start(job.run(chore), move |log, outcome| {
+            drop(place);
+            match outcome {
+                Ok(record) => {
+                    if has_task {
+                        log.repairer.failures.remove(&id);
+                    }
+                    log.store_segment(record, log.guarded(), |log| log.repairer.has_job = false)
+                }
+                Err(error) => log.put_off(id, &error),
+            }
+        });
+    }
+
+    fn set_busy(&mut self, id: u64, is_busy: bool) {
+        if let Some(segment) = self.segments.by_id(id) {
+            segment.is_busy = is_busy;
+        }
+        if !is_busy {
+            self.repairer.stir();
+            self.reclaimer.stir();
+        }
+    }
+
+    fn put_off(&mut self, id: u64, error: &RepairError) {
+        self.set_busy(id, false);
+        self.repairer.has_job = false;
+        let count = self.repairer.failures.get(&id).map_or(0, |(count, _)| *count) + 1;
+        let delay = RETRY_DELAY.saturating_mul(1 << (count - 1).min(16)).min(RETRY_DELAY_MAX);
+        self.repairer.failures.insert(id, (count, Instant::now() + delay));
+        if !matches!(error, RepairError::Overtaken) && self.context.may_log() {
+            tracing::warn!(topic = %self.topic, segment = id, %error, "a repair failed, and is tried again");
+        }
+    }
+
+    /// Replaces the record of a sealed segment that is marked busy, and frees it.
+    fn store_segment(&mut self, record: SegmentRecord, txn: Txn, then: fn(&mut Self)) {
+        let key = segment_key(SegmentKey { log: self.id, segment: record.id });
+        let revision = self.segments.by_id(record.id).map_or(ABSENT, |segment| segment.revision);
+        let txn = txn.replace_first(key, revision, &record);
+        let metadata = self.context.metadata.clone();
+        self.repairer.writes += 1;
+        self.start_write(async move { Ok(metadata.settle(txn).await?) }, move |log, revision| {
+            log.repairer.writes -= 1;
+            let id = record.id;
+            log.adopt_segment(record, revision);
+            log.set_busy(id, false);
+            then(log);
+        });
+    }
+
+    fn adopt_segment(&mut self, record: SegmentRecord, revision: Revision) {
+        let Some(segment) = self.segments.by_id(record.id) else { return };
+        let earlier = std::mem::replace(&mut segment.record, record.clone());
+        segment.revision = revision;
+        segment.caught_up.retain(|bookie| record.lagging.contains(bookie));
+        // A holder that comes, or comes back, has confirmed nothing.
+        segment.reclaimed.retain(|bookie, _| record.holders().contains(&bookie.as_str()));
+        for bookie in earlier.holders().into_iter().filter(|bookie| !record.holders().contains(bookie)) {
+            self.note_confirmation(bookie);
+        }
+        if earlier.losses != record.losses {
+            announce_losses(self.topic.as_str(), &earlier, &record);
+            self.stamps = StampIndex::default();
+        }
+        if earlier.ensembles != record.ensembles || earlier.damaged.len() > record.damaged.len() {
+            metrics::counter!("geminga_repaired_copies_total").increment(1);
+            if self.context.may_log() {
+                tracing::info!(topic = %self.topic, segment = record.id, bookies = record.members().join(","), "repaired a segment");
+            }
+        }
+    }
+
+    /// Moves a request from its queue into the segment's record. One that has to wait stays there, to be offered again.
+    pub fn take_repair_request(&mut self, request: &RepairRequest) {
+        if request.log != self.id {
+            return;
+        }
+        let (done, fence) = (self.guarded().delete(request.key()), self.fence().sequence);
+        let concerns =
+            |record: &SegmentRecord| !record.is_spent(fence) && record.members().contains(&request.bookie.as_str());
+        let Some(segment) = self.segments.by_id(request.segment).filter(|segment| concerns(&segment.record)) else {
+            // It may be of a segment whose record is being written.
+            if !self.writer.is_rolling() {
+                let metadata = self.context.metadata.clone();
+                self.start(async move { metadata.commit(done).await }, |_, _| ());
+            }
+            return;
+        };
+        let mut record = segment.record.clone();
+        match &request.move_to {
+            _ if record.last.is_none() => return self.writer.close_segment("repair"),
+            _ if segment.is_busy => return,
+            Some(_) if record.moving.is_some() => return,
+            Some(to) => record.moving = Some(Move { from: request.bookie.clone(), to: to.clone() }),
+            None if record.damaged.contains(&request.bookie) => {}
+            None => record.damaged.push(request.bookie.clone()),
+        }
+        segment.is_busy = true;
+        self.store_segment(record, done, |_| ());
+    }
+
+    /// Looks at the copies again, since the audit has found one wanting.
+    pub fn review_copies(&mut self) {
+        self.repairer.stir();
+    }
+}

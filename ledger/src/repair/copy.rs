@@ -1,0 +1,167 @@
+//! Carries out a chore's task on the bookies.
+
+use std::sync::Arc;
+
+use geminga_bookie::records::{SegmentRecord, Tenure};
+use geminga_bookie::store::Append;
+use geminga_bookie::{BookieClient, BookieError, Origin, ReadRange, SegmentKey};
+use parking_lot::Mutex;
+
+use super::{Chore, Task};
+use crate::roster::Standing;
+use crate::segment::{Survey, gather};
+use crate::{Context, LedgerError, Stamp};
+
+const STEP_BYTES: u32 = 1 << 20;
+const STEP_ENTRIES: u64 = 16_384;
+/// After this many entries that nobody supplies, it leaves the rest for the next try.
+const MISSES_MAX: u32 = 64;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RepairError {
+    #[error("{bookie}: {error}")]
+    Target { bookie: String, error: BookieError },
+    #[error(transparent)]
+    Source(#[from] LedgerError),
+    #[error("the segment was deleted meanwhile")]
+    Overtaken,
+}
+
+pub(crate) struct Job {
+    pub(crate) context: Arc<Context>,
+    pub(crate) log: u64,
+    pub(crate) record: SegmentRecord,
+    /// Follows the log's, so that nothing behind it is copied.
+    pub(crate) fence: Arc<Mutex<Stamp>>,
+}
+
+impl Job {
+    /// Returns the record to store.
+    pub(crate) async fn run(self, Chore { task, outcome }: Chore) -> Result<SegmentRecord, RepairError> {
+        match task {
+            Task::None => {}
+            Task::Discard(bookie) => {
+                let discarded = async { self.context.bookies.client(&bookie)?.discard(self.key()).await };
+                discarded.await.map_err(|error| RepairError::Target { bookie, error })?;
+            }
+            Task::Fill(bookies) => {
+                let _turn = self.context.throttle.turn().await;
+                for bookie in &bookies {
+                    match self.fill(bookie, &outcome).await {
+                        Err(RepairError::Source(error)) => return self.give_up_only_copy(error).await,
+                        filled => filled?,
+                    }
+                }
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn key(&self) -> SegmentKey {
+        SegmentKey { log: self.log, segment: self.record.id }
+    }
+
+    fn fence(&self) -> Stamp {
+        *self.fence.lock()
+    }
+
+    async fn fill(&self, bookie: &str, outcome: &SegmentRecord) -> Result<(), RepairError> {
+        let refused = |error| RepairError::Target { bookie: bookie.into(), error };
+        let client = self.context.bookies.client(bookie).map_err(refused)?;
+        // A member that only lagged has checked what it took.
+        let heads_only = self.record.members().contains(&bookie) && !self.record.damaged.iter().any(|id| id == bookie);
+        let (mut next, mut has_file, mut misses, mut last_miss) = (0, false, 0, None);
+        loop {
+            let live = self.record.live_entries(self.fence().sequence);
+            next = next.max(live.start);
+            if live.is_empty() {
+                return Err(RepairError::Overtaken);
+            } else if next >= live.end || misses >= MISSES_MAX {
+                return last_miss
+                    .filter(|(entry, _)| *entry >= live.start || next < live.end)
+                    .map_or(Ok(()), |(_, error)| Err(RepairError::Source(error)));
+            }
+            if !std::mem::replace(&mut has_file, true) {
+                client.create(self.key(), Origin::Repair).await.map_err(refused)?;
+            }
+            let last = live.end.min(next + STEP_ENTRIES) - 1;
+            let held = client
+                .verify(self.key(), ReadRange { first: next, last, bytes_max: STEP_BYTES, heads_only })
+                .await
+                .map_err(refused)?;
+            self.context.throttle.pay(held.bytes).await;
+            let through = held.through.clamp(next, last);
+            let lacked: Vec<u64> =
+                (next..=through).filter(|entry| !held.has(*entry) && outcome.expects(bookie, *entry)).collect();
+            let mut rest = &lacked[..];
+            while misses < MISSES_MAX
+                && let Some(&first) = rest.first()
+            {
+                let done = match self.copy(&client, bookie, rest).await {
+                    Ok(through) => through,
+                    Err(RepairError::Source(error)) => {
+                        // An entry whose replicas are all known to be away cost nothing to try.
+                        misses += u32::from(self.has_source(bookie, first));
+                        last_miss = Some((first, error));
+                        first
+                    }
+                    Err(other) => return Err(other),
+                };
+                let resume = (done + 1).max(self.record.first_live(self.fence().sequence));
+                rest = &rest[rest.partition_point(|entry| *entry < resume)..];
+            }
+            next = if rest.is_empty() { through + 1 } else { next };
+        }
+    }
+
+    fn has_source(&self, target: &str, entry: u64) -> bool {
+        let roster = self.context.bookies.roster();
+        let outsiders = self.record.other_holders.iter().chain(&self.record.former_holders).map(String::as_str);
+        // One that counts as lost for a failed disk may still read.
+        let may_answer =
+            |standing: &Standing| standing.answers() || (self.record.write_quorum == 1 && !standing.tenure.is_over());
+        self.record.write_set(entry).chain(outsiders).any(|bookie| bookie != target && roster.is(bookie, may_answer))
+    }
+
+    /// Copies the first of the entries `lacked`, and as many more as one read gives. Returns the last id that it read.
+    async fn copy(&self, client: &BookieClient, bookie: &str, lacked: &[u64]) -> Result<u64, RepairError> {
+        let (first, last) = (lacked[0], lacked[lacked.len() - 1]);
+        if !self.has_source(bookie, first) {
+            let reason = "no other bookie that should have it answers".into();
+            return Err(LedgerError::Unreadable { segment: self.record.id, entry: first, reason }.into());
+        }
+        let range = ReadRange { first, last, bytes_max: STEP_BYTES, heads_only: false };
+        let read = gather(&self.context.bookies, self.log, &self.record, range).await?;
+        let (through, first_live) = (first + read.len() as u64 - 1, self.record.first_live(self.fence().sequence));
+        let is_wanted = |id: u64| id >= first_live && lacked.binary_search(&id).is_ok();
+        let entries: Vec<_> = read.into_iter().map(|(_, stored)| stored).filter(|entry| is_wanted(entry.id)).collect();
+        let bytes: u64 = entries.iter().map(|entry| entry.size() as u64).sum();
+        if !entries.is_empty() {
+            let appended = client.append(Append { key: self.key(), entries, committed: 0, origin: Origin::Repair });
+            appended.await.map_err(|error| RepairError::Target { bookie: bookie.into(), error })?;
+        }
+        metrics::counter!("geminga_repair_copied_bytes_total").increment(bytes);
+        self.context.throttle.pay(bytes).await;
+        Ok(through)
+    }
+
+    /// With a single copy there is nobody to wait for, unless its directory may only have been left unmounted.
+    async fn give_up_only_copy(&self, error: LedgerError) -> Result<SegmentRecord, RepairError> {
+        let roster = self.context.bookies.roster();
+        let is_retired = |bookie: &str| roster.is(bookie, |standing| standing.tenure == Tenure::Retired);
+        let has_verdict = |bookie: &&str| is_retired(bookie) || roster.is(bookie, Standing::answers);
+        let Some(last) =
+            self.record.last.filter(|_| self.record.write_quorum == 1 && self.record.members().iter().all(has_verdict))
+        else {
+            return Err(error.into());
+        };
+        let fence = self.fence();
+        let survey = Survey::take(&self.context.bookies, self.log, &self.record, fence).await;
+        // What a trim took meanwhile looks like a hole.
+        if self.fence() != fence || !survey.silent.iter().all(|bookie| is_retired(bookie)) {
+            return Err(error.into());
+        }
+        let record = survey.write_off(last).await?;
+        if record == self.record { Err(error.into()) } else { Ok(record) }
+    }
+}

@@ -1,0 +1,64 @@
+//! `geminga cluster status` and `geminga topics recover`
+
+use anyhow::{Result, bail};
+use geminga_wire::admin::{ClusterStatus, LostRange, Recovery, TopicTrouble, counted};
+use geminga_wire::units::format_size;
+
+use super::options::AdminOptions;
+use super::output::{self, say};
+use super::{bookies, brokers};
+
+pub async fn show_status(options: &AdminOptions) -> Result<()> {
+    super::unless_output_closed(options.show(&options.admin()?.cluster_status().await?, print_status))
+}
+
+fn print_status(status: &ClusterStatus) -> Result<()> {
+    say!("Brokers")?;
+    brokers::print_brokers(&status.brokers)?;
+    say!("Bookies")?;
+    bookies::print_bookies(&status.bookies)?;
+    let trouble = &status.trouble;
+    let sized = |segments, bytes| {
+        if segments == 0 { "none".into() } else { format!("{} ({})", counted(segments, "segment"), format_size(bytes)) }
+    };
+    say!("Segments          {}", status.segments)?;
+    say!("Under-replicated  {}", sized(trouble.under_replicated_segments, trouble.under_replicated_bytes))?;
+    if trouble.endangered_segments > 0 {
+        let segments = counted(trouble.endangered_segments, "segment");
+        say!("Endangered        {segments} with no copy to count on; see `geminga topics recover TOPIC`")?;
+    }
+    say!("Overdue reclaim   {}", sized(trouble.overdue_segments, trouble.overdue_bytes))?;
+    if status.pending_moves > 0 {
+        say!("Rebalancing       {} left", counted(status.pending_moves, "move"))?;
+    }
+    if status.is_deletion_paused {
+        say!("Deletion          paused, until `geminga deletion resume`")?;
+    }
+    let rows = status.troubled_topics.iter().map(|TopicTrouble { topic, trouble, .. }| {
+        let counts = [trouble.under_replicated_segments, trouble.endangered_segments, trouble.overdue_segments];
+        let [short, endangered, overdue] = counts.map(|count| count.to_string());
+        [topic.clone(), short, endangered, overdue]
+    });
+    output::table(["TOPIC", "UNDER-REPLICATED", "ENDANGERED", "OVERDUE"], rows)
+}
+
+pub async fn recover(options: &AdminOptions, topic: &str, accepts_loss: bool) -> Result<()> {
+    let admin = options.admin()?;
+    output::remark(format_args!("Checking {topic} on its bookies"));
+    let report = if accepts_loss { admin.accept_loss(topic).await? } else { admin.recover_topic(topic).await? };
+    options.show(&report, |Recovery { obstacles, lost, .. }| {
+        for LostRange { first, last, messages, .. } in lost {
+            match messages {
+                Some(messages) => say!("Lost: {first} to {last}, {}", counted(*messages, "message"))?,
+                None => say!("Lost: anything that its segment held from {first} on")?,
+            }
+        }
+        obstacles.iter().try_for_each(|obstacle| say!("Blocked: {obstacle}"))?;
+        if obstacles.is_empty() { say!("The topic {topic} is open and readable.") } else { Ok(()) }
+    })?;
+    match (report.obstacles.is_empty(), accepts_loss) {
+        (true, _) => Ok(()),
+        (false, true) => bail!("the topic is still blocked"),
+        (false, false) => bail!("bring those bookies back, or add --accept-loss to go on without what they hold"),
+    }
+}
