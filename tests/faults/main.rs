@@ -2,6 +2,8 @@
 
 mod brokers;
 mod control;
+#[path = "../../metadata/tests/support/etcd.rs"]
+mod etcd;
 #[expect(dead_code, reason = "the product's tests use the rest")]
 #[path = "../product/harness.rs"]
 mod harness;

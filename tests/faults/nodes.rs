@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::etcd::Etcd;
 use crate::harness::*;
 use crate::traffic::{Pace, Traffic};
 
@@ -126,4 +127,31 @@ async fn a_rolling_restart_of_every_node_loses_nothing() {
         traffic.verify().await;
     })
     .await;
+}
+
+#[tokio::test]
+async fn traffic_and_failover_outlive_etcds_leader() {
+    let run = async |transport: &str| {
+        let mut etcd = Etcd::cluster().await;
+        let (mut server, traffic) =
+            busy_cluster(&format!("--cluster-transport {transport} --metadata {}", etcd.url())).await;
+        let leader = etcd.leader().await;
+        etcd.kill(leader);
+        server.until_whole().await;
+        traffic.flows("without the leader").await;
+        etcd.restart(leader).await;
+
+        let (leader, (owner, _)) = (etcd.leader().await, server.owner_and_other("t0").await);
+        etcd.freeze(leader);
+        server.kill_node(owner).await;
+        traffic.flows("with the next leader frozen and a broker dead").await;
+        etcd.thaw(leader);
+        server.start_node(owner).await;
+        server.until_whole().await;
+        traffic.flows("once all are back").await;
+        traffic.verify().await;
+    };
+    // One after the other, since elections need the processor.
+    run("tls").await;
+    run("quic").await;
 }
