@@ -28,11 +28,11 @@ pub fn adapt(mut items: Vec<Item>, now: Millis) -> Result<Vec<Item>, Error> {
             item.value = record::encode(&item.decode::<PolicyRecord>()?.with_deletion_paused());
         }
     }
-    items.extend([NEXT_ID_KEY, RESTORED_KEY].map(|key| Item {
+    // Last, so that a bookie that was left running finds no proof against a file meanwhile.
+    items.extend([RESTORED_KEY, NEXT_ID_KEY].map(|key| Item {
         key: key.into(),
         value: record::encode(&first_id),
         revision: ABSENT,
     }));
-    items.sort_by(|a, b| a.key.cmp(&b.key));
     Ok(items)
 }

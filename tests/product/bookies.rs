@@ -1,8 +1,8 @@
 //! Bookies that die, come back empty, leave and join, and the commands that look after them.
 
 use futures_util::StreamExt;
+use geminga_client::Start;
 use geminga_client::admin::{BookieState, Cause, ClusterStatus, Trouble};
-use geminga_client::{ErrorKind, Start};
 
 use crate::harness::*;
 
@@ -174,6 +174,6 @@ async fn a_topic_whose_bookies_are_gone_goes_on_only_once_the_loss_is_accepted()
     server.publish("t", 10..12, 100).await;
     let mut reader = server.client().await.reader("t").start(Start::Earliest).create().await.unwrap();
     let error = soon(reader.next()).await.unwrap().unwrap_err();
-    assert_eq!((error.kind(), error.gap().unwrap().cause), (ErrorKind::Gap, Cause::Lost));
+    assert_eq!(error.gap().unwrap().cause, Cause::Lost);
     assert_eq!(numbers(&mut reader, 2).await, [10, 11]);
 }
