@@ -1,8 +1,7 @@
 //! Bookies that die, come back empty, leave and join, and the commands that look after them.
 
-use futures_util::StreamExt;
-use geminga_client::Start;
 use geminga_client::admin::{BookieState, Cause, ClusterStatus, Trouble};
+use geminga_client::{Event, Start};
 
 use crate::harness::*;
 
@@ -173,7 +172,7 @@ async fn a_topic_whose_bookies_are_gone_goes_on_only_once_the_loss_is_accepted()
     assert!(server.run("topics recover t --accept-loss").contains("Lost: anything that its segment held"));
     server.publish("t", 10..12, 100).await;
     let mut reader = server.client().await.reader("t").start(Start::Earliest).create().await.unwrap();
-    let error = soon(reader.next()).await.unwrap().unwrap_err();
-    assert_eq!(error.gap().unwrap().cause, Cause::Lost);
+    let event = soon(reader.next_event()).await.unwrap().unwrap();
+    assert!(matches!(event, Event::Gap(gap) if (gap.cause, gap.messages) == (Cause::Lost, None)));
     assert_eq!(numbers(&mut reader, 2).await, [10, 11]);
 }
