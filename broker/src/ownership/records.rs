@@ -59,6 +59,9 @@ pub(super) struct Report {
     pub(super) rounds: u64,
     #[prost(message, required, tag = 5)]
     pub(super) load: Load,
+    /// It reaches no bookie that takes writes. It then looks idle, but must not attract bundles.
+    #[prost(bool, tag = 6)]
+    pub(super) lacks_bookies: bool,
 }
 
 /// Of one bundle, or of all that a broker owns.

@@ -56,10 +56,12 @@ impl Steward {
         loop {
             let _ = tokio::time::timeout(TICK, ownership.steward_bell.notified()).await;
             let (titles, weights) = self.measure();
+            ownership.report.lock().lacks_bookies = broker.context.bookies.writable_count() == 0;
             ownership.publish_report().await;
             let rounds = ownership.reports().values().fold(0, |sum, report| report.rounds.wrapping_add(sum));
             let mut heirs = ownership.takers();
             let is_taker = heirs.remove(&ownership.id).is_some();
+            heirs.retain(|_, heir| !is_taker || !heir.lacks_bookies);
             let moves = match is_taker {
                 false => balance::spread(&weights, &weights_of(&heirs)),
                 true if broker.config.balances_load => self.balancer.tick(&weights, &weights_of(&heirs), rounds),
