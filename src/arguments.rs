@@ -29,10 +29,12 @@ pub fn parse<Cli: Parser>() -> Result<(Cli, Given), UsageError> {
     let mut command = Cli::command();
     // The file may hold required settings, so it is found before anything is required.
     let glance = command.clone().ignore_errors(true).try_get_matches_from(&arguments).unwrap_or_default();
-    if let Some((name, matches)) = glance.subcommand()
+    let levels: Vec<_> = std::iter::successors(glance.subcommand(), |(_, matches)| matches.subcommand()).collect();
+    if let Some((_, matches)) = levels.last()
         && let Ok(Some(path)) = matches.try_get_one::<PathBuf>("config")
     {
-        command = config_file::apply(command, name, path)?;
+        let names: Vec<_> = levels.iter().map(|(name, _)| *name).collect();
+        command = config_file::apply(command, &names, path)?;
     }
     let matches = command.try_get_matches_from_mut(arguments).map_err(one_line)?;
     Ok((Cli::from_arg_matches(&matches).map_err(one_line)?, given(&command, &matches)))

@@ -17,7 +17,7 @@ fn text_of(bytes: &[u8]) -> String {
 }
 
 /// One file may serve several kinds of node, so a key that only another server knows is checked and passed over.
-pub fn apply(mut command: Command, server: &str, path: &Path) -> Result<Command, UsageError> {
+pub fn apply(mut command: Command, subcommands: &[&str], path: &Path) -> Result<Command, UsageError> {
     let bytes = std::fs::read(path).map_err(|error| UsageError(format!("cannot read {}: {error}", path.display())))?;
     let text = text_of(&bytes);
     let at = |offset: usize, reason: String| {
@@ -52,11 +52,18 @@ pub fn apply(mut command: Command, server: &str, path: &Path) -> Result<Command,
         let checked =
             Command::new("").no_binary_name(true).arg(alone).try_get_matches_from([format!("--{flag}={value}")]);
         checked.map_err(|error| mistake(one_line(error).0))?;
-        command = command.mut_subcommand(server, |server| {
-            server.mut_args(|own| {
-                if own.get_long() == Some(&flag) { own.required(false).default_value(value.clone()) } else { own }
-            })
-        });
+        command = with_default(command, subcommands, &flag, &value);
     }
     Ok(command)
+}
+
+/// A flag that has no variable is no setting, whatever its name.
+fn with_default(command: Command, subcommands: &[&str], flag: &str, value: &str) -> Command {
+    match subcommands {
+        [next, rest @ ..] => command.mut_subcommand(next, |inner| with_default(inner, rest, flag, value)),
+        [] => command.mut_args(|own| {
+            let is_setting = own.get_long() == Some(flag) && own.get_env().is_some();
+            if is_setting { own.required(false).default_value(value.to_owned()) } else { own }
+        }),
+    }
 }

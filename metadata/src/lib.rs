@@ -4,21 +4,26 @@
 
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
+mod backup;
 mod client;
 mod engine;
 mod etcd;
+mod identity;
+pub mod inspect;
 mod membership;
 mod mirror;
 mod protocol;
 pub mod record;
 mod store;
 
+pub use backup::{Backup, FileError};
 pub use engine::{Engine, OpenError};
 pub use etcd::{AddressError, Credentials, EtcdAddress, EtcdConfig};
-pub use membership::{Membership, join_cluster};
+pub use identity::{join_cluster, serve_cluster};
+pub use membership::Membership;
 pub use mirror::{Mirror, Snapshot};
 pub use protocol::MetadataProtocol;
 pub use store::{
-    ABSENT, Backend, Change, Error, Item, LeaseId, Metadata, OPERATIONS_MAX, Operation, Page, REQUEST_BYTES_MAX,
-    Revision, Txn, Watch,
+    ABSENT, Backend, Change, Error, Item, LeaseId, Metadata, OPERATIONS_MAX, Operation, PAGE_ITEMS, Page,
+    REQUEST_BYTES_MAX, Revision, Txn, Watch,
 };

@@ -5,35 +5,14 @@ use prost::Message;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::identity::{CLUSTER_KEY, ClusterRecord};
 use crate::record::{self, Record};
 use crate::{ABSENT, Error, LeaseId, Metadata, Operation, Txn};
-
-const CLUSTER_KEY: &str = "/cluster";
-
-#[derive(Clone, PartialEq, Message)]
-struct ClusterRecord {
-    #[prost(string, tag = 1)]
-    id: String,
-}
 
 #[derive(Clone, PartialEq, Message)]
 struct LeaseRecord {
     #[prost(uint64, tag = 1)]
     lease: LeaseId,
-}
-
-/// Claims an empty store for the cluster `id`, and refuses one that belongs to another.
-pub async fn join_cluster(metadata: &Metadata, id: &str) -> Result<(), Error> {
-    match metadata.commit(Txn::default().replace(CLUSTER_KEY, ABSENT, &ClusterRecord { id: id.into() })).await {
-        Err(Error::Conflict) => match metadata.read::<ClusterRecord>(CLUSTER_KEY).await? {
-            Some((found, _)) if found.id != id => Err(Error::Invalid(format!(
-                "the store belongs to cluster {}, but these certificates are of cluster {id}",
-                found.id
-            ))),
-            _ => Ok(()),
-        },
-        outcome => outcome.map(drop),
-    }
 }
 
 /// Keeps a node's key in the store for as long as the node runs.
@@ -55,12 +34,16 @@ struct Keeper {
     key: String,
     value: Vec<u8>,
     ttl: Duration,
+    /// As the node first found it. What the node remembers is of no use in any other store.
+    cluster: Option<ClusterRecord>,
 }
 
 impl Membership {
     /// Ends the lease of an earlier run under the same key, so that a restart waits for nothing.
     pub async fn join(metadata: Metadata, key: String, record: &impl Record, ttl: Duration) -> Result<Self, Error> {
-        let keeper = Keeper { metadata: metadata.clone(), key, value: record::encode(record), ttl };
+        let cluster = ClusterRecord::read(&metadata).await?.map(|(cluster, _)| cluster);
+        cluster.as_ref().map_or(Ok(()), ClusterRecord::check_whole)?;
+        let keeper = Keeper { metadata: metadata.clone(), key, value: record::encode(record), ttl, cluster };
         let (sender, term) = watch::channel(Some(keeper.register().await?));
         Ok(Self { metadata, term, keeper: Task::spawn(keeper.keep(sender)) })
     }
@@ -92,6 +75,10 @@ impl Keeper {
     }
 
     async fn register(&self) -> Result<Term, Error> {
+        let (cluster, revision) = ClusterRecord::read(&self.metadata).await?.unzip();
+        if cluster != self.cluster {
+            return Err(Error::Unfit("the metadata store was emptied or restored since this node started".into()));
+        }
         let lease_key = format!("/leases{}", self.key);
         if let Some((earlier, _)) = self.metadata.read::<LeaseRecord>(&lease_key).await? {
             self.metadata.revoke(earlier.lease).await?;
@@ -99,9 +86,8 @@ impl Keeper {
         let asked_at = Instant::now();
         let lease = self.metadata.grant(self.ttl).await?;
         let announce = Operation::Put { key: self.key.clone(), value: self.value.clone(), lease: Some(lease) };
-        self.metadata
-            .commit(Txn::default().put_leased(lease_key, &LeaseRecord { lease }, lease).with(announce))
-            .await?;
+        let same_store = Txn::default().guard(CLUSTER_KEY, revision.unwrap_or(ABSENT));
+        self.metadata.commit(same_store.put_leased(lease_key, &LeaseRecord { lease }, lease).with(announce)).await?;
         Ok(self.term(lease, asked_at))
     }
 
@@ -132,7 +118,12 @@ impl Keeper {
                 }
                 None => {
                     backoff.wait().await;
-                    self.register().await.ok()
+                    match self.register().await {
+                        Err(error @ Error::Unfit(_)) => {
+                            return tracing::error!(node = self.key, "{error}; restart it once the store is in order");
+                        }
+                        outcome => outcome.ok(),
+                    }
                 }
             };
             current.send_replace(next);

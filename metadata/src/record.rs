@@ -2,7 +2,7 @@
 
 use crate::Error;
 
-const FORMAT_VERSION: u8 = 1;
+pub(crate) const FORMAT_VERSION: u8 = 1;
 
 pub trait Record: prost::Message + Default {}
 

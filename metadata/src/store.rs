@@ -21,8 +21,8 @@ pub const ABSENT: Revision = 0;
 pub const OPERATIONS_MAX: usize = 128;
 /// etcd's default of 1.5 MiB, less room for the keys' prefix and the encoding.
 pub const REQUEST_BYTES_MAX: usize = 1408 << 10;
+pub const PAGE_ITEMS: u32 = 512;
 
-pub(crate) const PAGE_ITEMS: u32 = 512;
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Encode, Decode)]
@@ -42,6 +42,9 @@ pub enum Error {
     Compacted,
     #[error("the metadata record {key} is unreadable: {reason}")]
     Unreadable { key: String, reason: String },
+    /// The store as a whole is the wrong one for the purpose.
+    #[error("{0}")]
+    Unfit(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

@@ -27,6 +27,18 @@ async fn keys_revisions_and_leases_outlive_a_restart() {
 }
 
 #[tokio::test]
+async fn a_store_whose_disk_failed_renews_no_lease() {
+    let directory = tempfile::tempdir().unwrap();
+    let engine = Arc::new(Engine::open(directory.path()).await.unwrap());
+    let store = Metadata::served_by(engine.clone());
+    let lease = store.grant(Duration::from_secs(600)).await.unwrap();
+    std::fs::remove_dir_all(directory.path().join("sled/blobs")).unwrap();
+    let failure = store.commit(Txn::default().put("/a", &1u64)).await.unwrap_err();
+    assert!(failure.to_string().contains("its disk failed"), "{failure}");
+    assert_eq!((engine.failed().await, store.renew(lease).await), (failure.clone(), Err(failure)));
+}
+
+#[tokio::test]
 async fn a_watcher_that_fell_behind_is_told() {
     let store = Metadata::served_by(Arc::new(Engine::in_memory()));
     let start = store.commit(Txn::default().put("/a", &1u64)).await.unwrap();

@@ -120,22 +120,7 @@ async fn a_user_logs_in_again_when_its_token_is_lost() {
     let store = login(&url, "sesame");
     // Authentication is not on yet.
     let start = store.commit(put("/a", 1)).await.unwrap();
-    for (path, json) in [
-        ("user/add", r#"{"name": "root", "password": "top"}"#),
-        ("role/add", r#"{"name": "root"}"#),
-        ("user/grant", r#"{"user": "root", "role": "root"}"#),
-        ("user/add", r#"{"name": "app", "password": "sesame"}"#),
-        ("role/add", r#"{"name": "app"}"#),
-        // From "/geminga/" to "/geminga0".
-        (
-            "role/grant",
-            r#"{"name": "app", "perm": {"permType": 2, "key": "L2dlbWluZ2Ev", "range_end": "L2dlbWluZ2Ew"}}"#,
-        ),
-        ("user/grant", r#"{"user": "app", "role": "app"}"#),
-        ("enable", "{}"),
-    ] {
-        etcd.call(&format!("auth/{path}"), json).await;
-    }
+    etcd.require_login().await;
     store.commit(put("/a", 2)).await.unwrap();
     assert_eq!(store.watch("/", start).next().await.unwrap().unwrap()[0].key, "/a");
 
@@ -175,12 +160,12 @@ async fn a_full_etcd_says_so_and_still_reads_and_deletes() {
     assert_eq!(store.get("/a").await, Ok(None));
 }
 
-/// The member that carries our one watch.
+/// The member that carries the only watch.
 async fn watched_member(etcd: &Etcd) -> usize {
     let mut found = Vec::new();
     eventually(async || {
         let watchers = join_all((0..3).map(|member| etcd.metric(member, "etcd_debugging_mvcc_watcher_total"))).await;
-        found = (0..3).filter(|member| watchers[*member] == Some(1.0)).collect();
+        found = (0..3).filter(|member| watchers[*member] != Some(0.0)).collect();
         found.len() == 1
     })
     .await;
@@ -191,34 +176,36 @@ async fn watched_member(etcd: &Etcd) -> usize {
 async fn no_write_is_lost_or_doubled_as_members_and_leaders_die_and_freeze() {
     let mut etcd = Etcd::cluster().await;
     let store = connect(&etcd.url());
-    let mut revision = store.settle(put("/m/count", 0)).await.unwrap();
-    let mirror = Mirror::start(store.clone(), "/m/").await.unwrap();
+    let mut revision = store.settle(Txn::default().replace("/m/count", ABSENT, &0u64)).await.unwrap();
     let lease = store.grant(Duration::from_secs(600)).await.unwrap();
     let mut count = 0u64;
-    for (is_leader, is_frozen) in [(false, false), (false, true), (true, false), (true, true)] {
-        let victim = if is_leader { etcd.leader().await } else { watched_member(&etcd).await };
+    for (hits_leader, is_frozen) in [(false, false), (false, true), (true, false), (true, true)] {
+        // The leader tends to answer first and be chosen. Through a follower, calls also hang on a lost leader.
+        let leader = etcd.leader().await;
+        let followers =
+            connect(&format!("etcd://{},{}", etcd.address((leader + 1) % 3), etcd.address((leader + 2) % 3)));
+        let mirror = Mirror::start(followers.clone(), "/m/").await.unwrap();
+        let victim = if hits_leader { leader } else { watched_member(&etcd).await };
         if is_frozen {
             etcd.freeze(victim)
         } else {
             etcd.kill(victim)
         }
-        let (renewed, ()) = tokio::join!(store.renew(lease), async {
-            for _ in 0..3 {
+        let renew = async |store: &Metadata| eventually(async || store.renew(lease).await.is_ok()).await;
+        tokio::join!(renew(&store), renew(&followers), async {
+            for writer in [&followers, &store, &followers] {
                 count += 1;
-                revision = store.settle(Txn::default().replace("/m/count", revision, &count)).await.unwrap();
+                revision = writer.settle(Txn::default().replace("/m/count", revision, &count)).await.unwrap();
             }
         });
-        assert!(matches!(renewed, Ok(()) | Err(Error::Unavailable(_))));
         eventually(async || mirror.with(|copy| copy.read("/m/count")) == Ok(Some((count, revision)))).await;
         if is_frozen { etcd.thaw(victim) } else { etcd.restart(victim).await }
     }
-    eventually(async || store.renew(lease).await.is_ok()).await;
     let history = store.watch("/m/", 0).flat_map(|changes| futures_util::stream::iter(changes.unwrap()));
     let written: Vec<_> = soon(history.take(13).map(|change| change.value.unwrap()).collect()).await;
     assert_eq!(written, (0..=12u64).map(|count| record::encode(&count)).collect::<Vec<_>>());
 
     // A member that has lost the others still holds its connection, but can no longer tell of changes.
-    drop(mirror);
     let mut watch = store.watch("/m/", revision - 1);
     watch.next().await.unwrap().unwrap();
     let survivor = watched_member(&etcd).await;

@@ -9,6 +9,7 @@ mod consume;
 mod explain;
 mod health;
 mod kafka;
+mod metadata;
 mod namespaces;
 mod options;
 mod output;
@@ -25,6 +26,7 @@ use anyhow::Result;
 use clap::Subcommand;
 
 pub use self::health::show_status;
+pub use self::metadata::MetadataCommand;
 pub use self::options::AdminOptions;
 use self::options::Group;
 

@@ -8,12 +8,14 @@ mod serving;
 mod settings;
 mod standalone;
 mod store;
+mod store_options;
 
 use std::path::PathBuf;
 
 use clap::Subcommand;
 use geminga_wire::cluster::certificates::Certificates;
 
+pub use self::store_options::{Intent, StoreOptions};
 use crate::arguments::Given;
 use crate::commands::{AdminOptions, show_status};
 
@@ -23,7 +25,7 @@ pub enum ServerCommand {
     Standalone(standalone::Standalone),
     /// Run metadata, bookies and brokers as processes on this machine
     LocalCluster(local_cluster::LocalCluster),
-    /// Run the metadata service
+    /// Run the metadata service; or back up, restore or inspect a metadata store
     Metadata(services::MetadataService),
     /// Run a storage node
     Bookie(services::BookieService),

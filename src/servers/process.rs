@@ -6,12 +6,16 @@ use std::net::SocketAddr;
 use axum::Router;
 use axum::routing::get;
 use axum::serve::ListenerExt;
+use geminga_metadata::Engine;
 use geminga_wire::Task;
 use geminga_wire::transport::BindError;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use super::settings::Process;
 
@@ -31,6 +35,9 @@ impl Running {
             .with_target(false)
             .with_writer(std::io::stderr)
             .log_internal_errors(false)
+            .finish()
+            // It would trace every frame to etcd, logins among them.
+            .with(Targets::new().with_default(Level::TRACE).with_target("h2", Level::WARN))
             .init();
         // The usual 1,024 is few for a server. If it cannot be raised, it stays.
         let files = getrlimit(Resource::Nofile);
@@ -45,6 +52,14 @@ impl Running {
             _ = self.interrupt.recv(), if std::env::var_os(SUPERVISED).is_none() => {}
         }
         tracing::info!("stopping");
+    }
+
+    /// For a process that runs the store. It ends if that fails, so that whatever supervises it starts it again.
+    pub async fn until_stopped_or_failed(&mut self, engine: &Engine) -> anyhow::Result<()> {
+        tokio::select! {
+            () = self.until_stopped() => Ok(()),
+            error = engine.failed() => anyhow::bail!("{error}; start this process again once that is mended"),
+        }
     }
 
     /// `None` if the process is told to stop first.

@@ -4,13 +4,14 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyhow::Context as _;
 use clap::Args;
 use geminga_bookie::Bookie;
 use geminga_bookie::disk::OsDisk;
 use geminga_bookie::store::Fsync;
 use geminga_broker::Broker;
 use geminga_ledger::Context;
-use geminga_metadata::{Engine, Metadata, join_cluster};
+use geminga_metadata::{Engine, Metadata, serve_cluster};
 use geminga_wire::Task;
 use geminga_wire::clock::SystemClock;
 use geminga_wire::cluster::certificates::Certificates;
@@ -20,6 +21,7 @@ use super::process::{Running, bind_http, say, serve_http};
 use super::serving::{AdvertisedPorts, Listeners, welcome};
 use super::settings::{Process, Serving, Storage, Transport, plain_name};
 use super::store::Member;
+use crate::commands::MetadataCommand;
 
 #[derive(Args)]
 struct Node {
@@ -33,10 +35,13 @@ struct Node {
 }
 
 #[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub struct MetadataService {
+    #[command(subcommand)]
+    command: Option<MetadataCommand>,
     /// Where it keeps the store
-    #[arg(long, env = "GEMINGA_DATA_DIR", value_name = "DIR")]
-    data_dir: PathBuf,
+    #[arg(long, env = "GEMINGA_DATA_DIR", value_name = "DIR", required = true)]
+    data_dir: Option<PathBuf>,
     /// The port for other nodes
     #[arg(long, env = "GEMINGA_PORT", default_value_t = 6660)]
     port: u16,
@@ -49,21 +54,24 @@ pub struct MetadataService {
 
 impl MetadataService {
     pub async fn run(self) -> anyhow::Result<()> {
-        let Node { certs, transport, process } = &self.node;
-        process.check_durable(&self.data_dir, Fsync::Always)?;
+        if let Some(command) = self.command {
+            return command.run().await;
+        }
+        let (Node { certs, transport, process }, data_dir) = (&self.node, self.data_dir.context("give --data-dir")?);
+        process.check_durable(&data_dir, Fsync::Always)?;
         let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
         let listener = transport.cluster_transport.listen(process.socket(self.port), &certificates).await?;
         let http = bind_if_asked(process, self.http_port).await?;
-        let engine = Arc::new(Engine::open(&self.data_dir).await?);
-        join_cluster(&Metadata::served_by(engine.clone()), &certificates.cluster_id).await?;
+        let engine = Arc::new(Engine::open(&data_dir).await?);
+        serve_cluster(&Metadata::served_by(engine.clone()), &certificates.cluster_id).await?;
 
         let (url, certs) = (format!("geminga://{}", process.advertised(listener.address().port())), certs.display());
-        let _tasks = (Task::spawn(serve(listener, engine)), http.map(|http| serve_http(http, running.node_routes())));
+        let _tasks =
+            (Task::spawn(serve(listener, engine.clone())), http.map(|http| serve_http(http, running.node_routes())));
         say(&format!(
             "Metadata is ready at {url}\n\nNext: geminga bookie --certs {certs} --metadata {url} --data-dir bookie"
         ));
-        running.until_stopped().await;
-        Ok(())
+        running.until_stopped_or_failed(&engine).await
     }
 }
 

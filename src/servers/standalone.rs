@@ -38,7 +38,8 @@ impl Standalone {
         let tls_port = serving.tls_port.map_or_else(|| home.port("tls", process.bind, &[]), Ok)?;
         listeners.bind_encrypted(&process, &serving, &certificates, tls_port).await?;
 
-        let metadata = Metadata::served_by(Arc::new(Engine::open(&home.directory.join("metadata")).await?));
+        let engine = Arc::new(Engine::open(&home.directory.join("metadata")).await?);
+        let metadata = Metadata::served_by(engine.clone());
         join_cluster(&metadata, &certificates.cluster_id).await?;
         let disk = Arc::new(OsDisk::open(&home.directory.join("bookie"), storage.disk_limit)?);
         let config = storage.bookie_config(&process, &certificates.cluster_id, "bookie".into(), "in process".into());
@@ -61,7 +62,7 @@ impl Standalone {
         let welcome = welcome(&listeners.addresses, Some(&home.authority()));
         let _listening = listeners.serve(&broker, &running);
         say(&format!("Geminga is ready, with its data in {}\n\n{welcome}", home.directory.display()));
-        running.until_stopped().await;
+        running.until_stopped_or_failed(&engine).await?;
         broker.stop().await;
         bookie.stop().await;
         Ok(())

@@ -255,10 +255,21 @@ impl Server {
 
     /// SIGTERM, a clean exit, and a new start on the same data.
     pub async fn stop_and_restart(&mut self) {
+        self.stop().await;
+        self.start_again().await;
+    }
+
+    pub async fn stop(&mut self) {
         kill_process(Pid::from_child(&self.process), Signal::TERM).unwrap();
         eventually("the server has stopped", async || self.process.try_wait().unwrap().is_some()).await;
         self.nodes.clear();
         assert!(self.process.wait().unwrap().success());
+    }
+
+    /// Starts a stopped server on the same data and address, with other flags.
+    pub async fn start_with(&mut self, flags: &str) {
+        let place = self.arguments.iter().position(|argument| argument == "--data-dir").unwrap();
+        self.arguments.splice(1..place, flags.split_whitespace().map(String::from));
         self.start_again().await;
     }
 

@@ -8,7 +8,7 @@ use geminga_wire::{FrameReader, Outbox, Task};
 
 use crate::harness::*;
 
-fn assert_refused(server: &Server, command: &str, words: &[&str]) {
+pub fn assert_refused(server: &Server, command: &str, words: &[&str]) {
     let output = server.try_run(command);
     let error = String::from_utf8(output.stderr).unwrap();
     assert!(!output.status.success() && error.lines().count() == 1, "{command}: {error}");

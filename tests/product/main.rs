@@ -1,9 +1,13 @@
 //! The product, through real processes, sockets and disks.
 
+mod backup;
 mod bookies;
 mod cluster;
+#[path = "../../metadata/tests/support/etcd.rs"]
+mod etcd;
 mod gaps;
 mod harness;
+mod in_etcd;
 mod input;
 mod messaging;
 mod policies;

@@ -14,13 +14,13 @@ use std::time::Duration;
 
 use geminga_wire::Task;
 use geminga_wire::cluster::{DirectoryLock, LockError, Parcel, Reply, Runner, Service};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 use self::history::History;
 use self::leases::Leases;
 use self::state::State;
-use self::storage::{MemoryStorage, SledStorage, Storage};
+use self::storage::{MemoryStorage, SLED_DIRECTORY, SledStorage, Storage};
 use crate::protocol::{Request, Response};
 use crate::{Error, MetadataProtocol};
 
@@ -43,7 +43,8 @@ pub struct Engine {
     room: Arc<Semaphore>,
     history: Arc<History>,
     leases: Arc<Leases>,
-    stopped: oneshot::Receiver<()>,
+    /// Closed once the worker has stopped.
+    failure: watch::Receiver<Option<String>>,
     _expiry: Task,
 }
 
@@ -60,6 +61,10 @@ impl Engine {
             .await
     }
 
+    pub fn exists_in(directory: &Path) -> bool {
+        directory.join(SLED_DIRECTORY).is_dir()
+    }
+
     /// Keeps nothing on disk and starts no thread, for simulations.
     pub fn in_memory() -> Self {
         Self::start(Box::new(MemoryStorage::default()), Runner::Inline).expect("memory does not fail")
@@ -70,8 +75,8 @@ impl Engine {
         let state = State::load(storage, leases.clone())?;
         let history = Arc::new(History::starting_after(state.revision()));
         let (jobs, queue) = mpsc::unbounded_channel();
-        let (on_stop, stopped) = oneshot::channel();
-        let mut worker = Worker { state, history: history.clone(), failure: None, _on_stop: on_stop };
+        let (on_failure, failure) = watch::channel(None);
+        let mut worker = Worker { state, history: history.clone(), failure: on_failure };
         runner.spawn_batcher("metadata", queue, move |jobs| worker.serve(jobs))?;
         let expiry = Task::spawn(expire_leases(leases.clone(), jobs.clone()));
         Ok(Self {
@@ -79,16 +84,31 @@ impl Engine {
             room: Arc::new(Semaphore::new(QUEUED_REQUESTS_MAX)),
             history,
             leases,
-            stopped,
+            failure,
             _expiry: expiry,
         })
     }
 
     /// Returns once the directory is free for another engine.
     pub async fn close(self) {
-        let stopped = { self }.stopped;
-        let _ = stopped.await;
+        let mut failure = { self }.failure;
+        while failure.changed().await.is_ok() {}
     }
+
+    /// Resolves if the engine can serve no more. Only opening the directory anew can mend that.
+    pub async fn failed(&self) -> Error {
+        let _ = self.failure.clone().wait_for(Option::is_some).await;
+        self.fault().unwrap_or_else(stopped)
+    }
+
+    fn fault(&self) -> Option<Error> {
+        let failure = self.failure.borrow().clone();
+        failure.map(Error::Unavailable).or_else(|| self.failure.has_changed().is_err().then(stopped))
+    }
+}
+
+fn stopped() -> Error {
+    Error::Unavailable("it has stopped".into())
 }
 
 async fn expire_leases(leases: Arc<Leases>, jobs: mpsc::UnboundedSender<Job>) {
@@ -103,6 +123,10 @@ async fn expire_leases(leases: Arc<Leases>, jobs: mpsc::UnboundedSender<Job>) {
 impl Service<MetadataProtocol> for Engine {
     fn call(&self, request: Parcel<Request>) -> Reply<MetadataProtocol> {
         let ready = |response: Result<Response, Error>| Box::pin(std::future::ready(Ok(response.into())));
+        // Renewals too, so that nodes stop serving on a store that can record nothing.
+        if let Some(fault) = self.fault() {
+            return ready(Err(fault));
+        }
         match request.header {
             Request::Changes { prefix, after } => {
                 let history = self.history.clone();
@@ -117,7 +141,7 @@ impl Service<MetadataProtocol> for Engine {
                 let (sender, response) = oneshot::channel();
                 let _ = self.jobs.send((request, Instant::now(), sender));
                 Box::pin(async move {
-                    let response = response.await.unwrap_or_else(|_| Err(Error::Unavailable("it has stopped".into())));
+                    let response = response.await.unwrap_or_else(|_| Err(stopped()));
                     drop(place);
                     Ok(response.into())
                 })
@@ -130,8 +154,7 @@ struct Worker {
     state: State,
     history: Arc<History>,
     /// After a failed write, memory and disk may differ, so nothing more is answered.
-    failure: Option<String>,
-    _on_stop: oneshot::Sender<()>,
+    failure: watch::Sender<Option<String>>,
 }
 
 impl Worker {
@@ -139,18 +162,15 @@ impl Worker {
         let (requests, callers): (Vec<_>, Vec<_>) =
             jobs.into_iter().map(|(request, now, caller)| ((request, now), caller)).unzip();
         let mut responses = Vec::new();
-        if self.failure.is_none() {
+        if self.failure.borrow().is_none() {
             match self.carry_out(requests) {
                 Ok(done) => responses = done,
-                Err(error) => {
-                    tracing::error!(%error, "the metadata disk failed; restart this process once that is mended");
-                    self.failure = Some(format!("its disk failed: {error}"));
-                }
+                Err(error) => drop(self.failure.send_replace(Some(format!("its disk failed: {error}")))),
             }
         }
         let mut responses = responses.into_iter();
         for caller in callers {
-            let failed = || Err(Error::Unavailable(self.failure.clone().unwrap_or_default()));
+            let failed = || Err(Error::Unavailable(self.failure.borrow().clone().unwrap_or_default()));
             let _ = caller.send(responses.next().unwrap_or_else(failed));
         }
     }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `format` | The format version |
 //! | `revision` | The store's revision |
+//! | `base` | A lease's id is this plus the revision that granted it |
 //! | `k` + key | Its revision, its lease or 0, its value |
 //! | `l` + lease | Its time to live in milliseconds |
 //! | `m` + lease + key | Nothing: the key belongs to the lease |
@@ -24,6 +25,7 @@ use crate::{ABSENT, Change, Error, Item, LeaseId, Operation, Page, Revision, Txn
 const FORMAT_VERSION: u64 = 1;
 const FORMAT_KEY: &[u8] = b"format";
 const REVISION_KEY: &[u8] = b"revision";
+const LEASE_BASE_KEY: &[u8] = b"base";
 const NO_LEASE: LeaseId = 0;
 const PAGE_BYTES_MAX: usize = 4 << 20;
 const LEASE_MS_MAX: u64 = 24 * 60 * 60 * 1000;
@@ -31,6 +33,7 @@ const LEASE_MS_MAX: u64 = 24 * 60 * 60 * 1000;
 pub(super) struct State {
     storage: Box<dyn Storage>,
     leases: Arc<Leases>,
+    lease_base: LeaseId,
     revision: Revision,
     synced_revision: Revision,
     unsynced: Vec<Change>,
@@ -71,16 +74,20 @@ impl State {
                     "its format version is {version}; this release reads {FORMAT_VERSION}"
                 )));
             }
-            None => storage.apply(vec![(FORMAT_KEY.into(), Some(FORMAT_VERSION.to_be_bytes().into()))])?,
+            None => {
+                let numbers = [(FORMAT_KEY, FORMAT_VERSION), (LEASE_BASE_KEY, storage.lease_base())];
+                storage.apply(numbers.map(|(key, number)| (key.into(), Some(number.to_be_bytes().into()))).into())?;
+            }
         }
         // What a killed process left in the page cache is about to be shown.
         storage.sync()?;
         let revision = storage.get(REVISION_KEY)?.map_or(Ok(1), |value| number_at(&value, 0))?;
+        let lease_base = storage.get(LEASE_BASE_KEY)?.map_or(Ok(0), |value| number_at(&value, 0))?;
         for row in storage.scan(b"l", b"") {
             let (key, ttl_ms) = row?;
             leases.start(number_at(&key, 1)?, Duration::from_millis(number_at(&ttl_ms, 0)?), Instant::now());
         }
-        Ok(Self { storage, leases, revision, synced_revision: revision, unsynced: Vec::new() })
+        Ok(Self { storage, leases, lease_base, revision, synced_revision: revision, unsynced: Vec::new() })
     }
 
     pub(super) fn revision(&self) -> Revision {
@@ -107,7 +114,7 @@ impl State {
                 Err(refusal) => return Ok(Err(refusal)),
             },
             Request::Grant { ttl_ms } => {
-                let (lease, ttl_ms) = (self.revision + 1, ttl_ms.min(LEASE_MS_MAX));
+                let (lease, ttl_ms) = (self.lease_base + self.revision + 1, ttl_ms.min(LEASE_MS_MAX));
                 self.write(Vec::new(), vec![(lease_key(lease), Some(ttl_ms.to_be_bytes().into()))])?;
                 self.leases.start(lease, Duration::from_millis(ttl_ms), now);
                 Response::Granted(lease)

@@ -4,8 +4,12 @@ use std::io;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
+use geminga_wire::clock::{Clock, SystemClock};
 use geminga_wire::cluster::DirectoryLock;
 
+use crate::LeaseId;
+
+pub(super) const SLED_DIRECTORY: &str = "sled";
 const CACHE_BYTES: u64 = 16 << 20;
 
 /// A key, and its new value or `None`.
@@ -19,6 +23,10 @@ pub(super) trait Storage: Send {
     /// Atomic, and durable after the next [`Storage::sync`]. Of two writes to a key, the later wins.
     fn apply(&mut self, writes: Vec<Write>) -> io::Result<()>;
     fn sync(&mut self) -> io::Result<()>;
+    /// Where a new store's lease ids start.
+    fn lease_base(&self) -> LeaseId {
+        0
+    }
 }
 
 fn range(prefix: &[u8], after: &[u8]) -> (Bound<Vec<u8>>, Bound<Vec<u8>>) {
@@ -63,7 +71,7 @@ pub(super) struct SledStorage {
 
 impl SledStorage {
     pub(super) fn open(directory: &Path, lock: DirectoryLock) -> io::Result<Self> {
-        let path = directory.join("sled");
+        let path = directory.join(SLED_DIRECTORY);
         let db = sled::Config::new().path(&path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
         for made in [&path.join("conf"), &path, directory, &directory.join("..")] {
             File::open(made)?.sync_all()?;
@@ -119,5 +127,10 @@ impl Storage for SledStorage {
         self.sync_blobs()?;
         // On Linux `flush` ends in sync_file_range, which leaves the data in the device's cache.
         self.log.sync_data()
+    }
+
+    /// The time in microseconds. No store makes revisions that fast, so a restored one repeats no id of its forebears.
+    fn lease_base(&self) -> LeaseId {
+        SystemClock.now() * 1000
     }
 }

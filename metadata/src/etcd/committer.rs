@@ -57,7 +57,7 @@ impl Committer {
 struct Sender {
     router: Arc<Router>,
     keyspace: Keyspace,
-    /// etcd does not count nested writes against its quota, so a full one is sent none.
+    /// Most releases do not count nested writes against the quota, so a full etcd is sent none.
     is_full: AtomicBool,
 }
 

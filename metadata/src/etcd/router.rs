@@ -198,6 +198,7 @@ impl Prober {
         let mut kept = earlier.filter(|link| link.address == member);
         let (mut redial, mut after_refusal) = (Backoff::from_millis(25, 250), Backoff::from_millis(250, 5000));
         loop {
+            let is_new = kept.is_none();
             let attempt = async {
                 let link = match &kept {
                     Some(link) => link,
@@ -210,6 +211,9 @@ impl Prober {
             };
             let failure = match timeout(REDIAL_AFTER, attempt).await {
                 Ok(Ok(route)) => return route,
+                Ok(Err(Failure::Broken(reason))) if is_new => {
+                    Failure::Broken(format!("{reason}; it may ask for TLS, or for a client certificate"))
+                }
                 Ok(Err(failure)) => failure,
                 Err(_) => Failure::silent(),
             };

@@ -44,8 +44,8 @@ impl Drop for Shell {
 /// Members are numbered from 0. All stop when it is dropped, or when the process ends.
 pub struct Etcd {
     pub host: String,
-    scheme: &'static str,
-    flags: String,
+    /// For the members that start from now on.
+    pub flags: String,
     members: Vec<Option<(Pid, Shell)>>,
     directory: PathBuf,
     _janitor: Shell,
@@ -82,7 +82,6 @@ impl Etcd {
         let directory = tempfile::Builder::new().prefix("geminga-etcd").tempdir_in(parent).unwrap().keep();
         Self {
             host,
-            scheme: if flags.contains("--cert-file") { "https" } else { "http" },
             flags: flags.into(),
             members: (0..members).map(|_| None).collect(),
             _janitor: Shell::run(REMOVE_DIRECTORY, |shell| shell.arg(&directory)),
@@ -103,7 +102,8 @@ impl Etcd {
     fn spawn(&mut self, member: usize) {
         let peer = |member| format!("http://{}:{}", self.host, 2410 + member);
         let all: Vec<_> = (0..self.members.len()).map(|member| format!("{member}={}", peer(member))).collect();
-        let (client, peer) = (format!("{}://{}", self.scheme, self.address(member)), peer(member));
+        let scheme = if self.flags.contains("--cert-file") { "https" } else { "http" };
+        let (client, peer) = (format!("{scheme}://{}", self.address(member)), peer(member));
         let flags = format!(
             "--name {member} --data-dir {member} --initial-cluster {} --listen-metrics-urls {} \
              --listen-client-urls {client} --advertise-client-urls {client} \
@@ -147,6 +147,26 @@ impl Etcd {
         let url = format!("http://{}/v3/{path}", self.address(0));
         let body = http::request(&TcpDialer::default(), Method::POST, &url, json.to_owned().into(), PATIENCE).await;
         String::from_utf8_lossy(&body.unwrap()).into()
+    }
+
+    /// Turns authentication on. The user `app`, with the password `sesame`, may use the default prefix.
+    pub async fn require_login(&self) {
+        for (path, json) in [
+            ("user/add", r#"{"name": "root", "password": "top"}"#),
+            ("role/add", r#"{"name": "root"}"#),
+            ("user/grant", r#"{"user": "root", "role": "root"}"#),
+            ("user/add", r#"{"name": "app", "password": "sesame"}"#),
+            ("role/add", r#"{"name": "app"}"#),
+            // From "/geminga/" to "/geminga0".
+            (
+                "role/grant",
+                r#"{"name": "app", "perm": {"permType": 2, "key": "L2dlbWluZ2Ev", "range_end": "L2dlbWluZ2Ew"}}"#,
+            ),
+            ("user/grant", r#"{"user": "app", "role": "app"}"#),
+            ("enable", "{}"),
+        ] {
+            self.call(&format!("auth/{path}"), json).await;
+        }
     }
 
     async fn wait_until_healthy(&self, member: usize) {

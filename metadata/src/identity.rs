@@ -1,0 +1,70 @@
+//! Whose store this is, and whether nodes may use it.
+
+use std::time::Duration;
+
+use prost::Message;
+
+use crate::{ABSENT, Error, Metadata, Revision, Txn};
+
+pub(crate) const CLUSTER_KEY: &str = "/cluster";
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct ClusterRecord {
+    #[prost(string, tag = 1)]
+    pub id: String,
+    /// Differs in each store that the cluster has had, and after each restore.
+    #[prost(uint64, tag = 2)]
+    pub incarnation: u64,
+    #[prost(bool, tag = 3)]
+    pub is_half_restored: bool,
+}
+
+impl ClusterRecord {
+    pub(crate) async fn new(metadata: &Metadata, id: &str) -> Result<Self, Error> {
+        // Lease ids are the numbers that never repeat from store to store.
+        let incarnation = metadata.grant(Duration::from_secs(60)).await?;
+        metadata.revoke(incarnation).await?;
+        Ok(Self { id: id.into(), incarnation, is_half_restored: false })
+    }
+
+    pub(crate) async fn read(metadata: &Metadata) -> Result<Option<(Self, Revision)>, Error> {
+        metadata.read(CLUSTER_KEY).await
+    }
+
+    pub(crate) fn check_whole(&self) -> Result<(), Error> {
+        if self.is_half_restored {
+            let reason = "a restore of this store has not finished; wait, or run `geminga metadata restore` again";
+            return Err(Error::Unfit(reason.into()));
+        }
+        Ok(())
+    }
+}
+
+/// Claims an empty store for the cluster `id`. Refuses one that belongs to another, or is half restored.
+pub async fn join_cluster(metadata: &Metadata, id: &str) -> Result<(), Error> {
+    claim(metadata, id).await?.check_whole()
+}
+
+/// Like [`join_cluster`], for the service that a restore is finished through.
+pub async fn serve_cluster(metadata: &Metadata, id: &str) -> Result<(), Error> {
+    claim(metadata, id).await.map(drop)
+}
+
+async fn claim(metadata: &Metadata, id: &str) -> Result<ClusterRecord, Error> {
+    let mut found = ClusterRecord::read(metadata).await?;
+    if found.is_none() {
+        let ours = ClusterRecord::new(metadata, id).await?;
+        match metadata.commit(Txn::default().replace(CLUSTER_KEY, ABSENT, &ours)).await {
+            Err(Error::Conflict) => found = ClusterRecord::read(metadata).await?,
+            outcome => return outcome.map(|_| ours),
+        }
+    }
+    match found {
+        Some((found, _)) if found.id == id => Ok(found),
+        Some((found, _)) => Err(Error::Unfit(format!(
+            "the metadata store belongs to cluster {}, but these certificates are of cluster {id}",
+            found.id
+        ))),
+        None => Err(Error::Unavailable("a restore is beginning".into())),
+    }
+}

@@ -1,0 +1,81 @@
+//! Describes keys and values for people, without knowing the records' types.
+
+use crate::record;
+
+const DEPTH_MAX: usize = 8;
+const HEX_BYTES_MAX: usize = 32;
+
+/// The key, less the names and ids in it: `/logs/*/cursors/` for any cursor.
+pub fn kind_of(key: &str) -> String {
+    let parts: Vec<_> = key.split_inclusive('/').take(4).collect();
+    match parts[..] {
+        ["/", "logs/", _, part] => format!("/logs/*/{part}"),
+        ["/", family @ ("bookies/" | "policies/"), part, ..] => format!("/{family}{part}"),
+        _ => parts[..parts.len().min(2)].concat(),
+    }
+}
+
+/// A record's fields by number, such as `{1: 7, 2: "name", 3: {1: 0}}`. It holds no control character.
+pub fn describe(value: &[u8]) -> String {
+    let body = value.strip_prefix(&[record::FORMAT_VERSION]);
+    body.and_then(|body| message(body, 0)).unwrap_or_else(|| format!("unreadable: {}", hex(value)))
+}
+
+fn message(mut bytes: &[u8], depth: usize) -> Option<String> {
+    let mut fields = Vec::new();
+    while !bytes.is_empty() {
+        let head = varint(&mut bytes).filter(|head| head >> 3 > 0)?;
+        let value = match head & 7 {
+            0 => varint(&mut bytes)?.to_string(),
+            1 => u64::from_le_bytes(bytes.split_off(..8)?.try_into().ok()?).to_string(),
+            2 => {
+                let length = usize::try_from(varint(&mut bytes)?).ok()?;
+                guess(bytes.split_off(..length)?, depth + 1)
+            }
+            5 => u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?).to_string(),
+            _ => return None,
+        };
+        fields.push(format!("{}: {value}", head >> 3));
+    }
+    Some(format!("{{{}}}", fields.join(", ")))
+}
+
+/// Protobuf does not say whether a field is text, a message or plain bytes.
+fn guess(bytes: &[u8], depth: usize) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) if !text.contains(char::is_control) => format!("{text:?}"),
+        _ => (depth < DEPTH_MAX).then(|| message(bytes, depth)).flatten().unwrap_or_else(|| hex(bytes)),
+    }
+}
+
+fn hex(bytes: &[u8]) -> String {
+    let digits: String = bytes.iter().take(HEX_BYTES_MAX).map(|byte| format!("{byte:02x}")).collect();
+    if bytes.len() > HEX_BYTES_MAX { format!("0x{digits}… ({} bytes)", bytes.len()) } else { format!("0x{digits}") }
+}
+
+fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    let length = bytes.iter().take(10).position(|byte| byte & 0x80 == 0)? + 1;
+    Some(bytes.split_off(..length)?.iter().rev().fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_bytes_are_described_without_a_control_character() {
+        assert_eq!(describe(b"\x01\x08\xac\x02\x12\x02a\"\x1a\x02\x08\x00"), r#"{1: 300, 2: "a\"", 3: {1: 0}}"#);
+        assert_eq!(describe(b"\x01\x0a\x04\x1b[2J"), "{1: 0x1b5b324a}");
+        assert_eq!(describe(b"\x01\x0a\xff\xff\xff\xff\x7f"), "unreadable: 0x010affffffff7f");
+        assert_eq!(describe(b"\x09"), "unreadable: 0x09");
+        let nested = (0..10_000).fold(vec![8, 1], |inner, _| prost::Message::encode_to_vec(&inner));
+        assert!(describe(&[&[1], &nested[..]].concat()).len() < 200);
+    }
+
+    #[test]
+    fn kinds_leave_names_out() {
+        let keys = ["/cluster", "/topics/a/b/c", "/logs/01/fence", "/logs/01/cursors/a/b", "/bookies/live/x", "/", ""];
+        let kinds = ["/cluster", "/topics/", "/logs/*/fence", "/logs/*/cursors/", "/bookies/live/", "/", ""];
+        assert_eq!(keys.map(kind_of), kinds);
+    }
+}

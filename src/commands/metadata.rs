@@ -1,0 +1,178 @@
+//! The commands that work on the metadata store itself, and need no broker.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use geminga_metadata::inspect::{describe, kind_of};
+use geminga_metadata::{Backup, Item, Metadata, PAGE_ITEMS};
+use geminga_wire::admin::counted;
+use geminga_wire::clock::{Clock, SystemClock};
+use geminga_wire::units::format_size;
+use serde::Serialize;
+use serde_json::json;
+use tokio::task::spawn_blocking;
+
+use super::output::{self, say};
+use crate::servers::{Intent, StoreOptions};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Subcommand)]
+pub enum MetadataCommand {
+    /// Write a consistent copy of the store, which may be in use, to one file
+    Backup {
+        /// The file to write; it replaces an earlier backup of that name
+        file: PathBuf,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Fill an empty store from a backup, with deletion paused; stop every broker and bookie first
+    Restore {
+        /// A file that `geminga metadata backup` wrote
+        file: PathBuf,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Count the store's keys by kind, or show those under a prefix
+    Inspect {
+        /// The start of the keys to show, such as /topics/; / shows all
+        prefix: Option<String>,
+        #[command(flatten)]
+        options: Options,
+    },
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    store: StoreOptions,
+}
+
+impl MetadataCommand {
+    pub async fn run(self) -> Result<()> {
+        let outcome = match self {
+            Self::Backup { file, options } => backup(file, &options).await,
+            Self::Restore { file, options } => restore(file, &options).await,
+            Self::Inspect { prefix: None, options } => summarize(&options).await,
+            Self::Inspect { prefix: Some(prefix), options } => show(&prefix, &options).await,
+        };
+        outcome.or_else(|error| if error.is::<output::OutputClosed>() { Ok(()) } else { Err(error) })
+    }
+}
+
+/// Says now and then how far a long run has come.
+fn progress(words: impl Fn(usize) -> String) -> impl FnMut(usize) {
+    let mut last = Instant::now();
+    move |count| {
+        if last.elapsed() >= PROGRESS_INTERVAL {
+            last = Instant::now();
+            output::remark(words(count));
+        }
+    }
+}
+
+fn report(backup: &Backup) -> serde_json::Value {
+    let Backup { cluster_id, taken_at, revision, items } = backup;
+    json!({"clusterId": cluster_id, "takenAt": taken_at, "revision": revision, "keys": items.len(), "bytes": backup.bytes()})
+}
+
+fn amount(backup: &Backup) -> String {
+    let (keys, bytes) = (counted(backup.items.len() as u64, "key"), format_size(backup.bytes()));
+    format!("{keys} ({bytes}) of cluster {}", backup.cluster_id)
+}
+
+async fn backup(file: PathBuf, options: &Options) -> Result<()> {
+    let store = options.store.open(Intent::Read).await?;
+    let taken = Backup::take(&store.metadata, SystemClock.now(), progress(|count| format!("Read {count} keys"))).await;
+    let (backup, name) = (taken.with_context(|| format!("cannot back up {store}"))?, file.display().to_string());
+    let written = spawn_blocking(move || backup.write_to(&file).map(|()| backup)).await?;
+    let backup = written.with_context(|| format!("cannot write {name}"))?;
+    if options.json {
+        return output::json(&report(&backup));
+    }
+    say!("Wrote {}, as of revision {} of {store}, to {name}.", amount(&backup), backup.revision)
+}
+
+async fn restore(file: PathBuf, options: &Options) -> Result<()> {
+    let name = file.display().to_string();
+    let read = spawn_blocking(move || Backup::read_from(&file)).await?;
+    let mut backup = read.with_context(|| format!("cannot restore from {name}"))?;
+    let (report, amount) = (report(&backup), amount(&backup));
+    backup.items = geminga_ledger::restore::adapt(backup.items, SystemClock.now())?;
+
+    let (store, total) = (options.store.open(Intent::Fill).await?, backup.items.len());
+    let restored = backup.restore(&store.metadata, progress(|count| format!("Wrote {count} of {total} keys"))).await;
+    restored.with_context(|| format!("cannot restore into {store}"))?;
+    if options.json {
+        return output::json(&report);
+    }
+    say!("Restored {amount}, as of {}, into {store}.", output::time(backup.taken_at))?;
+    say!("Deletion is paused. Start the nodes, check the policies, and then run: geminga deletion resume")
+}
+
+/// Holds one page at a time, and tells `visit` whether each key is leased.
+async fn scan(metadata: &Metadata, prefix: &str, mut visit: impl FnMut(&Item, bool) -> Result<()>) -> Result<()> {
+    let mut after = String::new();
+    loop {
+        let mut page = metadata.list(prefix, &after, PAGE_ITEMS).await?;
+        page.items.iter().try_for_each(|item| visit(item, page.leased.contains(&item.key)))?;
+        let Some(last) = page.items.pop().filter(|_| page.has_more) else { return Ok(()) };
+        after = last.key;
+    }
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+struct Tally {
+    keys: u64,
+    bytes: u64,
+}
+
+async fn summarize(options: &Options) -> Result<()> {
+    let store = options.store.open(Intent::Read).await?;
+    let (mut kinds, mut total) = (BTreeMap::<String, Tally>::new(), Tally::default());
+    let mut progress = progress(|count| format!("Read {count} keys"));
+    let count = |item: &Item, _| {
+        for tally in [kinds.entry(kind_of(&item.key)).or_default(), &mut total] {
+            tally.keys += 1;
+            tally.bytes += (item.key.len() + item.value.len()) as u64;
+        }
+        progress(total.keys as usize);
+        Ok(())
+    };
+    scan(&store.metadata, "/", count).await?;
+    if options.json {
+        return output::json(&json!({"keys": total.keys, "bytes": total.bytes, "kinds": kinds}));
+    }
+    say!("{store} holds {} ({}).", counted(total.keys, "key"), format_size(total.bytes))?;
+    let rows = kinds.into_iter().map(|(kind, tally)| [kind, tally.keys.to_string(), format_size(tally.bytes)]);
+    output::table(["KIND", "KEYS", "SIZE"], rows)
+}
+
+async fn show(prefix: &str, options: &Options) -> Result<()> {
+    let store = options.store.open(Intent::Read).await?;
+    let prefix = format!("/{}", prefix.strip_prefix('/').unwrap_or(prefix));
+    let (mut rows, mut is_empty) = (Vec::new(), true);
+    let print = |Item { key, value, revision }: &Item, is_leased| {
+        let (bytes, value) = (value.len() as u64, describe(value));
+        is_empty = false;
+        if options.json {
+            rows.push(json!({"key": key, "revision": revision, "bytes": bytes, "leased": is_leased, "value": value}));
+            return Ok(());
+        }
+        say!("{key}  revision {revision}, {}{}  {value}", format_size(bytes), if is_leased { ", leased" } else { "" })
+    };
+    scan(&store.metadata, &prefix, print).await?;
+    if options.json {
+        return output::json(&rows);
+    }
+    if is_empty {
+        output::remark(format!("No key starts with {prefix}."));
+    }
+    Ok(())
+}
