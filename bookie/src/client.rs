@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::protocol::{Operation, Request, Response};
 use crate::store::Append;
 use crate::{
-    BookieError, BookieProtocol, Entry, Fence, Found, Inventory, Origin, ReadRange, SegmentKey, Status, Usage,
+    BookieError, BookieProtocol, Entry, Fence, Found, Holding, Inventory, Origin, ReadRange, SegmentKey, Status, Usage,
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -131,12 +131,8 @@ impl BookieClient {
         call!(self, Operation::Verify { key, range }, Response::Inventory(inventory) => inventory)
     }
 
-    /// For each segment, the fence that the bookie has adopted, or `None` if it has no file.
-    pub fn adopted(
-        &self,
-        keys: Vec<SegmentKey>,
-    ) -> impl Future<Output = Result<Vec<Option<Fence>>, BookieError>> + use<> {
-        call!(self, Operation::Adopted { keys }, Response::Adopted(fences) => fences)
+    pub fn adopted(&self, keys: Vec<SegmentKey>) -> impl Future<Output = Result<Holding, BookieError>> + use<> {
+        call!(self, Operation::Adopted { keys }, Response::Adopted(holding) => holding)
     }
 
     pub fn status(&self) -> impl Future<Output = Result<Status, BookieError>> + use<> {

@@ -154,6 +154,15 @@ impl Inventory {
     }
 }
 
+/// What a bookie has of some segments.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Holding {
+    /// For each, the fence that it has adopted, or `None` if there is no file.
+    pub files: Vec<Option<Fence>>,
+    /// No segment with a higher id has ever been moved off it.
+    pub highest_moved: u64,
+}
+
 /// Files that metadata does not account for, and that are kept for lack of proof.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Orphans {
@@ -231,17 +240,10 @@ pub enum Operation {
 #[derive(Debug, Encode, Decode)]
 pub enum Response {
     Done,
-    SealedOff {
-        committed: u64,
-    },
-    Found {
-        ids: Vec<u64>,
-        through: u64,
-        missing: Missing,
-    },
+    SealedOff { committed: u64 },
+    Found { ids: Vec<u64>, through: u64, missing: Missing },
     Inventory(Inventory),
-    /// For each segment, its fence, or `None` if there is no file.
-    Adopted(Vec<Option<Fence>>),
+    Adopted(Holding),
     Status(Status),
     Usage(Usage),
 }

@@ -129,6 +129,15 @@ pub struct Stamp {
     pub bytes: u64,
 }
 
+impl Stamp {
+    /// With no total below `earlier`'s. Those of an entry that was written off are only a lower bound.
+    pub fn raised_to(&self, earlier: &Self) -> Self {
+        let (time, messages, bytes) =
+            (self.time.max(earlier.time), self.messages.max(earlier.messages), self.bytes.max(earlier.bytes));
+        Self { time, messages, bytes, ..*self }
+    }
+}
+
 /// As much of the record at [`fence_key`] as a bookie needs.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub(crate) struct FenceRecord {

@@ -17,7 +17,7 @@ use crate::protocol::{Operation, Request, Response};
 use crate::records::{BookieRecord, LIVE_BOOKIES, SegmentRecord, SegmentState, segment_key};
 use crate::store::{Append, Fsync, Identity, Store};
 use crate::{
-    BookieError, BookieProtocol, Entry, Fence, Found, Missing, Origin, Orphans, ReadRange, SegmentKey, Status,
+    BookieError, BookieProtocol, Entry, Fence, Found, Holding, Missing, Origin, Orphans, ReadRange, SegmentKey, Status,
     registration,
 };
 
@@ -236,9 +236,13 @@ impl Shared {
             }
             Operation::Discard { key } => self.discard(key).await.map(|()| Response::Done)?,
             Operation::Verify { key, range } => Response::Inventory(self.read(key, range).await?.into()),
-            Operation::Adopted { keys } => Response::Adopted(
-                self.on_disk(|store| keys.into_iter().map(|key| store.adopted(key)).collect::<Result<_, _>>()).await?,
-            ),
+            Operation::Adopted { keys } => {
+                let holding = self.on_disk(|store| {
+                    let files = keys.into_iter().map(|key| store.adopted(key)).collect::<Result<_, _>>();
+                    files.map(|files| Holding { files, highest_moved: store.highest_moved() })
+                });
+                Response::Adopted(holding.await?)
+            }
             Operation::Status => Response::Status(self.status().await?),
             Operation::Usage => Response::Usage(self.on_disk(Store::usage).await?),
             Operation::Append { .. } => return Err(BookieError::Failed("appends are queued, not called".into())),
@@ -299,7 +303,7 @@ impl Shared {
         if !self.record(key).await?.is_some_and(|record| record.former_holders.contains(&self.bookie_id)) {
             return Err(BookieError::Failed("metadata does not say that its copy has moved".into()));
         }
-        self.on_disk(move |store| store.delete(key)).await
+        self.on_disk(move |store| store.discard(key)).await
     }
 
     async fn seal_off(&self, key: SegmentKey) -> Result<u64, BookieError> {

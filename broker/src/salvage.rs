@@ -26,7 +26,7 @@ impl Drop for Consent<'_> {
 impl Broker {
     pub(crate) async fn assess_losses(self: &Arc<Self>, name: &TopicName) -> Result<Recovery, BrokerError> {
         match self.with_topic(name, Access::Look, |topic| Ok(topic.log.assess_losses())).await {
-            Ok((assessment, _)) => Ok(assessment.await),
+            Ok((assessment, _)) => Ok(assessment.await?),
             Err(BrokerError::Ledger(
                 error @ (LedgerError::Unrecovered { .. }
                 | LedgerError::Unreadable { .. }

@@ -77,7 +77,9 @@ pub async fn run(context: &Context) -> Result<bool, Error> {
 
 /// The listing is older than the record.
 async fn report_if_still_missing(context: &Context, key: SegmentKey, bookie: &str) -> Result<bool, Error> {
-    let is_missing = async { context.bookies.client(bookie)?.adopted(vec![key]).await }.await == Ok(vec![None]);
+    let is_missing = async { context.bookies.client(bookie)?.adopted(vec![key]).await }
+        .await
+        .is_ok_and(|holding| holding.files == [None]);
     if is_missing {
         let request = RepairRequest::for_damage(key, bookie);
         context.metadata.commit(Txn::default().put(request.key(), &request)).await?;

@@ -2,33 +2,15 @@
 
 mod harness;
 
-use std::time::Duration;
-
 use geminga_bookie::disk::Disk;
 use geminga_bookie::records::{NEXT_ID_KEY, SegmentRecord};
 use geminga_bookie::{BookieError, SegmentKey};
 use geminga_ledger::records::DUE;
-use geminga_ledger::{
-    CursorId, Fetched, Lane, LedgerError, ManagedLog, REPAIRS, audit, bookies, census, history, rebalance,
-};
+use geminga_ledger::{CursorId, Fetched, Lane, LedgerError, ManagedLog, audit, bookies, census, history, rebalance};
 use geminga_metadata::Txn;
-use geminga_wire::admin::{BookieAction, BookieState, Cause, Policy, Retention};
+use geminga_wire::admin::{BookieAction, BookieState, Cause};
 use harness::*;
 use tokio::time::{Instant, sleep};
-
-const KEEP_ALL: Policy = Policy::Retention(Retention::UNLIMITED);
-const MINUTE: Duration = Duration::from_secs(60);
-
-/// Runs the log as a broker does, which ticks it and hands it the requests for it.
-async fn tend(cluster: &Cluster, owner: &mut Owner, span: Duration) {
-    for _ in 0..span.as_secs() {
-        for item in cluster.metadata.list_all(REPAIRS).await.unwrap().items {
-            owner.log.take_repair_request(&item.decode().unwrap());
-        }
-        owner.run_for(SECOND).await;
-    }
-    assert_eq!(owner.log.failure(), None);
-}
 
 /// Every live entry is on each bookie of its write set, and nothing is left to do.
 async fn assert_whole(cluster: &Cluster, fence: u64) {
@@ -241,8 +223,9 @@ async fn orphans_go_only_on_proof() {
         let (retired, broker, mut owner) = (&cluster.nodes[0], cluster.broker().await, cluster.open().await);
         owner.publish_through(60).await;
         owner.run_for(SECOND).await;
+        sleep(CHECKPOINTS).await;
         retired.kill();
-        owner.delete_through(40).await;
+        owner.delete_through(45).await;
         sleep(SECOND).await;
         bookies::act(&broker, "bookie-0", BookieAction::Retire).await.unwrap();
         tend(&cluster, &mut owner, 3 * SECOND).await;
@@ -253,6 +236,7 @@ async fn orphans_go_only_on_proof() {
         }
         retired.restart().await.unwrap();
         sleep(SECOND).await;
+        assert_eq!([45, 46].map(|sequence| retired.disk().find(&Owner::body(sequence)).len()), [0, 1]);
         let kept = if has_metadata_gone_back { 2 } else { 0 };
         assert_eq!(
             (files(retired).await, retired.client().status().await.unwrap().orphans.files),
@@ -306,7 +290,7 @@ async fn an_entry_that_is_damaged_everywhere_is_written_off_by_an_operator_or_if
             cluster.nodes.iter().for_each(|node| node.damage(&Owner::body(sequence)));
         }
         tend(&cluster, &mut owner, 6 * MINUTE).await;
-        assert_eq!(owner.log.assess_losses().await.obstacles.len(), if copies == 1 { 0 } else { 2 });
+        assert_eq!(owner.log.assess_losses().await.unwrap().obstacles.len(), if copies == 1 { 0 } else { 2 });
         if copies == 2 {
             owner = cluster.open_accepting_loss().await;
         }
@@ -332,4 +316,24 @@ async fn a_single_copy_on_a_wiped_disk_is_not_waited_for() {
     owner.publish_through(3).await;
     let reader = owner.connect("reader", false).await;
     assert_eq!(read_all(&mut owner, reader).await, (vec![2, 3], vec![None]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_acknowledgement_of_a_lost_entry_leaves_the_cursor_sound() {
+    let cluster = Cluster::start(1, &[segment_size(2000), KEEP_ALL]).await;
+    let mut owner = cluster.open().await;
+    let id = owner.connect("billing", true).await;
+    owner.publish_through(20).await;
+    let [cumulative, late] = [12, 15].map(|sequence| owner.log.position_of(sequence).unwrap());
+    owner.call(|log| log.acknowledge_entry(id, cumulative, &[], true)).await;
+    tend(&cluster, &mut owner, CHECKPOINTS).await;
+    (11..=18).for_each(|sequence| cluster.nodes[0].damage(&Owner::body(sequence)));
+    tend(&cluster, &mut owner, 6 * MINUTE).await;
+    owner.call(|log| log.acknowledge_entry(id, late, &[], false)).await;
+    owner.save(id).await;
+
+    let mut owner = cluster.open().await;
+    let id = owner.log.cursors().next().unwrap().0;
+    owner.log.set_has_consumers(id, true);
+    assert_eq!(read_all(&mut owner, id).await.0, [19, 20]);
 }

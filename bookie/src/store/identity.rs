@@ -47,6 +47,9 @@ pub(super) struct Record {
     /// When the last whole scrub began, or 0 if one is due.
     #[prost(uint64, tag = 5)]
     pub(super) scrubbed_at: u64,
+    /// The highest id of a segment whose file went for another reason than a fence.
+    #[prost(uint64, tag = 6)]
+    pub(super) highest_moved: u64,
 }
 
 pub(super) struct IdentityFile {

@@ -260,6 +260,19 @@ impl Store {
         self.change(|| self.shelf.delete(key)).and_then(|()| self.check_health())
     }
 
+    /// Deletes a copy that no fence has passed. After a restore, its lack must not be taken for a sign of one.
+    pub fn discard(&self, key: SegmentKey) -> Result<(), BookieError> {
+        if key.segment > self.highest_moved() {
+            let raise = |record: &mut identity::Record| record.highest_moved = record.highest_moved.max(key.segment);
+            self.change(|| self.identity.lock().change(raise))?;
+        }
+        self.delete(key)
+    }
+
+    pub fn highest_moved(&self) -> u64 {
+        self.identity.lock().record().highest_moved
+    }
+
     pub fn usage(&self) -> Result<Usage, BookieError> {
         let mut usage = Usage::default();
         for (name, bytes) in self.volume.disk.list().map_err(failed)? {

@@ -157,7 +157,7 @@ impl Cursor {
     }
 
     pub(crate) fn ack_through(&mut self, stamp: Stamp) {
-        self.mark = self.mark_after(stamp);
+        self.mark = self.mark_after(stamp).raised_to(&self.mark);
         let next = self.mark.sequence + 1;
         if self.spans.first_key_value().is_some_and(|(first, _)| *first < next) {
             self.spans = self.spans.split_off(&next);

@@ -80,10 +80,15 @@ fn stepped(from: &Stamp, steps: &[u64], time: Millis) -> Option<Stamp> {
 impl Cursor {
     /// The record, and the acknowledgements beyond the mark, which the caller puts inline or in pages.
     pub(crate) fn to_record(&self) -> (CursorRecord, Vec<u8>) {
-        let (mut acks, mut previous) = (Acks::default(), &self.mark);
+        let (mut acks, mut previous) = (Acks::default(), self.mark);
         for Span { before, through } in self.spans.values() {
+            let before = before.raised_to(&Stamp { time: 0, ..previous });
+            let through = through.raised_to(&Stamp { time: previous.time, ..before });
             acks.spans.extend(
-                steps(previous, before).into_iter().chain(steps(before, through)).chain([through.time - previous.time]),
+                steps(&previous, &before)
+                    .into_iter()
+                    .chain(steps(&before, &through))
+                    .chain([through.time - previous.time]),
             );
             previous = through;
         }

@@ -186,7 +186,7 @@ impl ManagedLog {
         history.add(DeletionRecord {
             before,
             first: first.into(),
-            last: Mark { stamp: fence, place: last.into() },
+            last: Mark { stamp: fence.raised_to(&before), place: last.into() },
             cause: cause.to_string(),
             policy_version: self.rules.as_ref().map_or(0, |rules| rules.applied().version),
             first_hidden_at: now,

@@ -22,7 +22,7 @@ impl ManagedLog {
     pub(super) async fn write_off_unreadable(&mut self) -> Result<(), LedgerError> {
         let (context, fence) = (self.context.clone(), self.fence());
         for (index, earlier) in self.endangered() {
-            let survey = Survey::take(&context.bookies, self.id, &earlier, fence).await;
+            let survey = Survey::take(&context.bookies, self.id, &earlier, fence).await?;
             let record = survey.write_off(earlier.last.unwrap_or(earlier.before)).await?;
             if record != earlier {
                 self.replace_segment(index, record, self.guarded()).await?;
@@ -32,7 +32,7 @@ impl ManagedLog {
     }
 
     /// Checks the endangered segments on their bookies. It changes nothing.
-    pub fn assess_losses(&self) -> impl Future<Output = Recovery> + use<> {
+    pub fn assess_losses(&self) -> impl Future<Output = Result<Recovery, LedgerError>> + use<> {
         let (context, log, fence, endangered) = (self.context.clone(), self.id, self.fence(), self.endangered());
         let losses =
             self.segments.iter().flat_map(|segment| segment.record.losses.iter().map(|loss| (&segment.record, loss)));
@@ -44,7 +44,7 @@ impl ManagedLog {
         let mut report = Recovery { obstacles: Vec::new(), lost: lost.collect() };
         async move {
             for (_, record) in endangered {
-                let survey = Survey::take(&context.bookies, log, &record, fence).await;
+                let survey = Survey::take(&context.bookies, log, &record, fence).await?;
                 let entries: u64 =
                     survey.holes(record.live_entries(0).end).iter().map(|hole| hole.end - hole.start).sum();
                 if entries > 0 {
@@ -56,7 +56,7 @@ impl ManagedLog {
                     ));
                 }
             }
-            report
+            Ok(report)
         }
     }
 }

@@ -4,37 +4,44 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 use geminga_bookie::records::{SegmentRecord, SegmentState};
-use geminga_bookie::{BookieError, Fence, SegmentKey};
+use geminga_bookie::{BookieError, Holding, SegmentKey};
 use geminga_wire::admin::Cause;
 
 use super::ManagedLog;
+use super::segments::Segment;
 use crate::records::{EpochRecord, epoch_key};
-use crate::roster::Standing;
+use crate::segment::Survey;
 use crate::{LedgerError, Stamp};
 
 const KEYS_PER_CALL: usize = 1024;
 
 /// For each bookie that answered, what it has of each segment.
-type Holdings = BTreeMap<String, Vec<Option<Fence>>>;
+type Holdings = BTreeMap<String, Holding>;
 
-/// Whether the fence has passed the `index`th segment. A deletion leaves nothing behind but the lack of a file.
-fn was_deleted(index: usize, record: &SegmentRecord, holdings: &Holdings) -> bool {
-    let members = record.members();
-    let was_moved =
-        holdings.iter().any(|(bookie, files)| files[index].is_some() && !record.holders().contains(&bookie.as_str()));
-    let is_held = holdings.values().any(|files| files[index].is_some());
-    let mut lacking = members
+fn has_moved(index: usize, record: &SegmentRecord, holdings: &Holdings) -> bool {
+    holdings
         .iter()
-        .filter(|member| !record.doubts(member))
-        .filter_map(|member| holdings.get(*member))
-        .filter(|files| files[index].is_none());
-    match record.last {
-        _ if was_moved => false,
-        // A bookie deletes in order, so one that has an earlier segment has lost this one in another way.
-        Some(_) => lacking.any(|files| !is_held || files[..index].iter().all(Option::is_none)),
+        .any(|(bookie, holding)| holding.files[index].is_some() && !record.members().contains(&bookie.as_str()))
+}
+
+/// Whether the fence has passed the `index`th segment. A deletion leaves nothing behind but the lack of a file, and
+/// so does a move, perhaps to a bookie that joined after the backup and has not started yet.
+fn was_deleted(index: usize, record: &SegmentRecord, holdings: &Holdings, follows_fence: bool) -> bool {
+    let members = record.members();
+    let sound = members.iter().filter(|member| !record.doubts(member)).filter_map(|member| holdings.get(*member));
+    let (lacking, having): (Vec<&Holding>, Vec<_>) = sound.partition(|holding| holding.files[index].is_none());
+    // A bookie deletes in order, so one that has an earlier segment has lost this one in another way.
+    let is_witness =
+        |holding: &&Holding| holding.highest_moved < record.id && holding.files[..index].iter().all(Option::is_none);
+    let is_plausible = match record.last {
+        Some(_) => lacking.len() >= having.len(),
         // Some may never have made the file.
-        None => lacking.count() > members.len() - record.ack_quorum as usize,
-    }
+        None => lacking.len() > members.len() - record.ack_quorum as usize,
+    };
+    let is_copied_out = holdings
+        .iter()
+        .any(|(bookie, holding)| holding.files[index].is_some() && !record.holders().contains(&bookie.as_str()));
+    is_plausible && !is_copied_out && (lacking.iter().any(is_witness) || follows_fence && lacking.len() > having.len())
 }
 
 impl ManagedLog {
@@ -42,14 +49,14 @@ impl ManagedLog {
     pub(super) async fn catch_up_with_bookies(&mut self, acked: Stamp, accepts_loss: bool) -> Result<(), LedgerError> {
         let holdings = self.ask_for_holdings(accepts_loss).await?;
         let (mut fence, mut deleted_end) = (self.fence(), None);
-        for index in 0..self.segments.len() {
-            let record = self.segments[index].record.clone();
+        for (index, Segment { record, .. }) in self.segments.iter().enumerate() {
             if record.is_spent(self.fence().sequence) {
                 continue;
             }
-            let adopted = holdings.values().filter_map(|files| files[index]).map(|adopted| adopted.stamp);
+            let adopted = holdings.values().filter_map(|holding| holding.files[index]).map(|adopted| adopted.stamp);
             let unknown_end = std::cmp::max_by_key(record.before, acked, |stamp| stamp.sequence);
-            let passed = was_deleted(index, &record, &holdings).then(|| record.last.unwrap_or(unknown_end));
+            let is_deleted = was_deleted(index, record, &holdings, fence.sequence >= record.before.sequence);
+            let passed = is_deleted.then(|| record.last.unwrap_or(unknown_end));
             deleted_end = passed.filter(|_| record.last.is_none());
             // An open segment that no bookie has made a file for says nothing about those before it.
             let passed = passed.filter(|passed| passed.sequence > record.before.sequence);
@@ -57,12 +64,17 @@ impl ManagedLog {
             let within = |stamp: &Stamp| record.last.is_none_or(|last| stamp.sequence <= last.sequence);
             fence =
                 adopted.filter(within).chain(passed).chain([fence]).max_by_key(|stamp| stamp.sequence).unwrap_or(fence);
-            self.find_moved_copies(index, &holdings).await?;
         }
+        // The fence comes first: the other changes hide the evidence for it.
         let metadata = self.context.metadata.clone();
         if let Some(history) = self.history_through(fence, Cause::Restore) {
             self.deleter.fence_revision = metadata.settle(self.record_history(&history)).await?;
             self.history = history;
+        }
+        for index in 0..self.segments.len() {
+            if !self.segments[index].record.is_spent(fence.sequence) {
+                self.find_moved_copies(index, &holdings).await?;
+            }
         }
         // A bookie that missed the deletion must not bring the entries back through a recovery.
         if let Some((end, open)) = deleted_end.zip(self.segments.back()) {
@@ -73,45 +85,54 @@ impl ManagedLog {
             )
             .await?;
         }
+        self.seal_if_moved(acked, &holdings).await?;
         let epoch = EpochRecord { is_restored: false, ..self.epoch.clone() };
         self.epoch_revision = metadata.settle(self.guarded().put(epoch_key(self.id), &epoch)).await?;
         self.epoch = epoch;
         Ok(())
     }
 
+    /// A segment that has been moved was sealed after the backup. A recovery would ask only its first ensemble.
+    async fn seal_if_moved(&mut self, acked: Stamp, holdings: &Holdings) -> Result<(), LedgerError> {
+        let index = self.segments.len().saturating_sub(1);
+        let open =
+            self.segments.back().filter(|open| open.record.last.is_none() && has_moved(index, &open.record, holdings));
+        let Some(Segment { record, revision, .. }) = open else { return Ok(()) };
+        let sealed = Survey::take(&self.context.bookies, self.id, record, self.fence()).await?.seal(acked).await?;
+        let lagging = sealed.members().into_iter().map(String::from).collect();
+        self.store_seal(SegmentRecord { lagging, ..sealed }, *revision).await
+    }
+
     async fn ask_for_holdings(&mut self, accepts_loss: bool) -> Result<Holdings, LedgerError> {
         let (pool, fence) = (&self.context.bookies, self.fence().sequence);
         let keys: Vec<_> =
             self.segments.iter().map(|segment| SegmentKey { log: self.id, segment: segment.record.id }).collect();
-        let live = self.segments.iter().map(|segment| &segment.record).filter(|record| !record.is_spent(fence));
-        let members: BTreeMap<String, u64> =
-            live.flat_map(|record| record.members().into_iter().map(|id| (id.into(), record.id))).collect();
-        let roster = pool.roster();
-        let asked = roster
-            .0
-            .keys()
-            .filter(|id| !roster.is_gone(id) && (members.contains_key(*id) || roster.is(id, Standing::answers)));
-        let answers = join_all(asked.map(async |bookie| {
-            let files = async {
-                let mut files = Vec::new();
+        let Some(live) = self.segments.iter().find(|segment| !segment.record.is_spent(fence)) else {
+            return Ok(Holdings::new());
+        };
+        let (roster, segment) = (pool.roster(), live.record.id);
+        let answers = join_all(roster.0.keys().filter(|id| !roster.is_gone(id)).map(async |bookie| {
+            let holding = async {
+                let mut all = Holding::default();
                 for keys in keys.chunks(KEYS_PER_CALL) {
-                    files.extend(pool.client(bookie)?.adopted(keys.into()).await?);
+                    let Holding { files, highest_moved } = pool.client(bookie)?.adopted(keys.into()).await?;
+                    all.files.extend(files);
+                    all.highest_moved = highest_moved;
                 }
-                files.resize(keys.len(), None);
-                Ok::<_, BookieError>(files)
+                all.files.resize(keys.len(), None);
+                Ok::<_, BookieError>(all)
             };
-            (bookie, files.await)
+            (bookie, holding.await)
         }));
         let mut holdings = Holdings::new();
         for (bookie, answer) in answers.await {
-            match (answer, members.get(bookie)) {
-                (Ok(files), _) => drop(holdings.insert(bookie.clone(), files)),
-                (Err(error), Some(segment)) if !accepts_loss => {
-                    let reason =
-                        format!("after a restore {bookie} has to say what it has deleted, or be retired: {error}");
-                    return Err(LedgerError::Unrecovered { segment: *segment, reason });
+            match answer {
+                Ok(holding) => drop(holdings.insert(bookie.clone(), holding)),
+                Err(_) if accepts_loss => {}
+                Err(error) => {
+                    let reason = format!("after a restore {bookie} has to say what it holds, or be retired: {error}");
+                    return Err(LedgerError::Unrecovered { segment, reason });
                 }
-                (Err(_), _) => {}
             }
         }
         Ok(holdings)
@@ -121,7 +142,7 @@ impl ManagedLog {
     async fn find_moved_copies(&mut self, index: usize, holdings: &Holdings) -> Result<(), LedgerError> {
         let earlier = self.segments[index].record.clone();
         let mut record = earlier.clone();
-        for (bookie, files) in holdings {
+        for (bookie, Holding { files, .. }) in holdings {
             let is_member = earlier.members().contains(&bookie.as_str());
             if files[index].is_some() && !earlier.wants_copy_on(bookie) {
                 record.former_holders.retain(|former| former != bookie);

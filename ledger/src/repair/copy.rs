@@ -156,7 +156,7 @@ impl Job {
             return Err(error.into());
         };
         let fence = self.fence();
-        let survey = Survey::take(&self.context.bookies, self.log, &self.record, fence).await;
+        let survey = Survey::take(&self.context.bookies, self.log, &self.record, fence).await?;
         // What a trim took meanwhile looks like a hole.
         if self.fence() != fence || !survey.silent.iter().all(|bookie| is_retired(bookie)) {
             return Err(error.into());

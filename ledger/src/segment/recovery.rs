@@ -43,7 +43,7 @@ pub(crate) async fn recover(
         Err(error @ (LedgerError::Superseded | LedgerError::Metadata(_))) => return Err(error),
         Err(error) if !accepts_loss && recovery.record.write_quorum > 1 => return Err(error),
         Err(error) => {
-            let survey = Survey::take(&context.bookies, log, &recovery.record, fence).await;
+            let survey = Survey::take(&context.bookies, log, &recovery.record, fence).await?;
             if !(accepts_loss || survey.is_final() && survey.is_open_ended()) {
                 return Err(error);
             }

@@ -12,6 +12,19 @@ use crate::{BookiePool, Head, LedgerError, Stamp};
 const STEP_BYTES: u32 = 4 << 20;
 /// Keeps a segment's record small.
 const LOSSES_MAX: usize = 4096;
+/// A file that fails this often is not read to its end.
+const FAILURES_MAX: u32 = 20_000;
+
+/// One holder's part of a [`Survey`].
+#[derive(Default)]
+struct Answer {
+    has_spoken: bool,
+    is_held: Vec<bool>,
+    has_damage: bool,
+    committed: u64,
+    /// How many of its reads failed.
+    failures: u32,
+}
 
 /// What a segment's holders have between them.
 pub(crate) struct Survey<'a> {
@@ -22,7 +35,7 @@ pub(crate) struct Survey<'a> {
     floor: Stamp,
     /// For each entry after `floor`.
     is_held: Vec<bool>,
-    /// The members that gave no answer.
+    /// The holders that gave no answer, or not a whole one.
     pub(crate) silent: Vec<String>,
     /// Some member that answered cannot tell what it has lost.
     has_damage: bool,
@@ -32,48 +45,75 @@ pub(crate) struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     /// Checks every live entry on every holder. An open segment is sealed off first.
-    pub(crate) async fn take(pool: &'a BookiePool, log: u64, record: &'a SegmentRecord, fence: Stamp) -> Self {
+    ///
+    /// It fails if a bookie that is up drops out: what that has must not be taken for lost.
+    pub(crate) async fn take(
+        pool: &'a BookiePool,
+        log: u64,
+        record: &'a SegmentRecord,
+        fence: Stamp,
+    ) -> Result<Self, LedgerError> {
         let floor = std::cmp::max_by_key(fence, record.before, |stamp| stamp.sequence);
         let mut survey =
             Self { pool, log, record, floor, is_held: Vec::new(), silent: Vec::new(), has_damage: false, committed: 0 };
         let holders = record.holders();
-        let answers = join_all(holders.iter().map(|bookie| survey.ask(bookie))).await;
-        for (bookie, answer) in holders.into_iter().zip(answers) {
-            let is_member = record.members().contains(&bookie);
-            let Ok((is_held, missing, committed)) = answer else {
-                survey.silent.extend(is_member.then(|| bookie.into()));
-                continue;
-            };
-            survey.is_held.resize(survey.is_held.len().max(is_held.len()), false);
-            survey.is_held.iter_mut().zip(is_held).for_each(|(by_any, by_this)| *by_any |= by_this);
-            survey.has_damage |= is_member && missing == Missing::Unknown;
-            survey.committed = survey.committed.max(committed);
+        let answers = join_all(holders.iter().map(async |bookie| {
+            let mut answer = Answer::default();
+            let outcome = survey.ask(bookie, &mut answer).await;
+            (answer, outcome)
+        }));
+        for (bookie, (answer, outcome)) in holders.iter().zip(answers.await) {
+            if let Some(error) = outcome.as_ref().err().filter(|_| answer.has_spoken) {
+                return Err(LedgerError::Unrecovered { segment: record.id, reason: format!("{bookie}: {error}") });
+            }
+            let (is_member, is_whole) = (record.members().contains(bookie), outcome.is_ok() && answer.failures == 0);
+            if !is_whole && (is_member || !pool.roster().is_gone(bookie)) {
+                survey.silent.push((*bookie).into());
+            }
+            survey.is_held.resize(survey.is_held.len().max(answer.is_held.len()), false);
+            survey.is_held.iter_mut().zip(answer.is_held).for_each(|(by_any, by_this)| *by_any |= by_this);
+            survey.has_damage |= is_member && answer.has_damage;
+            survey.committed = survey.committed.max(answer.committed);
         }
-        survey
+        Ok(survey)
     }
 
     fn first(&self) -> u64 {
         self.record.first_live(self.floor.sequence)
     }
 
-    async fn ask(&self, bookie: &str) -> Result<(Vec<bool>, Missing, u64), BookieError> {
+    async fn ask(&self, bookie: &str, answer: &mut Answer) -> Result<(), BookieError> {
         let (client, key) = (self.pool.client(bookie)?, SegmentKey { log: self.log, segment: self.record.id });
-        let (committed, end) = match self.record.last {
-            Some(last) => (0, self.record.first_live(last.sequence)),
-            None => (client.seal_off(key).await?, u64::MAX),
-        };
-        let (mut is_held, mut missing, mut next) = (Vec::new(), Missing::Absent, self.first());
-        while next < end {
-            let held = client
-                .verify(key, ReadRange { first: next, last: end - 1, bytes_max: STEP_BYTES, heads_only: false })
-                .await?;
-            for index in held.ids.iter().map(|id| id.saturating_sub(self.first()) as usize) {
-                is_held.resize(is_held.len().max(index + 1), false);
-                is_held[index] = true;
+        answer.has_spoken = client.status().await.map(|_| true)?;
+        let end = self.record.last.map_or(u64::MAX, |last| self.record.first_live(last.sequence));
+        if self.record.last.is_none() {
+            match client.seal_off(key).await {
+                Err(BookieError::Failed(_)) => answer.failures += 1,
+                sealed_off => answer.committed = sealed_off?,
             }
-            (missing, next) = (missing.max(held.missing), held.through.max(next).saturating_add(1));
         }
-        Ok((is_held, missing, committed))
+        let (mut next, mut bytes_max) = (self.first(), STEP_BYTES);
+        while next < end && answer.failures < FAILURES_MAX {
+            let held = match client
+                .verify(key, ReadRange { first: next, last: end - 1, bytes_max, heads_only: false })
+                .await
+            {
+                // A bad sector costs the entries in it, and not the rest of the file.
+                Err(BookieError::Failed(_)) => {
+                    (next, bytes_max, answer.failures) = (next + u64::from(bytes_max == 1), 1, answer.failures + 1);
+                    continue;
+                }
+                held => held?,
+            };
+            for index in held.ids.iter().map(|id| id.saturating_sub(self.first()) as usize) {
+                answer.is_held.resize(answer.is_held.len().max(index + 1), false);
+                answer.is_held[index] = true;
+            }
+            answer.has_damage |= held.missing == Missing::Unknown;
+            (next, bytes_max) =
+                (held.through.max(next).saturating_add(1), bytes_max.saturating_mul(16).min(STEP_BYTES));
+        }
+        Ok(())
     }
 
     /// Whether there is nobody to wait for: the segment has one copy, and its holders have answered or are gone.
@@ -154,12 +194,7 @@ impl<'a> Survey<'a> {
 /// Has a sealed segment end no earlier than `known`, with a loss of unknown size. No mark then has to go back.
 pub(super) fn extend_to(record: &mut SegmentRecord, known: Stamp) {
     let Some(before) = record.last.filter(|last| last.sequence < known.sequence) else { return };
-    let last = Stamp {
-        sequence: known.sequence,
-        time: known.time.max(before.time),
-        messages: known.messages.max(before.messages),
-        bytes: known.bytes.max(before.bytes),
-    };
+    let last = known.raised_to(&before);
     record.losses.push(Loss { before, last, is_uncounted: true });
     record.last = Some(last);
 }

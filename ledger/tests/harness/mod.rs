@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use geminga_bookie::records::{SegmentRecord, segments_prefix};
 use geminga_ledger::policy::{POLICIES, Rules, Subject};
-use geminga_ledger::{Connector, Context, LedgerConfig, LedgerError, ManagedLog};
+use geminga_ledger::{Connector, Context, LedgerConfig, LedgerError, ManagedLog, REPAIRS};
 use geminga_metadata::{Engine, Metadata, Mirror, Txn};
 use geminga_wire::TopicName;
-use geminga_wire::admin::{Persistence, Policy, PolicyChange, Rollover};
+use geminga_wire::admin::{Persistence, Policy, PolicyChange, Retention, Rollover};
 use geminga_wire::clock::{Clock, SimulatedClock};
 pub use node::Node;
 pub use owner::Owner;
@@ -30,6 +30,20 @@ pub fn quorums(ensemble: u32, write: u32, ack: u32) -> Policy {
 
 pub fn segment_size(bytes: u64) -> Policy {
     Policy::Rollover(Rollover { size_bytes: Some(bytes), age_ms: None })
+}
+
+pub const KEEP_ALL: Policy = Policy::Retention(Retention::UNLIMITED);
+pub const MINUTE: Duration = Duration::from_secs(60);
+
+/// Runs the log as a broker does, which ticks it and hands it the requests for it.
+pub async fn tend(cluster: &Cluster, owner: &mut Owner, span: Duration) {
+    for _ in 0..span.as_secs() {
+        for item in cluster.metadata.list_all(REPAIRS).await.unwrap().items {
+            owner.log.take_repair_request(&item.decode().unwrap());
+        }
+        owner.run_for(SECOND).await;
+    }
+    assert_eq!(owner.log.failure(), None);
 }
 
 pub struct Cluster {

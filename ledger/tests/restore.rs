@@ -1,0 +1,91 @@
+//! Metadata that goes back to a backup, while the bookies keep what happened since.
+
+mod harness;
+
+use geminga_ledger::{LedgerError, bookies, restore};
+use geminga_metadata::{Item, Operation, Txn};
+use geminga_wire::admin::BookieAction;
+use geminga_wire::clock::Clock;
+use harness::*;
+
+async fn back_up(cluster: &Cluster) -> Vec<Item> {
+    let mut items = cluster.metadata.list_all("/").await.unwrap().items;
+    items.retain(|item| !item.key.contains("/bookies/live/"));
+    items
+}
+
+/// Every bookie restarts, and those that are `late` stay down.
+async fn restore(cluster: &Cluster, backup: Vec<Item>, late: &[usize]) {
+    cluster.nodes.iter().for_each(|node| node.kill());
+    cluster.metadata.commit(Txn::default().delete_prefix("/")).await.unwrap();
+    for Item { key, value, .. } in restore::adapt(backup, cluster.clock.now()).unwrap() {
+        cluster.metadata.commit(Txn::default().with(Operation::Put { key, value, lease: None })).await.unwrap();
+    }
+    cluster.commit_policies(Txn::default().put("/policies/touched", &0u64)).await;
+    for (_, node) in cluster.nodes.iter().enumerate().filter(|(number, _)| !late.contains(number)) {
+        node.restart().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_fence_goes_back_although_a_bookie_missed_it() {
+    for (copies, ack_quorum) in [(1, 1), (2, 2), (3, 2)] {
+        for (fence, one_missed_it) in [(7, false), (20, false), (40, true), (45, true), (50, false)] {
+            let cluster =
+                Cluster::start(copies as usize, &[quorums(copies, copies, ack_quorum), segment_size(2000), KEEP_ALL])
+                    .await;
+            let mut owner = cluster.open().await;
+            owner.publish_through(50).await;
+            owner.run_for(SECOND).await;
+            let backup = back_up(&cluster).await;
+            if one_missed_it && copies > 1 {
+                cluster.nodes[0].kill();
+            }
+            owner.delete_through(fence).await;
+            owner.run_for(CHECKPOINTS).await;
+            let highest_id = cluster.segments().await.last().map_or(0, |record| record.id);
+            drop(owner);
+
+            restore(&cluster, backup, &[]).await;
+            let mut owner = cluster.open().await;
+            // Of a segment that was open at the backup and is gone, nothing tells the length.
+            let (fence, end) = if fence == 50 { (40, 40) } else { (fence, 50) };
+            assert_eq!(owner.log.fence().sequence, fence, "{copies} copies");
+            owner.assert_holds_through(end).await;
+            owner.publish_through(end + 1).await;
+            assert!(owner.log.position_of(end + 1).unwrap().segment > highest_id + (1 << 31));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_that_has_moved_is_not_taken_for_a_deleted_one() {
+    for copies in [1, 2] {
+        let cluster = Cluster::start(
+            copies + 1,
+            &[quorums(copies as u32, copies as u32, copies as u32), segment_size(2000), KEEP_ALL],
+        )
+        .await;
+        let (broker, mut owner) = (cluster.broker().await, cluster.open().await);
+        let spare = format!("bookie-{copies}");
+        bookies::act(&broker, &spare, BookieAction::Decommission).await.unwrap();
+        owner.run_for(SECOND).await;
+        owner.publish_through(50).await;
+        bookies::act(&broker, &spare, BookieAction::Recommission).await.unwrap();
+        let backup = back_up(&cluster).await;
+        bookies::act(&broker, "bookie-0", BookieAction::Decommission).await.unwrap();
+        tend(&cluster, &mut owner, 5 * SECOND).await;
+        assert_eq!(cluster.nodes[0].client().usage().await.unwrap().segments, []);
+        drop(owner);
+
+        restore(&cluster, backup, &[copies]).await;
+        assert!(matches!(cluster.try_open().await.err(), Some(LedgerError::Unrecovered { .. })));
+        cluster.nodes[copies].restart().await.unwrap();
+        let mut owner = cluster.open().await;
+        assert_eq!(owner.log.fence().sequence, 0);
+        owner.assert_holds_through(50).await;
+        tend(&cluster, &mut owner, 5 * SECOND).await;
+        cluster.nodes[copies].kill();
+        owner.assert_holds_through(50).await;
+    }
+}
