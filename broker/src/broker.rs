@@ -27,7 +27,7 @@ pub struct BrokerConfig {
     pub addresses: Addresses,
     /// Clients stay on the address that they dialled, so that a mapped port works.
     pub is_standalone: bool,
-    /// E, Qw and Qa where no policy sets them. Only the first broker of a new cluster has a say.
+    /// E and Qw where no policy sets them. Only the first broker of a new cluster has a say.
     pub default_copies: u32,
     pub message_bytes_max: usize,
     pub keep_alive: Duration,

@@ -1,6 +1,5 @@
 //! What operators ask about a bookie, and order for it.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use geminga_bookie::records::{BookieRecord, KNOWN_BOOKIES, Tenure};
@@ -9,6 +8,7 @@ use geminga_wire::admin::{BookieAction, Persistence, StopVerdict, counted};
 
 use crate::Context;
 use crate::census::{Sighting, Walk};
+use crate::policy::Subject;
 use crate::repair::{may_be_unreadable, unsound_members};
 use crate::roster::{Health, Roster, Standing};
 
@@ -49,8 +49,8 @@ struct Impact {
     endangered: u64,
     /// Other segments of its, which are short of a copy already.
     weakened: u64,
-    /// Each Qw and Qa that its segments have.
-    quorums: BTreeSet<(u32, u32)>,
+    /// The highest Qw of its segments.
+    copies: u32,
 }
 
 /// Returns the roster as it is, the roster with the bookie down, and the impact of that.
@@ -62,7 +62,7 @@ async fn without(context: &Context, id: &str) -> Result<(Standing, Roster, Impac
     let (mut walk, mut impact) = (Walk::new(&context.metadata), Impact::default());
     while let Some(page) = walk.next_page(|_, record| record.members().contains(&id)).await? {
         for Sighting { record, .. } in page.into_iter().filter(Sighting::is_live) {
-            impact.quorums.insert((record.write_quorum, record.ack_quorum));
+            impact.copies = impact.copies.max(record.write_quorum);
             if may_be_unreadable(&record, &roster) {
                 impact.endangered += 1;
             } else if unsound_members(&record, &roster).len() > 1 {
@@ -73,8 +73,18 @@ async fn without(context: &Context, id: &str) -> Result<(Standing, Roster, Impac
     Ok((standing, roster, impact))
 }
 
-pub async fn can_stop(context: &Context, id: &str) -> Result<StopVerdict, BookieOrderError> {
-    let (standing, roster, Impact { endangered, weakened, quorums }) = without(context, id).await?;
+/// `in_force` has each persistence that new segments may be given, with whose it is.
+pub async fn can_stop(
+    context: &Context,
+    name: &str,
+    in_force: &[(Subject, Persistence)],
+) -> Result<StopVerdict, BookieOrderError> {
+    // A script knows a machine by its name, also after its disk was replaced.
+    let now = context.bookies.roster();
+    let has_the_name =
+        |id: &&String| !now.is_gone(id) && context.bookies.describe(id).is_some_and(|(record, _)| record.name == name);
+    let id = now.0.keys().find(has_the_name).filter(|_| now.is_gone(name)).map_or(name, String::as_str);
+    let (standing, roster, Impact { endangered, weakened, .. }) = without(context, id).await?;
     let mut reasons = Vec::new();
     if endangered > 0 {
         reasons.push(format!("{} would have no other sound copy", counted(endangered, "segment")));
@@ -84,14 +94,12 @@ pub async fn can_stop(context: &Context, id: &str) -> Result<StopVerdict, Bookie
             .push(format!("{} would be short of a second copy as well; wait for repair", counted(weakened, "segment")));
     }
     let writable = roster.0.values().filter(|standing| standing.takes_copies()).count();
-    let most_acks = quorums
-        .iter()
-        .map(|(copies, acks)| Persistence::new(*copies, *copies, *acks))
-        .filter(|quorum| roster.place(quorum, 0).is_err());
-    if let Some(acks) = most_acks.map(|quorum| quorum.ack_quorum).max() {
+    let is_stopped =
+        |(_, quorum): &&(Subject, Persistence)| now.place(quorum, 0).is_ok() && roster.place(quorum, 0).is_err();
+    if let Some((subject, quorum)) = in_force.iter().find(is_stopped) {
         reasons.push(format!(
-            "topics that need {} could not be written, with {writable} left",
-            counted(acks.into(), "bookie")
+            "{subject} needs {}, and could not be written with {writable}",
+            counted(quorum.ack_quorum.into(), "bookie")
         ));
     }
     let newcomers =
@@ -110,7 +118,7 @@ pub async fn act(context: &Context, id: &str, action: BookieAction) -> Result<()
         .iter()
         .filter(|(other, it)| *other != id && it.tenure == Tenure::Serving && it.health != Health::Lost)
         .count();
-    let copies = impact.quorums.iter().map(|(copies, _)| *copies as usize).max().unwrap_or(0).max(1);
+    let copies = impact.copies.max(1) as usize;
     let tenure = match action {
         BookieAction::Decommission | BookieAction::Recommission if standing.tenure.is_over() => {
             return refuse(format!("bookie {id} is gone; if its directory still exists, start it on that first"));

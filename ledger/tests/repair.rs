@@ -192,13 +192,13 @@ async fn decommissioning_and_rebalancing_move_single_copies_too() {
     let cluster = Cluster::start(2, &[quorums(1, 1, 1), segment_size(2000), KEEP_ALL]).await;
     let (broker, mut owner) = (cluster.broker().await, cluster.open().await);
     owner.publish_through(410).await;
-    assert!(!bookies::can_stop(&broker, "bookie-0").await.unwrap().can_stop);
+    assert!(!bookies::can_stop(&broker, "bookie-0", &[]).await.unwrap().can_stop);
     bookies::act(&broker, "bookie-0", BookieAction::Decommission).await.unwrap();
     assert!(bookies::act(&broker, "bookie-1", BookieAction::Decommission).await.is_err());
     tend(&cluster, &mut owner, 5 * SECOND).await;
     assert_eq!(census::take(&broker).await.unwrap().bookies[0].state, BookieState::Decommissioned);
     assert_eq!(
-        (files(&cluster.nodes[0]).await, bookies::can_stop(&broker, "bookie-0").await.unwrap().can_stop),
+        (files(&cluster.nodes[0]).await, bookies::can_stop(&broker, "bookie-0", &[]).await.unwrap().can_stop),
         (0, true)
     );
 

@@ -63,7 +63,7 @@ impl ServerCommand {
             Self::Cluster(ClusterCommand::Init { certs, host }) => {
                 let (id, certs) = (Certificates::create(&certs, &host)?.cluster_id, certs.display());
                 process::say(&format!(
-                    "Made cluster {id} in {certs}.\n\nNext: geminga metadata --certs {certs} --data-dir metadata"
+                    "Made cluster {id} in {certs}.\n\nNext, unless you use etcd: geminga metadata --certs {certs} --data-dir metadata"
                 ));
                 Ok(())
             }

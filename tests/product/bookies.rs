@@ -80,6 +80,10 @@ async fn a_bookie_that_lost_its_disk_is_filled_again_under_a_new_id() {
     server.until_whole(3).await;
     server.run("topics unload t");
     server.kill_node(server.bookie(1)).await;
+    eventually("its name stands for the new one", async || {
+        !server.try_run("bookies can-stop bookie-0").status.success()
+    })
+    .await;
     server.kill_node(server.bookie(2)).await;
     assert_eq!(server.readable("t").await, Vec::from_iter(0..210));
 }
@@ -124,6 +128,9 @@ async fn a_bookie_is_decommissioned_and_a_rebalance_fills_it_again() {
     assert_eq!(server.json("bookies list")[0]["state"], "decommissioned");
     assert!(server.refusal("bookies decommission bookie-1").contains("add one first"));
     assert!(server.refusal("bookies can-stop bookie-1").contains("could not be written"));
+
+    server.run("namespaces set-persistence public/default -e 2 -w 2 -a 1");
+    server.run("bookies can-stop bookie-1 --wait");
 
     server.run("bookies recommission bookie-0");
     assert!(server.json("bookies rebalance --dry-run")["moves"].as_u64().unwrap() >= 18);

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use axum::routing::{get, post};
-use geminga_ledger::policy::Subject;
+use geminga_ledger::policy::{NAMESPACE_POLICIES, Rules, Subject, TOPIC_POLICIES};
 use geminga_ledger::{bookies, census, rebalance};
 use geminga_wire::admin::{BookieAction, ClusterStatus, Rebalance, Recovery, StopVerdict};
 
@@ -40,7 +40,19 @@ async fn act_on_bookie(State(broker): Shared, params: Params, Body(action): Body
 }
 
 async fn can_stop(State(broker): Shared, params: Params) -> Outcome<Json<StopVerdict>> {
-    Ok(Json(bookies::can_stop(&broker.context, params.text("bookie")).await?))
+    let in_force: Vec<_> = broker.policies.with(|copy| {
+        let namespaces = copy
+            .under(NAMESPACE_POLICIES)
+            .filter_map(|item| item.key[NAMESPACE_POLICIES.len()..].parse().ok().map(Subject::Namespace));
+        let topics = copy
+            .under(TOPIC_POLICIES)
+            .filter_map(|item| item.key[TOPIC_POLICIES.len()..].parse().ok().map(Subject::Topic));
+        let persistence = |subject: Subject| {
+            Rules::read(copy, &subject).ok()?.applied().values.persistence.map(|quorum| (subject, quorum))
+        };
+        namespaces.chain(topics).filter_map(persistence).collect()
+    });
+    Ok(Json(bookies::can_stop(&broker.context, params.text("bookie"), &in_force).await?))
 }
 
 async fn assess(State(broker): Shared, params: Params) -> Outcome<Json<Recovery>> {

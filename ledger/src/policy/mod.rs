@@ -111,7 +111,7 @@ impl Rules {
             applied.version = applied.version.max(*revision);
         }
         let copies = layers[0].record.default_copies.max(1);
-        applied.values.persistence.get_or_insert(Persistence::new(copies, copies, copies));
+        applied.values.persistence.get_or_insert(Persistence::new(copies, copies, copies / 2 + 1));
         Self { layers, applied }
     }
 

@@ -38,7 +38,7 @@ pub struct PolicyRecord {
     inactive_topics: Option<Limits>,
     #[prost(bool, optional, tag = 9)]
     deletion_paused: Option<bool>,
-    /// Of the cluster: E, Qw and Qa where no level sets a persistence.
+    /// Of the cluster: E and Qw where no level sets a persistence. Qa is a majority of them.
     #[prost(uint32, tag = 10)]
     pub(super) default_copies: u32,
     /// Of a namespace: its topics are being deleted, and no new one may be made.
