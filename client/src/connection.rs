@@ -57,6 +57,7 @@ impl Connection {
             client_version: concat!("Geminga-Rust-v", env!("CARGO_PKG_VERSION")).into(),
             protocol_version: Some(PROTOCOL_VERSION),
             feature_flags: Some(FeatureFlags { supports_geminga: Some(true), ..FeatureFlags::default() }),
+            ..Connect::default()
         });
         let (greet, greeting) = oneshot::channel();
         let driver = Task::spawn({

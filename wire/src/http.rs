@@ -35,7 +35,7 @@ pub fn escape(text: &str) -> String {
 
 /// A topic as it stands in a URL: `persistent/tenant/namespace/topic`.
 pub fn topic_path(topic: &TopicName) -> String {
-    format!("persistent/{}/{}", topic.namespace(), escape(topic.local()))
+    format!("{}/{}/{}", topic.domain(), topic.namespace(), escape(topic.local()))
 }
 
 /// The `host:port` of an `http://` URL.

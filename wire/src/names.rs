@@ -3,7 +3,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 const NAME_BYTES_MAX: usize = 255;
-const SCHEME: &str = "persistent://";
+const PERSISTENT: &str = "persistent";
+const NON_PERSISTENT: &str = "non-persistent";
+const PARTITION_MARK: &str = "-partition-";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{name:?} is not a valid {kind} name; {accepted}")]
@@ -24,6 +26,12 @@ fn is_plain(part: &str) -> bool {
 /// `.` and `..` cannot be addressed in a URL.
 fn is_printable(part: &str) -> bool {
     !matches!(part.trim(), "" | "." | "..") && part.len() <= NAME_BYTES_MAX && !part.chars().any(char::is_control)
+}
+
+fn split_partition(local: &str) -> Option<(&str, u32)> {
+    let (whole, digits) = local.rsplit_once(PARTITION_MARK).filter(|(whole, _)| is_printable(whole))?;
+    let index = digits.parse::<i32>().ok().filter(|index| *index >= 0 && index.to_string() == digits)?;
+    Some((whole, index as u32))
 }
 
 pub fn check_tenant_name(name: &str) -> Result<(), NameError> {
@@ -69,7 +77,7 @@ impl fmt::Display for NamespaceName {
     }
 }
 
-/// `persistent://tenant/namespace/topic`. A bare name lies in `public/default`.
+/// `persistent://tenant/namespace/topic`, or `non-persistent://…`. A bare name is persistent, in `public/default`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicName {
     full: Arc<str>,
@@ -87,7 +95,28 @@ impl TopicName {
 
     /// `tenant/namespace/topic`.
     pub fn path(&self) -> &str {
-        &self.full[SCHEME.len()..]
+        &self.full[self.domain().len() + "://".len()..]
+    }
+
+    pub fn is_persistent(&self) -> bool {
+        self.full.starts_with(PERSISTENT)
+    }
+
+    /// The scheme, which is also the first part of its admin paths.
+    pub fn domain(&self) -> &'static str {
+        if self.is_persistent() { PERSISTENT } else { NON_PERSISTENT }
+    }
+
+    /// The name of one of this topic's partitions.
+    pub fn partition(&self, index: u32) -> Self {
+        Self { full: format!("{self}{PARTITION_MARK}{index}").into(), namespace: self.namespace.clone() }
+    }
+
+    /// The topic and the index, if this is named as a partition is.
+    pub fn as_partition(&self) -> Option<(Self, u32)> {
+        let (whole, index) = split_partition(self.local())?;
+        let whole = &self.full[..self.full.len() - self.local().len() + whole.len()];
+        Some((Self { full: whole.into(), namespace: self.namespace.clone() }, index))
     }
 
     pub fn local(&self) -> &str {
@@ -99,22 +128,24 @@ impl FromStr for TopicName {
     type Err = NameError;
 
     fn from_str(name: &str) -> Result<Self, NameError> {
-        if name.starts_with("non-persistent://") {
-            return Err(refuse(name, "topic", "only persistent:// topics are supported"));
-        }
+        let (domain, path) = match name.split_once("://") {
+            Some((domain @ (PERSISTENT | NON_PERSISTENT), path)) if path.contains('/') => (domain, path),
+            _ => (PERSISTENT, name),
+        };
         let invalid = || {
             let accepted = "write TOPIC, TENANT/NAMESPACE/TOPIC or persistent://TENANT/NAMESPACE/TOPIC, \
                             with up to 255 bytes of printable text for TOPIC";
             refuse(name, "topic", accepted)
         };
-        let (namespace, local) = match name.strip_prefix(SCHEME).unwrap_or(name).rsplit_once('/') {
+        let (namespace, local) = match path.rsplit_once('/') {
             Some((namespace, local)) => (namespace.parse().map_err(|_| invalid())?, local),
             None => (NamespaceName::public_default(), name),
         };
-        if !is_printable(local) || local.contains('/') {
+        // Every topic that can be named can have partitions.
+        if !(is_printable(local) || split_partition(local).is_some()) || local.contains('/') {
             return Err(invalid());
         }
-        Ok(Self { full: format!("{SCHEME}{namespace}/{local}").into(), namespace })
+        Ok(Self { full: format!("{domain}://{namespace}/{local}").into(), namespace })
     }
 }
 
@@ -134,6 +165,16 @@ mod tests {
             let topic: TopicName = name.parse().unwrap();
             assert_eq!(topic.as_str(), "persistent://public/default/orders");
             assert_eq!((topic.namespace().tenant(), topic.local()), ("public", "orders"));
+        }
+    }
+
+    #[test]
+    fn partitions_are_named_after_their_topic() {
+        let topic: TopicName = "non-persistent://a/b/c".parse().unwrap();
+        assert_eq!((topic.path(), topic.partition(12).as_str()), ("a/b/c", "non-persistent://a/b/c-partition-12"));
+        assert_eq!(topic.partition(12).as_partition(), Some((topic, 12)));
+        for name in ["c", "c-partition-", "c-partition-01", "c-partition--1", "-partition-1"] {
+            assert_eq!(name.parse::<TopicName>().unwrap().as_partition(), None, "{name}");
         }
     }
 

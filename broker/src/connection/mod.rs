@@ -105,6 +105,7 @@ impl Connection {
             feature_flags: Some(FeatureFlags {
                 supports_get_partitioned_metadata_without_auto_creation: Some(true),
                 supports_geminga: is_geminga.then_some(true),
+                ..FeatureFlags::default()
             }),
         });
         Self {
@@ -187,6 +188,7 @@ impl Connection {
                 request_id: request.request_id,
                 error_code: Some(ServerError::TopicNotFound.into()),
                 error_message: Some("the command GET_SCHEMA is not supported: schemas are not stored".into()),
+                ..GetSchemaResponse::default()
             }),
             Command::Other { request_id, .. } => {
                 let unsupported = format!("the command {} is not supported", command.unsupported_name());

@@ -39,6 +39,7 @@ fn success(request_id: u64, name: &str) -> ProducerSuccess {
         producer_name: name.into(),
         last_sequence_id: Some(-1),
         schema_version: Some(Bytes::new()),
+        topic_epoch: None,
         producer_ready: Some(true),
     }
 }
@@ -47,7 +48,7 @@ fn entry_of(payload: Bytes) -> Result<NewEntry, (ServerError, String)> {
     let parsed = Payload::parse(payload).and_then(|payload| Ok((payload.metadata::<RoutingMetadata>()?, payload)));
     let (metadata, payload) = parsed.map_err(|error| match error {
         PayloadError::Checksum => (ServerError::Checksum, error.to_string()),
-        PayloadError::Malformed => (ServerError::NotAllowed, error.to_string()),
+        PayloadError::Malformed | PayloadError::Compression => (ServerError::NotAllowed, error.to_string()),
     })?;
     let count = metadata.num_messages_in_batch.unwrap_or(1);
     let messages = u32::try_from(count).ok().filter(|count| (1..=BATCH_MESSAGES_MAX).contains(count));
@@ -67,7 +68,7 @@ impl Connection {
         match is_ready(&self.producers, id) {
             Some(Ok(ready)) => return self.peer.outbox.send(success(request_id, &ready.name)),
             Some(Err(error)) => return self.refuse(request_id, &error),
-            None if request.producer_access_mode() != 0 => {
+            None if request.producer_access_mode() != commands::AccessMode::Shared => {
                 return self.refuse(
                     request_id,
                     &BrokerError::NotAllowed("only the Shared producer access mode is supported".into()),

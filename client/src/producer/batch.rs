@@ -103,6 +103,7 @@ impl Batch {
             sequence_id: *next_sequence,
             num_messages: Some(self.count as i32),
             highest_sequence_id: highest,
+            ..Send::default()
         };
         let payload = Payload::encode(&metadata, &content);
         *next_sequence += u64::from(self.count);

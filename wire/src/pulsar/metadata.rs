@@ -82,10 +82,29 @@ pub struct MessageMetadata {
     pub event_time: Option<u64>,
     #[prost(bytes = "bytes", repeated, tag = 13)]
     pub encryption_keys: Vec<Bytes>,
+    #[prost(bytes = "bytes", optional, tag = 16)]
+    pub schema_version: Option<Bytes>,
+    #[prost(bool, optional, tag = 17)]
+    pub partition_key_b64_encoded: Option<bool>,
+    #[prost(bytes = "bytes", optional, tag = 18)]
+    pub ordering_key: Option<Bytes>,
+    #[prost(int64, optional, tag = 19)]
+    pub deliver_at_time: Option<i64>,
     #[prost(uint64, optional, tag = 24)]
     pub highest_sequence_id: Option<u64>,
+    #[prost(bool, optional, tag = 25)]
+    pub null_value: Option<bool>,
+    /// Shared by the chunks of one message.
+    #[prost(string, optional, tag = 26)]
+    pub uuid: Option<String>,
     #[prost(int32, optional, tag = 27)]
     pub num_chunks_from_msg: Option<i32>,
+    #[prost(int32, optional, tag = 28)]
+    pub total_chunk_msg_size: Option<i32>,
+    #[prost(int32, optional, tag = 29)]
+    pub chunk_id: Option<i32>,
+    #[prost(bool, optional, tag = 30)]
+    pub null_partition_key: Option<bool>,
 }
 
 /// The part of [`MessageMetadata`] that a broker acts on. It decodes without allocating.
@@ -95,6 +114,10 @@ pub struct RoutingMetadata {
     pub num_messages_in_batch: Option<i32>,
     #[prost(int64, optional, tag = 19)]
     pub deliver_at_time: Option<i64>,
+    #[prost(int32, optional, tag = 27)]
+    pub num_chunks_from_msg: Option<i32>,
+    #[prost(int32, optional, tag = 29)]
+    pub chunk_id: Option<i32>,
 }
 
 /// Precedes each message of a batch.
@@ -110,6 +133,14 @@ pub struct SingleMessageMetadata {
     pub compacted_out: Option<bool>,
     #[prost(uint64, optional, tag = 5)]
     pub event_time: Option<u64>,
+    #[prost(bool, optional, tag = 6)]
+    pub partition_key_b64_encoded: Option<bool>,
+    #[prost(bytes = "bytes", optional, tag = 7)]
+    pub ordering_key: Option<Bytes>,
     #[prost(uint64, optional, tag = 8)]
     pub sequence_id: Option<u64>,
+    #[prost(bool, optional, tag = 9)]
+    pub null_value: Option<bool>,
+    #[prost(bool, optional, tag = 10)]
+    pub null_partition_key: Option<bool>,
 }

@@ -3,11 +3,14 @@
 //! A frame is its length, the command's length, the command and, for sends and deliveries, a [`Payload`].
 
 pub mod commands;
+mod compression;
 mod envelope;
+pub mod keys;
 mod metadata;
 mod payload;
 
 use bytes::{Buf, BufMut, Bytes};
+pub use compression::Compression;
 pub use envelope::Command;
 pub use metadata::{KeyValue, MessageIdData, MessageMetadata, RoutingMetadata, SingleMessageMetadata};
 pub use payload::{Payload, PayloadError, next_in_batch, push_to_batch};

@@ -13,6 +13,8 @@ pub enum PayloadError {
     Checksum,
     #[error("the message's metadata is malformed")]
     Malformed,
+    #[error("the message's content cannot be compressed or decompressed")]
+    Compression,
 }
 
 /// What follows a send or a delivery: a magic number, a CRC32C of the rest, the metadata's length, the metadata and
@@ -40,7 +42,12 @@ impl Payload {
             Some(_) => return Err(PayloadError::Checksum),
             None => checksummed(bytes.len(), |buffer| buffer.put_slice(&bytes)),
         };
-        let mut rest = &bytes[CHECKED_FROM..];
+        Self::stored(bytes)
+    }
+
+    /// For bytes that [`Payload::parse`] has passed before. Their checksum is not verified again.
+    pub fn stored(bytes: Bytes) -> Result<Self, PayloadError> {
+        let mut rest = bytes.get(CHECKED_FROM..).unwrap_or_default();
         match rest.try_get_u32() {
             Ok(size) if size as usize <= rest.len() => Ok(Self { content_from: METADATA_FROM + size as usize, bytes }),
             _ => Err(PayloadError::Malformed),
@@ -49,6 +56,18 @@ impl Payload {
 
     pub fn metadata<M: Message + Default>(&self) -> Result<M, PayloadError> {
         M::decode(&self.bytes[METADATA_FROM..self.content_from]).map_err(|_| PayloadError::Malformed)
+    }
+
+    /// The same metadata, unknown fields included, before another content. The fields of `amendment` replace its own.
+    pub fn with_content(&self, amendment: &impl Message, content: &[u8]) -> Bytes {
+        let metadata = &self.bytes[METADATA_FROM..self.content_from];
+        let size = metadata.len() + amendment.encoded_len();
+        checksummed(4 + size + content.len(), |buffer| {
+            buffer.put_u32(size as u32);
+            buffer.put_slice(metadata);
+            amendment.encode_raw(buffer);
+            buffer.put_slice(content);
+        })
     }
 
     pub fn content(&self) -> Bytes {

@@ -1,0 +1,14 @@
+//! The bodies of Pulsar's commands, with the fields that Geminga uses.
+//!
+//! Fields and commands numbered from 1000 are Geminga's own. They go only to a peer that announced them in its
+//! [`FeatureFlags`].
+
+mod consuming;
+mod discovery;
+mod producing;
+mod session;
+
+pub use consuming::*;
+pub use discovery::*;
+pub use producing::*;
+pub use session::*;

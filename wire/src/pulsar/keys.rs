@@ -1,0 +1,50 @@
+//! How Pulsar maps a message's key to a consumer or a partition.
+
+use base64::Engine;
+
+use super::MessageMetadata;
+
+/// Murmur3's 32-bit hash with seed 0, less its sign bit.
+pub fn murmur3(key: &[u8]) -> u32 {
+    let scramble = |word: u32| word.wrapping_mul(0xcc9e_2d51).rotate_left(15).wrapping_mul(0x1b87_3593);
+    let (words, tail) = key.as_chunks::<4>();
+    let mix = |hash: u32, word: &[u8; 4]| {
+        (hash ^ scramble(u32::from_le_bytes(*word))).rotate_left(13).wrapping_mul(5).wrapping_add(0xe654_6b64)
+    };
+    let tail = tail.iter().rfold(0, |word, byte| word << 8 | u32::from(*byte));
+    let hash = words.iter().fold(0, mix) ^ scramble(tail) ^ key.len() as u32;
+    let hash = (hash ^ hash >> 16).wrapping_mul(0x85eb_ca6b);
+    let hash = (hash ^ hash >> 13).wrapping_mul(0xc2b2_ae35);
+    (hash ^ hash >> 16) & i32::MAX as u32
+}
+
+/// The slot by which a Key_Shared subscription routes an entry. Those without a key spread over all slots.
+pub fn slot_of(metadata: &MessageMetadata) -> u16 {
+    let hash = match (&metadata.ordering_key, &metadata.partition_key) {
+        (Some(key), _) => murmur3(key),
+        (None, Some(key)) if metadata.partition_key_b64_encoded() => base64::engine::general_purpose::STANDARD
+            .decode(key)
+            .map_or_else(|_| murmur3(key.as_bytes()), |key| murmur3(&key)),
+        (None, Some(key)) => murmur3(key.as_bytes()),
+        (None, None) => murmur3(format!("{}-{}", metadata.producer_name, metadata.sequence_id).as_bytes()),
+    };
+    (hash as u16).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hash_is_murmur3s() {
+        let known = [
+            ("", 0u32),
+            ("test", 0xba6b_d213),
+            ("Hello, world!", 0xc036_3e43),
+            ("The quick brown fox jumps over the lazy dog", 0x2e4f_f723),
+        ];
+        for (key, hash) in known {
+            assert_eq!(murmur3(key.as_bytes()), hash & 0x7fff_ffff, "{key}");
+        }
+    }
+}
