@@ -119,18 +119,16 @@ impl Broker {
 
     /// Tells the open topics that the policies under `key`, or any, have changed.
     pub(crate) fn announce_policy(&self, key: Option<&str>) {
-        if let Some(topic) = key.and_then(|key| key.strip_prefix(TOPIC_POLICIES)) {
-            return topic
-                .parse::<TopicName>()
-                .ok()
-                .and_then(|topic| self.topics.get(&topic))
-                .into_iter()
-                .for_each(|handle| handle.reread_policies());
+        let named = key.and_then(|key| key.strip_prefix(TOPIC_POLICIES)?.parse::<TopicName>().ok());
+        if let Some(handle) = named.as_ref().and_then(|topic| self.topics.get(topic)) {
+            return handle.reread_policies();
         }
-        let is_affected = |topic: &TopicName| {
-            key.is_none_or(|key| {
+        let is_affected = |topic: &TopicName| match (&named, key) {
+            (Some(named), _) => topic.as_str().starts_with(named.as_str()) && topic.whole() == *named,
+            (None, Some(key)) => {
                 key == Subject::Cluster.key() || key == Subject::Namespace(topic.namespace().clone()).key()
-            })
+            }
+            (None, None) => true,
         };
         self.topics.iter().filter(|entry| is_affected(entry.key())).for_each(|entry| entry.reread_policies());
     }

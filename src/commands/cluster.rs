@@ -6,7 +6,7 @@ use geminga_wire::admin::{Policy, PolicyChange, PolicyKind, Scope};
 
 use super::change::Safety;
 use super::options::AdminOptions;
-use super::policies::{self, PolicyCommand, WholeCluster};
+use super::policies::{self, CreationCommand, PolicyCommand, WholeCluster};
 
 #[derive(Subcommand)]
 pub enum ClustersCommand {
@@ -14,6 +14,8 @@ pub enum ClustersCommand {
     List,
     #[command(flatten)]
     Policy(PolicyCommand<WholeCluster>),
+    #[command(flatten)]
+    Creation(CreationCommand<WholeCluster>),
 }
 
 impl ClustersCommand {
@@ -21,6 +23,7 @@ impl ClustersCommand {
         match self {
             Self::List => options.show_names(options.admin()?.clusters().await?),
             Self::Policy(command) => command.run(options).await,
+            Self::Creation(command) => command.run(options).await,
         }
     }
 }

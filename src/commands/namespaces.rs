@@ -7,7 +7,7 @@ use geminga_wire::admin::NamespaceAction;
 use super::change::Safety;
 use super::explain;
 use super::options::AdminOptions;
-use super::policies::{OneNamespace, PolicyCommand};
+use super::policies::{CreationCommand, OneNamespace, PolicyCommand};
 
 #[derive(Subcommand)]
 pub enum NamespacesCommand {
@@ -44,6 +44,8 @@ pub enum NamespacesCommand {
     Explain(OneNamespace),
     #[command(flatten)]
     Policy(PolicyCommand<OneNamespace>),
+    #[command(flatten)]
+    Creation(CreationCommand<OneNamespace>),
 }
 
 impl NamespacesCommand {
@@ -66,6 +68,7 @@ impl NamespacesCommand {
                 options.show(&admin.explain_namespace(&namespace).await?, explain::print_namespace)
             }
             Self::Policy(command) => command.run(options).await,
+            Self::Creation(command) => command.run(options).await,
         }
     }
 }

@@ -98,6 +98,16 @@ impl TopicName {
         &self.full[self.domain().len() + "://".len()..]
     }
 
+    /// How it stands in a metadata key that both domains use: a persistent topic's path, and any other's full name.
+    pub fn key(&self) -> &str {
+        if self.is_persistent() { self.path() } else { self.as_str() }
+    }
+
+    /// The topic that this is a partition of, or else itself.
+    pub fn whole(&self) -> Self {
+        self.as_partition().map_or_else(|| self.clone(), |(whole, _)| whole)
+    }
+
     pub fn is_persistent(&self) -> bool {
         self.full.starts_with(PERSISTENT)
     }

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{MethodFilter, get, post};
 use geminga_ledger::policy::{Rules, Subject};
 use geminga_wire::admin::{Policy, PolicyKind};
 use serde_json::Value;
@@ -15,20 +15,34 @@ use super::topics::TOPIC;
 use super::{ApiError, Done, Outcome, Routes, Shared};
 use crate::BrokerError;
 
-const PATHS: [(&str, PolicyKind); 5] = [
-    ("retention", PolicyKind::Retention),
-    ("messageTTL", PolicyKind::MessageTtl),
-    ("persistence", PolicyKind::Persistence),
-    ("subscriptionExpirationTime", PolicyKind::SubscriptionExpiry),
-    ("inactiveTopicPolicies", PolicyKind::InactiveTopics),
+/// Each policy's path under a namespace, and under a topic. An empty one is no route.
+const PATHS: [(PolicyKind, [&str; 2]); 10] = [
+    (PolicyKind::Retention, ["retention"; 2]),
+    (PolicyKind::MessageTtl, ["messageTTL"; 2]),
+    (PolicyKind::Persistence, ["persistence"; 2]),
+    (PolicyKind::SubscriptionExpiry, ["subscriptionExpirationTime"; 2]),
+    (PolicyKind::InactiveTopics, ["inactiveTopicPolicies"; 2]),
+    (PolicyKind::Deduplication, ["deduplication", "deduplicationEnabled"]),
+    (PolicyKind::CompactionThreshold, ["compactionThreshold"; 2]),
+    (PolicyKind::SchemaCompatibility, ["schemaCompatibilityStrategy"; 2]),
+    (PolicyKind::MaxMessageSize, ["", "maxMessageSize"]),
+    (PolicyKind::AutoTopicCreation, ["autoTopicCreation", ""]),
 ];
 
 pub(super) fn routes() -> Routes {
     let mut routes = Routes::new();
-    for base in [NAMESPACE, TOPIC] {
-        for (path, kind) in PATHS {
+    for (level, base) in [NAMESPACE, TOPIC].into_iter().enumerate() {
+        for (kind, path) in
+            PATHS.map(|(kind, paths)| (kind, paths[level])).into_iter().filter(|(_, path)| !path.is_empty())
+        {
+            let is_put = matches!(
+                (kind, base),
+                (PolicyKind::SchemaCompatibility, _) | (PolicyKind::CompactionThreshold, NAMESPACE)
+            );
             let handlers = get(move |broker, params| show(broker, params, kind))
-                .post(move |broker, params, body| set(broker, params, body, path, kind))
+                .on(if is_put { MethodFilter::PUT } else { MethodFilter::POST }, move |broker, params, body| {
+                    set(broker, params, body, path, kind)
+                })
                 .delete(move |broker, params| store(broker, params, Value::Null, kind));
             routes = routes.route(&format!("{base}/{path}"), handlers);
         }
@@ -65,8 +79,13 @@ async fn chosen(State(broker): Shared, params: &Params) -> Outcome<impl Fn(Polic
 }
 
 async fn show(broker: Shared, params: Params, kind: PolicyKind) -> Outcome<Response> {
-    Ok(chosen(broker, &params).await?(kind)
-        .map_or(().into_response(), |policy| Json(policy_bodies::show(policy)).into_response()))
+    let policy = chosen(broker, &params).await?(kind);
+    Ok(match (policy, kind, params.subject()?) {
+        (Some(policy), ..) => Json(policy_bodies::show(policy)).into_response(),
+        (_, PolicyKind::SchemaCompatibility, Subject::Namespace(_)) => Json(policy_bodies::UNDEFINED).into_response(),
+        (_, PolicyKind::MaxMessageSize, _) => Done.into_response(),
+        _ => ().into_response(),
+    })
 }
 
 async fn show_quotas(broker: Shared, params: Params) -> Outcome<Json<Value>> {

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use geminga_ledger::policy::PolicyError;
 use geminga_wire::admin::{
-    BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, Policy, PolicyChange, PolicyKind, QuotaAction,
-    Retention,
+    AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, Policy, PolicyChange,
+    PolicyKind, QuotaAction, Retention, SchemaCompatibility,
 };
 use geminga_wire::units::{MIB, MINUTE, SECOND};
 use serde::Deserialize;
@@ -19,13 +19,19 @@ use crate::BrokerError;
 
 pub(super) const QUOTA_TYPES: [(&str, PolicyKind); 2] =
     [("destination_storage", PolicyKind::SizeQuota), ("message_age", PolicyKind::AgeQuota)];
+/// The schema compatibility of a namespace that sets none.
+pub(super) const UNDEFINED: &str = "UNDEFINED";
 /// The fields of a namespace's own body.
-const NAMESPACE_FIELDS: [(&str, PolicyKind); 5] = [
+const NAMESPACE_FIELDS: [(&str, PolicyKind); 9] = [
     ("retention_policies", PolicyKind::Retention),
     ("message_ttl_in_seconds", PolicyKind::MessageTtl),
     ("persistence", PolicyKind::Persistence),
     ("subscription_expiration_time_minutes", PolicyKind::SubscriptionExpiry),
     ("inactive_topic_policies", PolicyKind::InactiveTopics),
+    ("deduplicationEnabled", PolicyKind::Deduplication),
+    ("compaction_threshold", PolicyKind::CompactionThreshold),
+    ("schema_compatibility_strategy", PolicyKind::SchemaCompatibility),
+    ("autoTopicCreationOverride", PolicyKind::AutoTopicCreation),
 ];
 
 fn shown(value: Option<u64>, unit: u64) -> i64 {
@@ -63,6 +69,15 @@ pub(super) fn show(policy: Policy) -> Value {
             "maxInactiveDurationSeconds": shown(Some(rule.idle_ms), SECOND),
             "deleteWhileInactive": rule.enabled,
         }),
+        Policy::Deduplication(is_on) => json!(is_on),
+        Policy::CompactionThreshold(bytes) | Policy::MaxMessageSize(bytes) => json!(shown(Some(bytes), 1)),
+        Policy::SchemaCompatibility(strategy) => json!(strategy),
+        Policy::AutoTopicCreation(AutoTopicCreation { enabled, partitions: 0, .. }) => {
+            json!({"allowAutoTopicCreation": enabled, "topicType": "non-partitioned"})
+        }
+        Policy::AutoTopicCreation(AutoTopicCreation { enabled, partitions, .. }) => {
+            json!({"allowAutoTopicCreation": enabled, "topicType": "partitioned", "defaultNumPartitions": partitions})
+        }
         Policy::Rollover(_) | Policy::DeletionPaused(_) => Value::Null,
     }
 }
@@ -81,7 +96,13 @@ pub(super) fn unset(kind: PolicyKind) -> Option<Policy> {
             mode: InactiveMode::DeleteWhenNoSubscriptions,
             idle_ms: MINUTE,
         }),
-        PolicyKind::Persistence | PolicyKind::Rollover | PolicyKind::DeletionPaused => return None,
+        PolicyKind::Deduplication => Policy::Deduplication(false),
+        PolicyKind::CompactionThreshold => Policy::CompactionThreshold(0),
+        PolicyKind::SchemaCompatibility => Policy::SchemaCompatibility(SchemaCompatibility::default()),
+        PolicyKind::AutoTopicCreation => Policy::AutoTopicCreation(AutoTopicCreation::PLAIN),
+        PolicyKind::Persistence | PolicyKind::Rollover | PolicyKind::DeletionPaused | PolicyKind::MaxMessageSize => {
+            return None;
+        }
     })
 }
 
@@ -101,17 +122,32 @@ pub(super) fn read_namespace(body: &Value) -> Outcome<Vec<PolicyChange>> {
 }
 
 /// Pulsar also takes a number in quotes. A missing one is 0.
-fn number(value: &Value) -> Outcome<i64> {
+pub(super) fn number(value: &Value) -> Outcome<i64> {
     let number = if value.is_null() { Some(0) } else { value.as_i64().or_else(|| value.as_str()?.parse().ok()) };
     number.ok_or_else(|| ApiError::Malformed(format!("the body is invalid: {value} is not a whole number")))
 }
 
+/// Like [`number`].
+fn boolean(value: &Value) -> Outcome<bool> {
+    let given = if value.is_null() { Some(false) } else { value.as_bool().or_else(|| value.as_str()?.parse().ok()) };
+    given.ok_or_else(|| ApiError::Malformed(format!("the body is invalid: {value} is neither true nor false")))
+}
+
 /// `null` removes the policy. `current` are the policies in force.
 pub(super) fn read(kind: PolicyKind, body: &Value, current: &Policies) -> Outcome<PolicyChange> {
-    if body.is_null() {
+    if body.is_null() || (kind == PolicyKind::SchemaCompatibility && body == UNDEFINED) {
         return Ok(PolicyChange::Remove(kind));
     }
-    if !body.is_object() && !matches!(kind, PolicyKind::MessageTtl | PolicyKind::SubscriptionExpiry) {
+    let is_bare = matches!(
+        kind,
+        PolicyKind::MessageTtl
+            | PolicyKind::SubscriptionExpiry
+            | PolicyKind::Deduplication
+            | PolicyKind::CompactionThreshold
+            | PolicyKind::MaxMessageSize
+            | PolicyKind::SchemaCompatibility
+    );
+    if !body.is_object() && !is_bare {
         return Err(ApiError::Malformed(format!("the body is invalid: {body} is not an object")));
     }
     let span = |value: &Value, unit, current| {
@@ -158,6 +194,13 @@ pub(super) fn read(kind: PolicyKind, body: &Value, current: &Policies) -> Outcom
                 current.inactive_topics.map(|rule| rule.idle_ms),
             )?,
         }),
+        PolicyKind::Deduplication => Policy::Deduplication(boolean(body)?),
+        PolicyKind::CompactionThreshold => Policy::CompactionThreshold(span(body, 1, Some(0))?),
+        PolicyKind::MaxMessageSize => Policy::MaxMessageSize(span(body, 1, Some(0))?),
+        PolicyKind::SchemaCompatibility => {
+            Policy::SchemaCompatibility(Deserialize::deserialize(body).map_err(malformed)?)
+        }
+        PolicyKind::AutoTopicCreation => Policy::AutoTopicCreation(read_creation(body)?),
         PolicyKind::Rollover | PolicyKind::DeletionPaused => {
             return Err(ApiError::Malformed(format!("Pulsar's API has no {kind}")));
         }
@@ -178,4 +221,19 @@ fn read_retention(body: &Value, current: Retention) -> Outcome<Retention> {
     );
     // A stock tool knows nothing of hard retention, so new limits from one are never hard.
     Ok(if given == current.with_hard(false) { current } else { given })
+}
+
+fn read_creation(body: &Value) -> Outcome<AutoTopicCreation> {
+    if !boolean(&body["allowAutoTopicCreation"])? {
+        return Ok(AutoTopicCreation::OFF);
+    }
+    let partitions = &body["defaultNumPartitions"];
+    match (body["topicType"].as_str().map(str::to_ascii_lowercase).as_deref(), u32::try_from(number(partitions)?)) {
+        (Some("non-partitioned"), _) if partitions.is_null() => Ok(AutoTopicCreation::PLAIN),
+        (Some("partitioned"), Ok(count @ 1..)) => Ok(AutoTopicCreation::partitioned(count)),
+        _ => Err(BrokerError::Precondition(
+            "give the topicType non-partitioned alone, or partitioned with a defaultNumPartitions from 1".into(),
+        )
+        .into()),
+    }
 }

@@ -75,10 +75,9 @@ impl ManagedLog {
         txn = txn
             .replace(records::epoch_key(self.id), self.epoch_revision, &epoch)
             .put(records::doomed_key(self.id), &self.summons());
-        for key in
-            [records::topic_key(&self.topic), Subject::Topic(self.topic.clone()).key(), records::active_key(self.id)]
-        {
-            txn = txn.delete(key);
+        txn = txn.delete(records::topic_key(&self.topic)).delete(records::active_key(self.id));
+        if self.topic.as_partition().is_none() {
+            txn = txn.delete(Subject::Topic(self.topic.clone()).key());
         }
         self.epoch_revision = self.context.metadata.clone().settle(txn).await?;
         self.epoch = epoch;

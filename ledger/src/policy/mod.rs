@@ -10,13 +10,14 @@ use geminga_wire::admin::{
 use geminga_wire::clock::Millis;
 use geminga_wire::{NamespaceName, TopicName};
 pub use record::PolicyRecord;
-pub use validate::PolicyError;
+pub use validate::{PARTITIONS_MAX, PolicyError};
 
 pub const POLICIES: &str = "/policies/";
 pub const CLUSTER_POLICIES: &str = "/policies/cluster";
 /// Then `tenant/namespace`. A namespace exists as long as its record does.
 pub const NAMESPACE_POLICIES: &str = "/policies/namespaces/";
 /// Then `tenant/namespace/topic`. Once made, a record stays as long as its topic, so "absent" is a sound guard.
+/// Partitions share their topic's record.
 pub const TOPIC_POLICIES: &str = "/policies/topics/";
 
 /// Whose policies.
@@ -42,7 +43,7 @@ impl Subject {
         match self {
             Self::Cluster => CLUSTER_POLICIES.into(),
             Self::Namespace(namespace) => format!("{NAMESPACE_POLICIES}{namespace}"),
-            Self::Topic(topic) => format!("{TOPIC_POLICIES}{}", topic.path()),
+            Self::Topic(topic) => format!("{TOPIC_POLICIES}{}", topic.whole().key()),
         }
     }
 

@@ -1,5 +1,6 @@
 use geminga_wire::admin::{
-    BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, QuotaAction, Retention, Rollover,
+    AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, QuotaAction, Retention,
+    Rollover, SchemaCompatibility,
 };
 use prost::Message;
 
@@ -8,6 +9,16 @@ const ACTIONS: [QuotaAction; 3] =
     [QuotaAction::ProducerRequestHold, QuotaAction::ProducerException, QuotaAction::ConsumerBacklogEviction];
 const MODES: [InactiveMode; 2] =
     [InactiveMode::DeleteWhenNoSubscriptions, InactiveMode::DeleteWhenSubscriptionsCaughtUp];
+const STRATEGIES: [SchemaCompatibility; 8] = [
+    SchemaCompatibility::AlwaysIncompatible,
+    SchemaCompatibility::AlwaysCompatible,
+    SchemaCompatibility::Backward,
+    SchemaCompatibility::Forward,
+    SchemaCompatibility::Full,
+    SchemaCompatibility::BackwardTransitive,
+    SchemaCompatibility::ForwardTransitive,
+    SchemaCompatibility::FullTransitive,
+];
 
 fn number_of<T: PartialEq>(all: &[T], value: &T) -> u32 {
     all.iter().position(|other| other == value).map_or(0, |index| index as u32 + 1)
@@ -44,6 +55,24 @@ pub struct PolicyRecord {
     /// Of a namespace: its topics are being deleted, and no new one may be made.
     #[prost(bool, tag = 11)]
     is_deleting: bool,
+    #[prost(bool, optional, tag = 12)]
+    deduplication: Option<bool>,
+    #[prost(uint64, optional, tag = 13)]
+    compaction_threshold_bytes: Option<u64>,
+    #[prost(uint32, optional, tag = 14)]
+    schema_compatibility: Option<u32>,
+    #[prost(uint64, optional, tag = 15)]
+    max_message_bytes: Option<u64>,
+    #[prost(message, optional, tag = 16)]
+    auto_topic_creation: Option<Creation>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+struct Creation {
+    #[prost(bool, tag = 1)]
+    enabled: bool,
+    #[prost(uint32, tag = 2)]
+    partitions: u32,
 }
 
 /// A missing limit is unlimited, so a record that lost a field keeps more, not less.
@@ -115,14 +144,21 @@ impl PolicyRecord {
                 .inactive_topics
                 .map(|rule| limits(Some(rule.idle_ms), None, number_of(&MODES, &rule.mode), rule.enabled)),
             deletion_paused: policies.deletion_paused,
+            deduplication: policies.deduplication,
+            compaction_threshold_bytes: policies.compaction_threshold_bytes,
+            schema_compatibility: policies.schema_compatibility.map(|strategy| number_of(&STRATEGIES, &strategy)),
+            max_message_bytes: policies.max_message_bytes,
+            auto_topic_creation: policies
+                .auto_topic_creation
+                .map(|rule| Creation { enabled: rule.enabled, partitions: rule.partitions }),
             ..self.clone()
         }
     }
 
     /// `None` if any is unknown or invalid: a policy is never guessed at.
     pub(super) fn policies(&self) -> Option<Policies> {
-        fn convert<T>(stored: Option<Limits>, convert: impl Fn(Limits) -> Option<T>) -> Option<Option<T>> {
-            stored.map_or(Some(None), |limits| convert(limits).map(Some))
+        fn convert<S, T>(stored: Option<S>, convert: impl Fn(S) -> Option<T>) -> Option<Option<T>> {
+            stored.map_or(Some(None), |stored| convert(stored).map(Some))
         }
         let quota = |limits: Limits| {
             Some(BacklogQuota {
@@ -154,6 +190,15 @@ impl PolicyRecord {
                 })
             })?,
             deletion_paused: self.deletion_paused,
+            deduplication: self.deduplication,
+            compaction_threshold_bytes: self.compaction_threshold_bytes,
+            schema_compatibility: convert(self.schema_compatibility, |number| numbered(&STRATEGIES, number))?,
+            max_message_bytes: self.max_message_bytes,
+            auto_topic_creation: self.auto_topic_creation.map(|stored| {
+                let mut rule = AutoTopicCreation::partitioned(stored.partitions);
+                rule.enabled = stored.enabled;
+                rule
+            }),
         };
         policies.iter().all(|policy| super::validate::check(&policy).is_ok()).then_some(policies)
     }

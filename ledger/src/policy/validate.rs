@@ -2,6 +2,7 @@ use geminga_wire::admin::{Level, Policies, Policy};
 use geminga_wire::units::{GIB, KIB, SECOND, format_duration, format_size};
 
 const ENSEMBLE_MAX: u32 = 5;
+pub const PARTITIONS_MAX: u32 = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PolicyError {
@@ -33,6 +34,9 @@ pub(super) fn check(policy: &Policy) -> Result<(), PolicyError> {
         Policy::Persistence(quorum) if !(0.0..=f64::MAX).contains(&quorum.mark_delete_rate) => {
             format!("the mark-delete rate {} is invalid; it must be 0 or more", quorum.mark_delete_rate)
         }
+        Policy::AutoTopicCreation(rule) if rule.partitions > PARTITIONS_MAX => {
+            format!("{} partitions are too many; a topic has up to {PARTITIONS_MAX}", rule.partitions)
+        }
         Policy::Rollover(rollover) => match (rollover.size_bytes, rollover.age_ms) {
             (Some(size), _) if !(KIB..=16 * GIB).contains(&size) => {
                 format!("the segment size {} is invalid; it must be from 1 KiB to 16 GiB", format_size(size))
@@ -54,6 +58,9 @@ pub(super) fn check_against_others(policy: &Policy, level: Level, applied: &Poli
         Policy::Retention(_) => [applied.size_quota, age_quota],
         Policy::SizeQuota(_) => [applied.size_quota, None],
         Policy::AgeQuota(_) => [None, age_quota],
+        Policy::AutoTopicCreation(_) if level == Level::Topic => {
+            return Err(PolicyError::Invalid("automatic topic creation is set on a namespace or the cluster".into()));
+        }
         _ => return Ok(()),
     };
     let Some(retention) = applied.retention else { return Ok(()) };

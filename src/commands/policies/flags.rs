@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args, ValueEnum};
 use geminga_wire::admin::{
-    InactiveMode, InactiveTopics, Persistence, Policy, PolicyKind, QuotaAction, Retention, Rollover,
+    AutoTopicCreation, InactiveMode, InactiveTopics, Persistence, Policy, PolicyKind, QuotaAction, Retention, Rollover,
+    SchemaCompatibility,
 };
 use geminga_wire::units::{parse_duration, parse_size};
 
@@ -222,5 +223,100 @@ impl PolicyFlags for InactiveFlags {
             DeleteMode::CaughtUp => InactiveMode::DeleteWhenSubscriptionsCaughtUp,
         };
         Ok(Policy::InactiveTopics(InactiveTopics { enabled: self.enable, mode, idle_ms: self.time.unwrap_or(0) }))
+    }
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Switch {
+    /// Turn it on
+    #[arg(short, long)]
+    enable: bool,
+    /// Turn it off, even if a higher level turns it on
+    #[arg(short, long)]
+    disable: bool,
+}
+
+#[derive(Args)]
+pub struct DeduplicationFlags {
+    #[command(flatten)]
+    switch: Switch,
+}
+
+impl PolicyFlags for DeduplicationFlags {
+    fn into_policy(self) -> Result<Policy> {
+        Ok(Policy::Deduplication(self.switch.enable))
+    }
+}
+
+#[derive(Args)]
+pub struct CompactionFlags {
+    /// How much is published between two compactions, as in 100M; 0 is never
+    #[arg(short, long, value_name = "SIZE", allow_hyphen_values = true, value_parser = parse_size)]
+    threshold: u64,
+}
+
+impl PolicyFlags for CompactionFlags {
+    fn into_policy(self) -> Result<Policy> {
+        Ok(Policy::CompactionThreshold(self.threshold))
+    }
+}
+
+#[derive(Args)]
+pub struct StrategyFlags {
+    /// BACKWARD, FORWARD or FULL, each also with _TRANSITIVE; ALWAYS_COMPATIBLE or ALWAYS_INCOMPATIBLE
+    #[arg(short, long, alias = "strategy", short_alias = 's', value_name = "STRATEGY", value_parser = strategy)]
+    compatibility: SchemaCompatibility,
+}
+
+fn strategy(text: &str) -> serde_json::Result<SchemaCompatibility> {
+    serde_json::from_value(text.to_ascii_uppercase().into())
+}
+
+impl PolicyFlags for StrategyFlags {
+    fn into_policy(self) -> Result<Policy> {
+        Ok(Policy::SchemaCompatibility(self.compatibility))
+    }
+}
+
+#[derive(Args)]
+pub struct MessageSizeFlags {
+    /// The largest message or batch, as in 100K; 0 leaves only the broker's limit
+    #[arg(short, long, value_name = "SIZE", allow_hyphen_values = true, value_parser = parse_size)]
+    max_message_size: u64,
+}
+
+impl PolicyFlags for MessageSizeFlags {
+    fn into_policy(self) -> Result<Policy> {
+        Ok(Policy::MaxMessageSize(self.max_message_size))
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum TopicType {
+    NonPartitioned,
+    Partitioned,
+}
+
+#[derive(Args)]
+pub struct CreationFlags {
+    #[command(flatten)]
+    switch: Switch,
+    /// What kind of topic is made
+    #[arg(short = 't', long = "type", value_name = "TYPE", default_value = "non-partitioned")]
+    topic_type: TopicType,
+    /// With --type partitioned: how many partitions
+    #[arg(short, long, value_name = "COUNT", allow_negative_numbers = true)]
+    num_partitions: Option<u32>,
+}
+
+impl PolicyFlags for CreationFlags {
+    fn into_policy(self) -> Result<Policy> {
+        Ok(Policy::AutoTopicCreation(match (self.topic_type, self.num_partitions) {
+            _ if self.switch.disable => AutoTopicCreation::OFF,
+            (TopicType::NonPartitioned, None) => AutoTopicCreation::PLAIN,
+            (TopicType::Partitioned, Some(count @ 1..)) => AutoTopicCreation::partitioned(count),
+            _ => bail!("give --type partitioned with --num-partitions from 1, or neither"),
+        }))
     }
 }

@@ -10,8 +10,8 @@ use geminga_wire::admin::{Level, PolicyChange, PolicyKind, Scope};
 use serde_json::json;
 
 use self::flags::{
-    ExpiryFlags, InactiveFlags, PersistenceFlags, PolicyFlags, QuotaFlags, QuotaTypeFlag, RetentionFlags,
-    RolloverFlags, TtlFlags,
+    CompactionFlags, CreationFlags, DeduplicationFlags, ExpiryFlags, InactiveFlags, MessageSizeFlags, PersistenceFlags,
+    PolicyFlags, QuotaFlags, QuotaTypeFlag, RetentionFlags, RolloverFlags, StrategyFlags, TtlFlags,
 };
 pub use self::words::print_all;
 use super::change::{Change, Safety};
@@ -84,23 +84,13 @@ pub enum PolicyCommand<S: Subject> {
         remove: Remove<S>,
     },
     /// Set how many bookies hold each new entry
-    SetPersistence {
-        #[command(flatten)]
-        subject: S,
-        #[command(flatten)]
-        flags: PersistenceFlags,
-    },
+    SetPersistence(SetSafely<S, PersistenceFlags>),
     /// Show the persistence
     GetPersistence(Get<S>),
     /// Remove this level's persistence
     RemovePersistence(S),
     /// Set the size and age at which a segment is sealed
-    SetRollover {
-        #[command(flatten)]
-        subject: S,
-        #[command(flatten)]
-        flags: RolloverFlags,
-    },
+    SetRollover(SetSafely<S, RolloverFlags>),
     /// Show the rollover
     GetRollover(Get<S>),
     /// Remove this level's rollover
@@ -117,11 +107,34 @@ pub enum PolicyCommand<S: Subject> {
     GetInactiveTopicPolicies(Get<S>),
     /// Remove this level's policy for inactive topics
     RemoveInactiveTopicPolicies(Remove<S>),
+    /// Set whether a message that is sent again is stored only once
+    SetDeduplication(SetSafely<S, DeduplicationFlags>),
+    /// Show the deduplication
+    GetDeduplication(Get<S>),
+    /// Remove this level's deduplication
+    RemoveDeduplication(S),
+    /// Set after how many new bytes a topic is compacted
+    SetCompactionThreshold(SetSafely<S, CompactionFlags>),
+    /// Show the compaction threshold
+    GetCompactionThreshold(Get<S>),
+    /// Remove this level's compaction threshold
+    RemoveCompactionThreshold(S),
+    /// Set which new schemas are taken
+    SetSchemaCompatibilityStrategy(SetSafely<S, StrategyFlags>),
+    /// Show the schema compatibility
+    GetSchemaCompatibilityStrategy(Get<S>),
+    /// Remove this level's schema compatibility
+    RemoveSchemaCompatibilityStrategy(S),
+    /// Set the largest message or batch that is taken
+    SetMaxMessageSize(SetSafely<S, MessageSizeFlags>),
+    /// Show the maximum message size
+    GetMaxMessageSize(Get<S>),
+    /// Remove this level's maximum message size
+    RemoveMaxMessageSize(S),
 }
 
 impl<S: Subject> PolicyCommand<S> {
     pub async fn run(self, options: &AdminOptions) -> Result<()> {
-        let safety = Safety::UNNEEDED;
         match self {
             Self::Policies(subject) => options.show(&options.admin()?.policies(subject.scope()).await?, print_all),
             Self::SetRetention(set) => set.run(options).await,
@@ -133,20 +146,79 @@ impl<S: Subject> PolicyCommand<S> {
             Self::SetBacklogQuota(set) => set.run(options).await,
             Self::GetBacklogQuotas(get) => get.run(options, &[PolicyKind::SizeQuota, PolicyKind::AgeQuota]).await,
             Self::RemoveBacklogQuota { quota, remove } => remove.run(options, quota.kind()).await,
-            Self::SetPersistence { subject, flags } => Set { subject, flags, safety }.run(options).await,
+            Self::SetPersistence(set) => set.run(options).await,
             Self::GetPersistence(get) => get.run(options, &[PolicyKind::Persistence]).await,
-            Self::RemovePersistence(subject) => Remove { subject, safety }.run(options, PolicyKind::Persistence).await,
-            Self::SetRollover { subject, flags } => Set { subject, flags, safety }.run(options).await,
+            Self::RemovePersistence(subject) => remove_safely(options, &subject, PolicyKind::Persistence).await,
+            Self::SetRollover(set) => set.run(options).await,
             Self::GetRollover(get) => get.run(options, &[PolicyKind::Rollover]).await,
-            Self::RemoveRollover(subject) => Remove { subject, safety }.run(options, PolicyKind::Rollover).await,
+            Self::RemoveRollover(subject) => remove_safely(options, &subject, PolicyKind::Rollover).await,
             Self::SetSubscriptionExpirationTime(set) => set.run(options).await,
             Self::GetSubscriptionExpirationTime(get) => get.run(options, &[PolicyKind::SubscriptionExpiry]).await,
             Self::RemoveSubscriptionExpirationTime(remove) => remove.run(options, PolicyKind::SubscriptionExpiry).await,
             Self::SetInactiveTopicPolicies(set) => set.run(options).await,
             Self::GetInactiveTopicPolicies(get) => get.run(options, &[PolicyKind::InactiveTopics]).await,
             Self::RemoveInactiveTopicPolicies(remove) => remove.run(options, PolicyKind::InactiveTopics).await,
+            Self::SetDeduplication(set) => set.run(options).await,
+            Self::GetDeduplication(get) => get.run(options, &[PolicyKind::Deduplication]).await,
+            Self::RemoveDeduplication(subject) => remove_safely(options, &subject, PolicyKind::Deduplication).await,
+            Self::SetCompactionThreshold(set) => set.run(options).await,
+            Self::GetCompactionThreshold(get) => get.run(options, &[PolicyKind::CompactionThreshold]).await,
+            Self::RemoveCompactionThreshold(subject) => {
+                remove_safely(options, &subject, PolicyKind::CompactionThreshold).await
+            }
+            Self::SetSchemaCompatibilityStrategy(set) => set.run(options).await,
+            Self::GetSchemaCompatibilityStrategy(get) => get.run(options, &[PolicyKind::SchemaCompatibility]).await,
+            Self::RemoveSchemaCompatibilityStrategy(subject) => {
+                remove_safely(options, &subject, PolicyKind::SchemaCompatibility).await
+            }
+            Self::SetMaxMessageSize(set) => set.run(options).await,
+            Self::GetMaxMessageSize(get) => get.run(options, &[PolicyKind::MaxMessageSize]).await,
+            Self::RemoveMaxMessageSize(subject) => remove_safely(options, &subject, PolicyKind::MaxMessageSize).await,
         }
     }
+}
+
+// For namespaces and the cluster.
+#[derive(Subcommand)]
+pub enum CreationCommand<S: Subject> {
+    /// Set whether clients make the topics that they name
+    #[command(name = "set-auto-topic-creation")]
+    Set(SetSafely<S, CreationFlags>),
+    /// Show the automatic topic creation
+    #[command(name = "get-auto-topic-creation")]
+    Get(Get<S>),
+    /// Remove this level's automatic topic creation
+    #[command(name = "remove-auto-topic-creation")]
+    Remove(S),
+}
+
+impl<S: Subject> CreationCommand<S> {
+    pub async fn run(self, options: &AdminOptions) -> Result<()> {
+        match self {
+            Self::Set(set) => set.run(options).await,
+            Self::Get(get) => get.run(options, &[PolicyKind::AutoTopicCreation]).await,
+            Self::Remove(subject) => remove_safely(options, &subject, PolicyKind::AutoTopicCreation).await,
+        }
+    }
+}
+
+/// Sets a policy that drops nothing.
+#[derive(Args)]
+pub struct SetSafely<S: Subject, F: PolicyFlags> {
+    #[command(flatten)]
+    subject: S,
+    #[command(flatten)]
+    flags: F,
+}
+
+impl<S: Subject, F: PolicyFlags> SetSafely<S, F> {
+    async fn run(self, options: &AdminOptions) -> Result<()> {
+        Set { subject: self.subject, flags: self.flags, safety: Safety::UNNEEDED }.run(options).await
+    }
+}
+
+async fn remove_safely(options: &AdminOptions, subject: &impl Subject, kind: PolicyKind) -> Result<()> {
+    apply(options, subject.scope(), PolicyChange::Remove(kind), &Safety::UNNEEDED).await
 }
 
 #[derive(Args)]

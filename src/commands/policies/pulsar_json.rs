@@ -57,6 +57,14 @@ fn shape(policy: Policy) -> Value {
             "idle_ms": inactive.idle_ms,
         }),
         Policy::DeletionPaused(paused) => json!(paused),
+        Policy::Deduplication(is_on) => json!(is_on),
+        Policy::CompactionThreshold(bytes) | Policy::MaxMessageSize(bytes) => json!(bytes),
+        Policy::SchemaCompatibility(strategy) => json!(strategy),
+        Policy::AutoTopicCreation(rule) => json!({
+            "allowAutoTopicCreation": rule.enabled,
+            "topicType": if rule.partitions > 0 { "partitioned" } else { "non-partitioned" },
+            "defaultNumPartitions": (rule.partitions > 0).then_some(rule.partitions),
+        }),
     }
 }
 

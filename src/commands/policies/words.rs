@@ -1,11 +1,11 @@
 //! The policies in force, for people.
 
 use anyhow::Result;
-use geminga_wire::admin::{AppliedPolicies, PolicyKind};
+use geminga_wire::admin::{AppliedPolicies, AutoTopicCreation, Policy, PolicyKind, SchemaCompatibility};
 
 use crate::commands::output::say;
 
-const KINDS: [PolicyKind; 9] = [
+const KINDS: [PolicyKind; 14] = [
     PolicyKind::Retention,
     PolicyKind::MessageTtl,
     PolicyKind::SizeQuota,
@@ -15,6 +15,11 @@ const KINDS: [PolicyKind; 9] = [
     PolicyKind::SubscriptionExpiry,
     PolicyKind::InactiveTopics,
     PolicyKind::DeletionPaused,
+    PolicyKind::Deduplication,
+    PolicyKind::CompactionThreshold,
+    PolicyKind::SchemaCompatibility,
+    PolicyKind::MaxMessageSize,
+    PolicyKind::AutoTopicCreation,
 ];
 
 pub fn print_all(policies: &AppliedPolicies) -> Result<()> {
@@ -30,7 +35,7 @@ pub fn print_one(indent: &str, policies: &AppliedPolicies, kind: PolicyKind) -> 
 pub fn in_force(policies: &AppliedPolicies, kind: PolicyKind) -> String {
     let words = match policies.values.get(kind).zip(policies.sources.get(&kind)) {
         Some((policy, level)) => format!("{policy} (set on the {level})"),
-        None => format!("{} (not set)", when_unset(kind)),
+        None => format!("{} (not set)", when_unset(policies, kind)),
     };
     match policies.retention_cap {
         Some(cap) if kind == PolicyKind::Retention => format!("{words}, capped by the namespace: {cap}"),
@@ -38,15 +43,21 @@ pub fn in_force(policies: &AppliedPolicies, kind: PolicyKind) -> String {
     }
 }
 
-fn when_unset(kind: PolicyKind) -> &'static str {
-    match kind {
-        PolicyKind::Retention => "acknowledged messages are kept only for the broker's grace period",
-        PolicyKind::MessageTtl => "messages do not expire",
-        PolicyKind::SizeQuota | PolicyKind::AgeQuota => "there is no limit",
-        PolicyKind::Persistence => "the cluster's default number of copies applies",
-        PolicyKind::Rollover => "the broker's settings apply",
-        PolicyKind::SubscriptionExpiry => "subscriptions do not expire",
-        PolicyKind::InactiveTopics => "inactive topics stay",
-        PolicyKind::DeletionPaused => "policies are enforced",
-    }
+fn when_unset(policies: &AppliedPolicies, kind: PolicyKind) -> String {
+    let like = match kind {
+        PolicyKind::Retention => return "acknowledged messages are kept only for the broker's grace period".into(),
+        PolicyKind::SizeQuota | PolicyKind::AgeQuota => return "there is no limit".into(),
+        PolicyKind::Rollover => return "the broker's settings apply".into(),
+        PolicyKind::InactiveTopics => return "inactive topics stay".into(),
+        PolicyKind::Persistence => policies.values.get(kind),
+        PolicyKind::MessageTtl => Some(Policy::MessageTtl(0)),
+        PolicyKind::SubscriptionExpiry => Some(Policy::SubscriptionExpiry(0)),
+        PolicyKind::DeletionPaused => Some(Policy::DeletionPaused(false)),
+        PolicyKind::Deduplication => Some(Policy::Deduplication(false)),
+        PolicyKind::CompactionThreshold => Some(Policy::CompactionThreshold(0)),
+        PolicyKind::SchemaCompatibility => Some(Policy::SchemaCompatibility(SchemaCompatibility::default())),
+        PolicyKind::MaxMessageSize => Some(Policy::MaxMessageSize(0)),
+        PolicyKind::AutoTopicCreation => Some(Policy::AutoTopicCreation(AutoTopicCreation::PLAIN)),
+    };
+    like.map(|policy| policy.to_string()).unwrap_or_default()
 }

@@ -20,8 +20,8 @@ pub use explain::{
     TopicSummary, TopicUsage,
 };
 pub use policies::{
-    AppliedPolicies, BacklogQuota, InactiveMode, InactiveTopics, Level, Persistence, Policies, Policy, PolicyChange,
-    PolicyKind, QuotaAction, Retention, Rollover, Scope,
+    AppliedPolicies, AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Level, Persistence, Policies,
+    Policy, PolicyChange, PolicyKind, QuotaAction, Retention, Rollover, SchemaCompatibility, Scope,
 };
 use serde::{Deserialize, Serialize};
 pub use stats::{ConsumerStats, PublisherStats, SubscriptionStats, TopicStats};

@@ -139,6 +139,68 @@ pub struct InactiveTopics {
     pub idle_ms: u64,
 }
 
+/// What a topic's next schema must have in common with its earlier ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub enum SchemaCompatibility {
+    /// There is no next schema.
+    AlwaysIncompatible,
+    /// Nothing.
+    AlwaysCompatible,
+    /// It reads what the latest wrote.
+    Backward,
+    /// The latest reads what it writes.
+    Forward,
+    /// Both. This holds where no level sets a strategy.
+    #[default]
+    Full,
+    /// It reads what any earlier one wrote.
+    BackwardTransitive,
+    /// Every earlier one reads what it writes.
+    ForwardTransitive,
+    /// Both.
+    FullTransitive,
+}
+
+impl SchemaCompatibility {
+    fn in_words(self) -> &'static str {
+        match self {
+            Self::AlwaysIncompatible => "is refused",
+            Self::AlwaysCompatible => "is not checked",
+            Self::Backward => "must read what the latest wrote",
+            Self::Forward => "must write what the latest reads",
+            Self::Full => "and the latest must read each other's messages",
+            Self::BackwardTransitive => "must read what any earlier one wrote",
+            Self::ForwardTransitive => "must write what every earlier one reads",
+            Self::FullTransitive => "and every earlier one must read each other's messages",
+        }
+    }
+}
+
+/// What a producer or consumer of a missing topic gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AutoTopicCreation {
+    /// The topic is made. Otherwise the client is refused.
+    pub enabled: bool,
+    /// With so many partitions. 0 makes a plain topic.
+    #[serde(default)]
+    pub partitions: u32,
+}
+
+impl AutoTopicCreation {
+    /// Topics are made only through the admin API.
+    pub const OFF: Self = Self { enabled: false, partitions: 0 };
+    /// This holds where no level sets the policy.
+    pub const PLAIN: Self = Self::partitioned(0);
+
+    /// Makes topics with so many partitions.
+    pub const fn partitioned(partitions: u32) -> Self {
+        Self { enabled: true, partitions }
+    }
+}
+
 macro_rules! policies {
     ($($(#[$doc:meta])* $field:ident, $kind:ident($value:ty), $words:literal;)*) => {
         /// The policies of one level. `None` leaves the choice to the level above.
@@ -217,6 +279,16 @@ policies! {
     inactive_topics, InactiveTopics(InactiveTopics), "inactive topics";
     /// The emergency brake: no policy moves a cursor or a fence.
     deletion_paused, DeletionPaused(bool), "deletion pause";
+    /// Whether a message that its producer sends again is stored only once.
+    deduplication, Deduplication(bool), "deduplication";
+    /// After how many new bytes a topic is compacted. 0 is never.
+    compaction_threshold_bytes, CompactionThreshold(u64), "compaction threshold";
+    /// Which new schemas are taken.
+    schema_compatibility, SchemaCompatibility(SchemaCompatibility), "schema compatibility";
+    /// The largest entry that a producer may send, within the broker's own limit. 0 leaves only that.
+    max_message_bytes, MaxMessageSize(u64), "maximum message size";
+    /// Whether clients make the topics that they name. It is not set on a topic.
+    auto_topic_creation, AutoTopicCreation(AutoTopicCreation), "automatic topic creation";
 }
 
 impl Policies {
@@ -288,6 +360,18 @@ impl fmt::Display for Policy {
             ),
             Self::DeletionPaused(true) => "no policy moves a cursor or a fence".into(),
             Self::DeletionPaused(false) => "policies are enforced".into(),
+            Self::Deduplication(true) => "a message that is sent again is stored once".into(),
+            Self::Deduplication(false) => "a message that is sent again is stored again".into(),
+            Self::CompactionThreshold(0) => "topics are compacted only by command".into(),
+            Self::CompactionThreshold(bytes) => format!("a topic is compacted after {} more", format_size(bytes)),
+            Self::SchemaCompatibility(strategy) => format!("a new schema {}", strategy.in_words()),
+            Self::MaxMessageSize(0) => "only the broker's limit applies".into(),
+            Self::MaxMessageSize(bytes) => format!("a message or batch over {} is refused", format_size(bytes)),
+            Self::AutoTopicCreation(AutoTopicCreation { enabled: false, .. }) => "clients make no topics".into(),
+            Self::AutoTopicCreation(AutoTopicCreation::PLAIN) => "a topic is made on first use".into(),
+            Self::AutoTopicCreation(AutoTopicCreation { partitions, .. }) => {
+                format!("a topic is made on first use, with {}", super::counted(partitions.into(), "partition"))
+            }
         };
         f.write_str(&words)
     }
