@@ -114,7 +114,7 @@ pub struct BookieRecord {
     pub name: String,
 }
 
-/// A topic's running totals up to and including one entry. None of the four ever falls.
+/// A topic's running totals up to and including one entry. None of them ever falls.
 #[derive(Clone, Copy, PartialEq, Eq, Message, Encode, Decode)]
 pub struct Stamp {
     /// The entry's number in the topic, from 1. The default stamp lies before the first entry.
@@ -127,6 +127,9 @@ pub struct Stamp {
     pub messages: u64,
     #[prost(uint64, tag = 4)]
     pub bytes: u64,
+    /// Entries that are due later than they were appended.
+    #[prost(uint64, tag = 5)]
+    pub delayed: u64,
 }
 
 impl Stamp {
@@ -134,7 +137,7 @@ impl Stamp {
     pub fn raised_to(&self, earlier: &Self) -> Self {
         let (time, messages, bytes) =
             (self.time.max(earlier.time), self.messages.max(earlier.messages), self.bytes.max(earlier.bytes));
-        Self { time, messages, bytes, ..*self }
+        Self { sequence: self.sequence, time, messages, bytes, delayed: self.delayed.max(earlier.delayed) }
     }
 }
 

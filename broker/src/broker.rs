@@ -143,7 +143,12 @@ impl Broker {
             return Ok(handle.clone());
         }
         let Location::Here(title) = self.locate(name, false).await? else { return Err(BrokerError::NotOwner) };
-        let log = if may_create { self.ensure_topic(name).await?.0 } else { self.log_of(name).await?.0 };
+        let log = match (name.is_persistent(), may_create) {
+            (true, true) => Some(self.ensure_topic(name).await?.0),
+            (true, false) => Some(self.log_of(name).await?.0),
+            (false, true) => None,
+            (false, false) => return Err(BrokerError::NoTopic(name.clone())),
+        };
         let lodging = self.ownership.lodge(&title).ok_or(BrokerError::Unloaded)?;
         let spawn = || topic::spawn(self.clone(), name.clone(), log, lodging);
         Ok(self.topics.entry(name.clone()).or_insert_with(spawn).clone())

@@ -29,8 +29,15 @@ pub enum BrokerError {
     NotAllowed(String),
     #[error("{0}")]
     ConsumerBusy(String),
-    #[error("a producer named {0:?} is already connected")]
+    /// A Key_Shared consumer cannot have the hash ranges that it wants.
+    #[error("{0}")]
+    Assignment(String),
+    #[error("{0}")]
     ProducerBusy(String),
+    #[error("{0}")]
+    ProducerFenced(String),
+    #[error("the topic is terminated, and takes no more messages")]
+    Terminated,
     #[error("{0}")]
     Quota(QuotaBreach),
     #[error(transparent)]
@@ -73,7 +80,10 @@ impl BrokerError {
                 ServerError::NotAllowed
             }
             Self::ConsumerBusy(_) => ServerError::ConsumerBusy,
+            Self::Assignment(_) => ServerError::ConsumerAssign,
             Self::ProducerBusy(_) => ServerError::ProducerBusy,
+            Self::ProducerFenced(_) => ServerError::ProducerFenced,
+            Self::Terminated => ServerError::TopicTerminated,
             Self::Quota(breach) if breach.action == QuotaAction::ProducerRequestHold => ServerError::QuotaHold,
             Self::Quota(_) => ServerError::QuotaException,
             Self::TooManyRequests => ServerError::TooManyRequests,
@@ -101,7 +111,10 @@ impl BrokerError {
             Self::Name(_)
             | Self::Precondition(_)
             | Self::ConsumerBusy(_)
+            | Self::Assignment(_)
             | Self::ProducerBusy(_)
+            | Self::ProducerFenced(_)
+            | Self::Terminated
             | Self::Policy(_)
             | Self::Quota(_) => 412,
             Self::NotAllowed(_) => 405,

@@ -42,12 +42,7 @@ impl Cache {
 
     /// `entries` must follow on from the last ones added to `tail`.
     pub(crate) fn add(&self, tail: &Arc<Tail>, entries: impl Iterator<Item = Entry>) {
-        let (mut added, mut last) = (0, 0);
-        {
-            let mut cached = tail.entries.lock();
-            cached.extend(entries.inspect(|entry| (added, last) = (added + weight(entry), entry.sequence())));
-            self.bytes.fetch_add(added, Ordering::Relaxed);
-        }
+        let last = tail.extend(entries);
         let mut arrivals = self.arrivals.lock();
         arrivals.push_back((Arc::downgrade(tail), last));
         while (self.bytes() > self.limit || arrivals.len() > ARRIVALS_MAX)
@@ -61,6 +56,14 @@ impl Cache {
 }
 
 impl Tail {
+    /// Returns the last one's sequence number.
+    pub(crate) fn extend(&self, entries: impl Iterator<Item = Entry>) -> u64 {
+        let (mut added, mut last, mut cached) = (0, 0, self.entries.lock());
+        cached.extend(entries.inspect(|entry| (added, last) = (added + weight(entry), entry.sequence())));
+        self.cache_bytes.fetch_add(added, Ordering::Relaxed);
+        last
+    }
+
     pub(crate) fn get(&self, sequence: u64) -> Option<Entry> {
         let entries = self.entries.lock();
         entries.get(sequence.checked_sub(entries.front()?.sequence())? as usize).cloned()

@@ -4,15 +4,18 @@ use geminga_wire::clock::Millis;
 use prost::Message;
 
 use crate::Stamp;
+use crate::records::Place;
 
 const HEAD_VERSION: u8 = 1;
 
 /// What a producer sent.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct NewEntry {
     pub body: Bytes,
     pub messages: u32,
     pub is_batch: bool,
+    /// It is one part of a large message.
+    pub is_chunk: bool,
     pub due: Option<Millis>,
 }
 
@@ -28,26 +31,39 @@ pub struct Head {
     pub bytes: u32,
     #[prost(uint32, tag = 4)]
     kind: u32,
-    /// When its producer wants it delivered, or 0.
+    /// When its producer wants it delivered, if that is later than it was appended, and else 0.
     #[prost(uint64, tag = 5)]
     pub due: Millis,
+    /// In a compacted view: its position in the topic.
+    #[prost(message, optional, tag = 6)]
+    pub(crate) origin: Option<Place>,
 }
 
 const SINGLE: u32 = 0;
 const BATCH: u32 = 1;
+const CHUNK: u32 = 2;
 /// Never stored.
 const LOST: u32 = u32::MAX;
 
 impl Head {
     pub(crate) fn after(previous: &Stamp, new: &NewEntry, now: Millis) -> Self {
+        let time = now.max(previous.time);
+        let due = new.due.filter(|due| *due > time).unwrap_or(0);
         let stamp = Stamp {
             sequence: previous.sequence + 1,
-            time: now.max(previous.time),
+            time,
+            delayed: previous.delayed + u64::from(due > 0),
             messages: previous.messages + u64::from(new.messages),
             bytes: previous.bytes + new.body.len() as u64,
         };
-        let kind = if new.is_batch { BATCH } else { SINGLE };
-        Self { stamp, messages: new.messages, bytes: new.body.len() as u32, kind, due: new.due.unwrap_or(0) }
+        let kind = if new.is_batch {
+            BATCH
+        } else if new.is_chunk {
+            CHUNK
+        } else {
+            SINGLE
+        };
+        Self { stamp, messages: new.messages, bytes: new.body.len() as u32, kind, due, origin: None }
     }
 
     /// Stands in for an entry that was written off. The last of them carries the totals of all.
@@ -64,14 +80,19 @@ impl Head {
         self.kind == BATCH
     }
 
+    pub fn is_chunk(&self) -> bool {
+        self.kind == CHUNK
+    }
+
     /// The totals before this entry. The time is not known, and is 0.
     pub(crate) fn before(&self) -> Stamp {
-        let Stamp { sequence, messages, bytes, .. } = self.stamp;
+        let Stamp { sequence, messages, bytes, delayed, .. } = self.stamp;
         Stamp {
             sequence: sequence - 1,
             time: 0,
             messages: messages - u64::from(self.messages),
             bytes: bytes - u64::from(self.bytes),
+            delayed: delayed.saturating_sub((self.due > 0).into()),
         }
     }
 

@@ -9,6 +9,7 @@ pub mod bookies;
 mod cache;
 pub mod census;
 mod clock;
+mod compaction;
 mod context;
 mod cursor;
 mod entry;
@@ -34,5 +35,8 @@ pub use entry::{Entry, Head, NewEntry};
 pub use error::{Blocked, LedgerError};
 pub use geminga_bookie::records::{REPAIRS, RepairRequest, Stamp};
 pub use lifecycle::Allowances;
-pub use log::{CursorId, Fetched, Hypothesis, Lane, ManagedLog, QuotaBreach, Step, Ticket};
+pub use log::{
+    COMPACTION, Claim, CompactionStatus, CursorId, Fetched, Hypothesis, Lane, ManagedLog, QuotaBreach, Step, Ticket,
+    ViewReader, is_reserved,
+};
 pub use pool::{BookiePool, Connector};

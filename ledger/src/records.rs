@@ -46,6 +46,15 @@ pub(crate) fn end_key(log: u64) -> String {
     log_prefix(log) + "end"
 }
 
+pub(crate) fn state_key(log: u64) -> String {
+    log_prefix(log) + "state"
+}
+
+/// Then the id of a compacted view that is in use, or being built, or was left behind by a crash.
+pub(crate) fn views_prefix(log: u64) -> String {
+    log_prefix(log) + "views/"
+}
+
 pub(crate) fn cursors_prefix(log: u64) -> String {
     log_prefix(log) + "cursors/"
 }
@@ -96,6 +105,34 @@ pub(crate) struct EpochRecord {
     /// It comes from a backup, and bookies may have adopted a later fence.
     #[prost(bool, tag = 7)]
     pub(crate) is_restored: bool,
+    /// It is the topic's compacted view, and is opened with the topic's own log.
+    #[prost(bool, tag = 8)]
+    pub(crate) is_view: bool,
+}
+
+/// What a topic has besides entries and cursors.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(crate) struct LogState {
+    #[prost(uint64, optional, tag = 1)]
+    pub(crate) producer_epoch: Option<u64>,
+    #[prost(bool, tag = 2)]
+    pub(crate) is_terminated: bool,
+    #[prost(message, optional, tag = 3)]
+    pub(crate) view: Option<ViewRecord>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(crate) struct ViewRecord {
+    #[prost(uint64, tag = 1)]
+    pub(crate) log: u64,
+    /// The topic's last entry that it covers.
+    #[prost(message, required, tag = 2)]
+    pub(crate) horizon: Mark,
+    /// The position and batch index of its last message.
+    #[prost(message, optional, tag = 3)]
+    pub(crate) last: Option<Place>,
+    #[prost(sint32, tag = 4)]
+    pub(crate) last_index: i32,
 }
 
 /// The name of a log's topic, unless that is deleted.
@@ -140,7 +177,7 @@ impl Mark {
     }
 
     pub(crate) fn report(&self) -> Option<admin::Mark> {
-        let Stamp { sequence, time, messages, bytes } = self.stamp;
+        let Stamp { sequence, time, messages, bytes, .. } = self.stamp;
         self.position().map(|position| admin::Mark { position, sequence, time, messages, bytes })
     }
 }

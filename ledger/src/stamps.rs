@@ -113,7 +113,7 @@ pub(crate) mod tests {
         let heads = entries.iter().map(|(time, size)| {
             let head = Head::after(
                 &previous,
-                &NewEntry { body: vec![0; *size].into(), messages: 1, is_batch: false, due: None },
+                &NewEntry { body: vec![0; *size].into(), messages: 1, is_batch: false, ..NewEntry::default() },
                 *time,
             );
             previous = head.stamp;

@@ -35,6 +35,11 @@ pub(super) fn routes() -> Routes {
         )
         .route(&topic("lastMessageId"), get(|broker, params| look(broker, params, last_message_id)))
         .route(&topic("unload"), put(|broker, params| order(broker, params, Query::Unload)))
+        .route(&topic("compaction"), get(|broker, params| look(broker, params, Topic::compaction_status)).put(compact))
+        .route(
+            &topic("terminate"),
+            post(|broker, params| look(broker, params, |topic| topic.terminate().map(id_in_json))),
+        )
         .route(&topic("trim"), post(run_deleter))
         .route(
             &topic("truncate"),
@@ -123,11 +128,16 @@ async fn stats(broker: Shared, params: Params) -> Outcome<Json<TopicStats>> {
     look(broker, params, Topic::stats).await
 }
 
+fn id_in_json(MessageIdData { ledger_id, entry_id, partition, batch_index, .. }: MessageIdData) -> Value {
+    json!({"ledgerId": ledger_id as i64, "entryId": entry_id as i64, "partitionIndex": partition.unwrap_or(-1), "batchIndex": batch_index.unwrap_or(-1)})
+}
+
 fn last_message_id(topic: &mut Topic) -> Result<Value, Halt> {
-    let MessageIdData { ledger_id, entry_id, batch_index, .. } = topic.last_message_id()?;
-    Ok(
-        json!({"ledgerId": ledger_id as i64, "entryId": entry_id as i64, "partitionIndex": -1, "batchIndex": batch_index.unwrap_or(-1)}),
-    )
+    topic.last_message_id().map(id_in_json)
+}
+
+async fn compact(broker: Shared, params: Params) -> Outcome {
+    look(broker, params, Topic::compact).await.map(|_| Done)
 }
 
 /// Pulsar's `trim` only runs retention early.

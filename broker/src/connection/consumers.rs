@@ -4,12 +4,12 @@ use geminga_ledger::Ticket;
 use geminga_wire::admin::Target;
 use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::pulsar::commands::{
-    self, Ack, AckResponse, AckType, CloseConsumer, Flow, GapSeen, GetLastMessageId, GetLastMessageIdResponse,
-    InitialPosition, Redeliver, Seek, SubType, Success, Unsubscribe,
+    self, Ack, AckResponse, AckType, CloseConsumer, ConsumerStats, ConsumerStatsResponse, Flow, GapSeen,
+    GetLastMessageId, GetLastMessageIdResponse, InitialPosition, Redeliver, Seek, SubType, Success, Unsubscribe,
 };
 use geminga_wire::units::SECOND;
 
-use super::{Attachment, Connection, conclude, is_ready};
+use super::{Attachment, Connection, conclude, is_ready, properties};
 use crate::BrokerError;
 use crate::broker::Access;
 use crate::topic::{Halt, Link, Subscribe, Topic, TopicHandle};
@@ -46,10 +46,13 @@ impl Connection {
         let kind = match (is_ready(&self.consumers, id), SubType::try_from(request.sub_type)) {
             (Some(Ok(_)), _) => return self.peer.outbox.send(Success { request_id }),
             (Some(Err(error)), _) => return self.refuse(request_id, &error),
-            (None, Ok(kind @ (SubType::Exclusive | SubType::Shared))) => kind,
-            (None, other) => {
-                let kind = other.map_or(request.sub_type.to_string(), |kind| format!("{kind:?}"));
-                let refusal = format!("the subscription type {kind} is not supported; use Exclusive or Shared");
+            (None, Ok(SubType::Shared | SubType::KeyShared)) if request.read_compacted() => {
+                let refusal = "only an Exclusive or Failover consumer can read the compacted view";
+                return self.refuse(request_id, &BrokerError::NotAllowed(refusal.into()));
+            }
+            (None, Ok(kind)) => kind,
+            (None, Err(_)) => {
+                let refusal = format!("the subscription type {} is not known", request.sub_type);
                 return self.refuse(request_id, &BrokerError::NotAllowed(refusal));
             }
         };
@@ -58,13 +61,17 @@ impl Connection {
             name: request.subscription.as_str().into(),
             topic: None,
         };
-        self.consumers.insert(id, Attachment { link: made.link.clone(), name: made.name.clone(), topic: None });
+        self.consumers.insert(id, made.clone());
         let is_durable = request.durable != Some(false);
         let subscribe = Subscribe {
             link: made.link.clone(),
             subscription: made.name.clone(),
             consumer_name: request.consumer_name().into(),
+            metadata: properties(request.metadata.clone()),
             kind,
+            key_sharing: request.key_shared_meta.clone().unwrap_or_default(),
+            priority: request.priority_level(),
+            reads_compacted: request.read_compacted(),
             is_durable,
             start: start_of(&request, is_durable),
             start_is_read: request.start_is_read(),
@@ -80,11 +87,22 @@ impl Connection {
             topic.durable(vec![ticket]).await?;
             Ok(topic)
         };
-        self.start(subscribed, move |connection, outcome| match conclude(&mut connection.consumers, made, outcome) {
-            Ok(()) => connection.peer.outbox.send(Success { request_id }),
-            Err((error, made)) => {
-                connection.refuse(request_id, &error);
-                geminga_wire::spawn(leave(made));
+        self.start(subscribed, move |connection, outcome| {
+            match conclude(&mut connection.consumers, made.clone(), outcome) {
+                Ok(()) => {
+                    made.link.announce(Success { request_id });
+                    if let Some((topic, name, link)) =
+                        connection.consumer(id).ok().filter(|_| kind == SubType::Failover)
+                    {
+                        geminga_wire::spawn(
+                            async move { topic.tell(move |topic| topic.tell_role(&name, &link)).await },
+                        );
+                    }
+                }
+                Err((error, made)) => {
+                    connection.refuse(request_id, &error);
+                    geminga_wire::spawn(leave(made));
+                }
             }
         });
     }
@@ -188,11 +206,24 @@ impl Connection {
     }
 
     pub(super) async fn last_message_id(&mut self, GetLastMessageId { consumer_id, request_id }: GetLastMessageId) {
-        let outcome =
-            self.submit(consumer_id, |topic, name, _| Ok((topic.last_message_id()?, topic.mark_of(name)?))).await;
+        let outcome = self
+            .submit(consumer_id, |topic, name, link| Ok((topic.last_message_id_for(name, link)?, topic.mark_of(name)?)))
+            .await;
         self.answer(request_id, async move {
             let ((last_message_id, mark), _) = outcome.await?;
             Ok(GetLastMessageIdResponse { last_message_id, request_id, consumer_mark_delete_position: Some(mark) })
+        });
+    }
+
+    pub(super) async fn consumer_stats(&mut self, ConsumerStats { consumer_id, request_id }: ConsumerStats) {
+        let outcome = self.submit(consumer_id, |topic, name, link| Ok(topic.consumer_stats(name, link)?)).await;
+        self.answer(request_id, async move {
+            let refusal = |error: BrokerError| ConsumerStatsResponse {
+                error_code: Some(error.code().into()),
+                error_message: Some(error.to_string()),
+                ..Default::default()
+            };
+            Ok(ConsumerStatsResponse { request_id, ..outcome.await.map_or_else(refusal, |(stats, _)| stats) })
         });
     }
 

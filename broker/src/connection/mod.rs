@@ -14,7 +14,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use geminga_wire::pulsar::commands::{self, Connected, FeatureFlags, GetSchemaResponse, Ping, Pong, ServerError};
-use geminga_wire::pulsar::{self, Command, FRAME_PADDING_BYTES, PROTOCOL_VERSION};
+use geminga_wire::pulsar::{self, Command, FRAME_PADDING_BYTES, KeyValue, PROTOCOL_VERSION};
 use geminga_wire::transport::{Listener, Stream};
 use geminga_wire::{FrameError, FrameReader, Outbox, Task};
 use tokio::sync::Semaphore;
@@ -75,6 +75,7 @@ async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address }: Strea
 type Completion = Box<dyn FnOnce(&mut Connection) + Send>;
 
 /// A producer or consumer.
+#[derive(Clone)]
 struct Attachment {
     link: Arc<Link>,
     /// The producer's name, or the consumer's subscription.
@@ -181,6 +182,7 @@ impl Connection {
             Command::GapSeen(seen) => self.confirm_gap(seen).await,
             Command::Seek(request) => self.seek(request).await,
             Command::GetLastMessageId(request) => self.last_message_id(request).await,
+            Command::ConsumerStats(request) => self.consumer_stats(request).await,
             Command::Unsubscribe(request) => self.unsubscribe(request).await,
             Command::CloseConsumer(request) => self.close_consumer(request).await,
             // Clients take this answer to mean that the topic has no schema.
@@ -249,6 +251,10 @@ impl Connection {
             complete(self);
         }
     }
+}
+
+fn properties(pairs: Vec<KeyValue>) -> BTreeMap<String, String> {
+    pairs.into_iter().map(|pair| (pair.key, pair.value)).collect()
 }
 
 /// Whether `id` is in use already, and if so whether that one is ready.

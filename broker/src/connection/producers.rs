@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use bytes::Bytes;
 use futures_util::FutureExt;
 use geminga_ledger::NewEntry;
@@ -5,10 +7,10 @@ use geminga_wire::FrameError;
 use geminga_wire::pulsar::commands::{self, CloseProducer, ProducerSuccess, ServerError, Success};
 use geminga_wire::pulsar::{Command, Payload, PayloadError, RoutingMetadata};
 
-use super::{Attachment, Connection, PUBLISH_BYTES_MAX, conclude, is_ready};
+use super::{Attachment, Connection, PUBLISH_BYTES_MAX, conclude, is_ready, properties};
 use crate::BrokerError;
 use crate::broker::Access;
-use crate::topic::{Link, NewProducer, Offer, Publish};
+use crate::topic::{Admitted, Link, NewProducer, Offer, Publish, TopicHandle};
 
 /// What a send costs beyond its bytes, so that the budget also bounds a flood of empty ones.
 const SEND_OVERHEAD_BYTES: usize = 256;
@@ -33,18 +35,27 @@ pub(super) async fn leave(Attachment { link, topic, .. }: Attachment, reply: Opt
     }
 }
 
-fn success(request_id: u64, name: &str) -> ProducerSuccess {
+fn success(request_id: u64, name: &str, admitted: Option<&Admitted>) -> ProducerSuccess {
     ProducerSuccess {
         request_id,
         producer_name: name.into(),
-        last_sequence_id: Some(-1),
+        last_sequence_id: Some(admitted.map_or(-1, |admitted| admitted.last_sequence_id)),
         schema_version: Some(Bytes::new()),
-        topic_epoch: None,
-        producer_ready: Some(true),
+        topic_epoch: admitted.and_then(|admitted| admitted.topic_epoch),
+        producer_ready: Some(admitted.is_some()),
     }
 }
 
-fn entry_of(payload: Bytes) -> Result<NewEntry, (ServerError, String)> {
+fn offer_of(command: commands::Send, payload: Bytes) -> Offer {
+    let refusal = || Err((ServerError::NotAllowed, "transactions are not supported".into()));
+    let outcome =
+        if command.txnid_least_bits() | command.txnid_most_bits() == 0 { entry_of(payload) } else { refusal() };
+    let is_continued = outcome.as_ref().is_ok_and(|(_, is_continued)| *is_continued);
+    Offer { command, entry: outcome.map(|(entry, _)| entry), is_continued }
+}
+
+/// With whether it is a chunk that more follow.
+fn entry_of(payload: Bytes) -> Result<(NewEntry, bool), (ServerError, String)> {
     let parsed = Payload::parse(payload).and_then(|payload| Ok((payload.metadata::<RoutingMetadata>()?, payload)));
     let (metadata, payload) = parsed.map_err(|error| match error {
         PayloadError::Checksum => (ServerError::Checksum, error.to_string()),
@@ -52,53 +63,85 @@ fn entry_of(payload: Bytes) -> Result<NewEntry, (ServerError, String)> {
     })?;
     let count = metadata.num_messages_in_batch.unwrap_or(1);
     let messages = u32::try_from(count).ok().filter(|count| (1..=BATCH_MESSAGES_MAX).contains(count));
-    Ok(NewEntry {
+    let chunks = metadata.num_chunks_from_msg();
+    let entry = NewEntry {
         body: payload.into_bytes(),
         messages: messages.ok_or_else(|| {
             (ServerError::NotAllowed, format!("a batch holds 1 to {BATCH_MESSAGES_MAX} messages, not {count}"))
         })?,
         is_batch: metadata.num_messages_in_batch.is_some(),
+        is_chunk: chunks > 1,
         due: metadata.deliver_at_time.and_then(|time| time.try_into().ok()),
-    })
+    };
+    Ok((entry, chunks > 1 && metadata.chunk_id() < chunks - 1))
 }
 
 impl Connection {
     pub(super) fn add_producer(&mut self, request: commands::Producer) {
         let (id, request_id) = (request.producer_id, request.request_id);
-        match is_ready(&self.producers, id) {
-            Some(Ok(ready)) => return self.peer.outbox.send(success(request_id, &ready.name)),
-            Some(Err(error)) => return self.refuse(request_id, &error),
-            None if request.producer_access_mode() != commands::AccessMode::Shared => {
-                return self.refuse(
-                    request_id,
-                    &BrokerError::NotAllowed("only the Shared producer access mode is supported".into()),
-                );
+        match is_ready(&self.producers, id).map(|ready| ready.map(|ready| ready.link.announcement.get())) {
+            Some(Ok(Some(Command::ProducerSuccess(earlier)))) => {
+                return self.peer.outbox.send(ProducerSuccess { request_id, ..earlier.clone() });
             }
+            Some(Ok(_)) => return self.refuse(request_id, &BrokerError::NotReady(format!("{id} waits for its turn"))),
+            Some(Err(error)) => return self.refuse(request_id, &error),
             None => {}
         }
+        let mode = request.producer_access_mode();
         let name =
             request.producer_name.filter(|name| !name.is_empty()).unwrap_or_else(|| self.broker.new_producer_name());
-        let made = Attachment { link: Link::new(self.peer.clone(), id), name: name.as_str().into(), topic: None };
-        self.producers.insert(id, Attachment { link: made.link.clone(), name: made.name.clone(), topic: None });
-        let initial_subscription = request.initial_subscription_name.filter(|name| !name.is_empty());
-        let (broker, new) = (self.broker.clone(), NewProducer { link: made.link.clone(), name, initial_subscription });
-        let added = async move {
-            let (ticket, topic) = broker
-                .with_topic(&request.topic.parse()?, Access::Create, move |topic| topic.add_producer(&new))
-                .await?;
-            topic.durable(ticket.into_iter().collect()).await?;
-            Ok(topic)
-        };
-        self.start(added, move |connection, outcome| {
-            let name = made.name.clone();
-            match conclude(&mut connection.producers, made, outcome) {
-                Ok(()) => connection.peer.outbox.send(success(request_id, &name)),
-                Err((error, made)) => {
-                    connection.refuse(request_id, &error);
-                    geminga_wire::spawn(leave(made, None));
-                }
-            }
+        let made = Attachment { link: Link::new(self.peer.clone(), id), name: name.into(), topic: None };
+        self.producers.insert(id, made.clone());
+        let new = Arc::new(NewProducer {
+            link: made.link.clone(),
+            name: made.name.clone(),
+            metadata: properties(request.metadata),
+            mode,
+            topic_epoch: request.topic_epoch,
+            initial_subscription: request.initial_subscription_name.filter(|name| !name.is_empty()),
         });
+        let (broker, newcomer, name) = (self.broker.clone(), new.clone(), made.name.clone());
+        let added = async move {
+            let (admitted, topic) = broker
+                .with_topic(&request.topic.parse()?, Access::Create, move |topic| topic.add_producer(&newcomer))
+                .await?;
+            let answer = success(request_id, &name, admitted.as_ref());
+            topic.durable(admitted.map(|admitted| admitted.tickets).unwrap_or_default()).await?;
+            Ok((answer, topic))
+        };
+        self.start(added, move |connection, outcome| connection.welcome_producer(request_id, made, new, outcome));
+    }
+
+    /// One that has to wait is answered twice.
+    fn welcome_producer(
+        &mut self,
+        request_id: u64,
+        made: Attachment,
+        new: Arc<NewProducer>,
+        outcome: Result<(ProducerSuccess, TopicHandle), BrokerError>,
+    ) {
+        let topic = outcome.clone().map(|(_, topic)| topic);
+        match (conclude(&mut self.producers, made.clone(), topic), outcome) {
+            (Ok(()), Ok((answer, _))) if answer.producer_ready() => made.link.announce(answer),
+            (Ok(()), Ok((answer, topic))) => {
+                self.peer.outbox.send(answer.clone());
+                let (newcomer, made) = (new.clone(), Attachment { topic: Some(topic.clone()), ..made });
+                let admitted = async move {
+                    let admitted = topic.look(move |topic| topic.await_turn(&newcomer)).await?;
+                    let ready = success(request_id, &answer.producer_name, Some(&admitted));
+                    topic.durable(admitted.tickets).await?;
+                    Ok((ProducerSuccess { schema_version: answer.schema_version, ..ready }, topic))
+                };
+                self.start(admitted, move |connection, outcome| {
+                    connection.welcome_producer(request_id, made, new, outcome)
+                });
+            }
+            (Ok(()), Err(_)) => {}
+            (Err((error, made)), _) => {
+                self.refuse(request_id, &error);
+                geminga_wire::spawn(leave(made, None));
+            }
+        }
     }
 
     pub(super) fn close_producer(&mut self, CloseProducer { producer_id, request_id, .. }: CloseProducer) {
@@ -119,7 +162,7 @@ impl Connection {
             )));
         }
         self.gathered_bytes += payload.len() + SEND_OVERHEAD_BYTES;
-        self.gathered.push(Offer { command, entry: entry_of(payload) });
+        self.gathered.push(offer_of(command, payload));
         Ok(())
     }
 
@@ -135,12 +178,15 @@ impl Connection {
         );
         // The client has not yet heard that its producer is closed, and will send these again.
         let Some(topic) = producer.topic.clone().filter(|_| !producer.link.is_closed()) else { return };
-        let (link, budgets) =
-            (producer.link.clone(), (self.publish_budget.clone(), self.broker.publish_budget.clone()));
+        let (link, name, budgets) = (
+            producer.link.clone(),
+            producer.name.clone(),
+            (self.publish_budget.clone(), self.broker.publish_budget.clone()),
+        );
         if let (Ok(own), Ok(shared)) =
             (budgets.0.acquire_many_owned(bytes).await, budgets.1.acquire_many_owned(bytes).await)
         {
-            topic.publish(Publish { link, sends, budget: [own, shared] }).await;
+            topic.publish(Publish { link, name, sends, budget: [own, shared] }).await;
         }
     }
 }

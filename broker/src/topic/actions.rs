@@ -1,8 +1,11 @@
 //! What operators do to a topic. Each is previewed and carried out from the same steps.
 
-use geminga_ledger::{CursorId, Hypothesis, Step, Ticket};
+use geminga_ledger::{Amount, COMPACTION, CompactionStatus, CursorId, Entry, Hypothesis, Step, Ticket};
 use geminga_wire::admin::{Cause, Level, PolicyChange, Target, TopicAction, TopicPreview};
+use geminga_wire::pulsar::MessageIdData;
+use serde_json::{Value, json};
 
+use super::subscription::partition_of;
 use super::{Ending, Halt, Topic};
 use crate::BrokerError;
 
@@ -56,6 +59,11 @@ impl Topic {
     /// Returns what the action drops, and the tickets for its changes. A deletion is over when the topic's task is.
     pub(crate) fn act(&mut self, action: &TopicAction, is_dry_run: bool) -> Result<(TopicPreview, Vec<Ticket>), Halt> {
         self.stay_for_admin();
+        if matches!(action, TopicAction::Unsubscribe { subscription, .. } if subscription == COMPACTION)
+            && self.log.is_compacted()
+        {
+            return self.end_compaction(is_dry_run);
+        }
         let hypothesis = Hypothesis { rules: None, steps: self.steps_of(action)? };
         let preview = self.log.preview(&hypothesis)?;
         if is_dry_run {
@@ -71,7 +79,60 @@ impl Topic {
             TopicAction::Unsubscribe { subscription, .. } => self.delete_subscription(subscription),
             _ => {}
         }
-        Ok((preview, hypothesis.steps.into_iter().map(|step| self.log.perform(step)).collect()))
+        let tickets = hypothesis.steps.into_iter().map(|step| self.log.perform(step)).collect();
+        if let TopicAction::ResetCursor { subscription, to } = action {
+            let cursor = self.subscription(subscription)?.cursor;
+            self.log.set_place_in_view(cursor, self.log.start_in_view(*to));
+        }
+        Ok((preview, tickets))
+    }
+
+    fn end_compaction(&mut self, is_dry_run: bool) -> Result<(TopicPreview, Vec<Ticket>), Halt> {
+        let Amount { messages, bytes, .. } = self.log.view_amount();
+        let preview = TopicPreview { topic: self.log.topic().to_string(), messages, bytes, ..TopicPreview::default() };
+        let busy = || BrokerError::Conflict("a compaction is running; try again once it is over".into());
+        let ticket = (!is_dry_run).then(|| self.log.end_compaction().ok_or_else(busy)).transpose()?;
+        Ok((preview, ticket.into_iter().collect()))
+    }
+
+    pub(crate) fn compact(&mut self) -> Result<(), Halt> {
+        if self.log.is_volatile() {
+            return Err(BrokerError::NotAllowed("a non-persistent topic has nothing to compact".into()).into());
+        }
+        if self.log.compact() {
+            Ok(())
+        } else {
+            Err(BrokerError::Conflict("a compaction is running already".into()).into())
+        }
+    }
+
+    /// Pulsar's answer.
+    pub(crate) fn compaction_status(&mut self) -> Result<Value, Halt> {
+        let (status, error) = match self.log.compaction_status() {
+            CompactionStatus::NotRun => ("NOT_RUN", ""),
+            CompactionStatus::Running => ("RUNNING", ""),
+            CompactionStatus::Done => ("SUCCESS", ""),
+            CompactionStatus::Failed(reason) => ("ERROR", reason.as_str()),
+        };
+        Ok(json!({"status": status, "lastError": error}))
+    }
+
+    /// Takes no more messages, for good. Returns the last one's id, once all that was sent before is stored.
+    pub(crate) fn terminate(&mut self) -> Result<MessageIdData, Halt> {
+        if self.log.is_volatile() {
+            return Err(BrokerError::NotAllowed("a non-persistent topic cannot be terminated".into()).into());
+        }
+        self.log.terminate();
+        self.dismiss_producers();
+        if !self.log.has_ended() {
+            return Err(Halt::Wait);
+        }
+        let last = self.log.position_of(self.log.end().sequence).map_or(MessageIdData::earliest(), Into::into);
+        Ok(MessageIdData { partition: Some(partition_of(self.log.topic())), ..last })
+    }
+
+    pub(crate) fn read_entry(&mut self, sequence: u64) -> Result<Entry, Halt> {
+        Ok(self.log.read_entry(sequence)?)
     }
 
     pub(crate) fn preview_policy(&mut self, level: Level, change: PolicyChange) -> Result<TopicPreview, Halt> {

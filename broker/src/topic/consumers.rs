@@ -1,15 +1,16 @@
 //! What consumers and readers ask of a topic.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use geminga_ledger::{CursorId, Ticket};
 use geminga_wire::admin::Target;
 use geminga_wire::pulsar::MessageIdData;
-use geminga_wire::pulsar::commands::{Ping, SubType};
+use geminga_wire::pulsar::commands::{KeySharedMeta, SubType};
 use tokio::time::Instant;
 
-use super::subscription::{Consumer, Subscription};
+use super::subscription::{Subscription, partition_of};
 use super::{Halt, Link, Topic};
 use crate::BrokerError;
 
@@ -21,7 +22,11 @@ pub(crate) struct Subscribe {
     pub(crate) link: Arc<Link>,
     pub(crate) subscription: Arc<str>,
     pub(crate) consumer_name: String,
+    pub(crate) metadata: BTreeMap<String, String>,
     pub(crate) kind: SubType,
+    pub(crate) key_sharing: KeySharedMeta,
+    pub(crate) priority: i32,
+    pub(crate) reads_compacted: bool,
     pub(crate) is_durable: bool,
     /// Where a new subscription begins.
     pub(crate) start: Target,
@@ -34,20 +39,29 @@ impl Topic {
         if self.subscriptions.contains_key(name) {
             return Err(BrokerError::Conflict(format!("subscription {name:?} already exists")).into());
         }
-        let cursor = self.add_subscription(name, true, start, false)?;
+        let cursor = self.add_subscription(name, true, start, false, true)?;
         Ok(self.log.ticket_for(cursor))
     }
 
+    /// With `may_read_view`, a start behind the fence is no gap if the compacted view reaches there.
     fn add_subscription(
         &mut self,
         name: &str,
         is_durable: bool,
         start: Target,
         start_is_read: bool,
+        may_read_view: bool,
     ) -> Result<CursorId, Halt> {
         geminga_wire::check_subscription_name(name).map_err(|error| BrokerError::Precondition(error.to_string()))?;
+        if geminga_ledger::is_reserved(name) {
+            return Err(BrokerError::NotAllowed(format!("the name {name:?} is the broker's own")).into());
+        }
+        let (is_durable, in_view) =
+            (is_durable && !self.log.is_volatile(), self.log.start_in_view(start).filter(|_| may_read_view));
+        let start = if self.log.is_volatile() { Target::Latest } else { in_view.map_or(start, |_| Target::Earliest) };
         let cursor = self.log.create_cursor(name, is_durable, start, start_is_read)?;
-        self.subscriptions.insert(name.into(), Subscription::new(cursor, is_durable));
+        self.log.set_place_in_view(cursor, in_view);
+        self.subscriptions.insert(name.into(), Subscription::new(self.log.topic(), cursor, is_durable));
         Ok(cursor)
     }
 
@@ -65,7 +79,7 @@ impl Topic {
     }
 
     pub(crate) fn subscribe(&mut self, request: &Subscribe) -> Result<Ticket, Halt> {
-        let Subscribe { link, subscription: name, kind, is_durable, .. } = request;
+        let Subscribe { subscription: name, is_durable, start, start_is_read, reads_compacted, .. } = request;
         let others: Vec<_> = self
             .subscriptions
             .get(&**name)
@@ -77,33 +91,25 @@ impl Topic {
             self.remove_consumer(name, dead);
         }
         match self.subscriptions.get(&**name) {
-            None => drop(self.add_subscription(name, *is_durable, request.start, request.start_is_read)?),
-            Some(found) if found.is_durable != *is_durable => {
+            None => drop(self.add_subscription(name, *is_durable, *start, *start_is_read, *reads_compacted)?),
+            Some(found) if found.is_durable != *is_durable && !self.log.is_volatile() => {
                 let holder = if found.is_durable { "a durable subscription" } else { "a reader" };
                 return Err(BrokerError::NotAllowed(format!("{holder} already has the name {name:?}")).into());
             }
-            Some(found) if found.has_consumers() && !(found.is_shared() && *kind == SubType::Shared) => {
-                // If its connection is dead, this ends it, and the next attempt succeeds.
-                found.consumers[0].link.peer.outbox.send(Ping {});
-                let kind = if found.is_shared() { "Shared consumers" } else { "an Exclusive consumer" };
-                return Err(BrokerError::ConsumerBusy(format!("subscription {name:?} already has {kind}")).into());
-            }
             Some(_) => {}
         }
-        let subscription = self.subscription(name)?;
-        (subscription.kind, subscription.kept_until) = (Some(*kind), None);
-        let (name, epoch) = (request.consumer_name.clone(), request.epoch);
-        subscription.consumers.push(Consumer {
-            link: link.clone(),
-            name,
-            permits: 0,
-            epoch,
-            unacked_messages: 0,
-            out: Default::default(),
-        });
-        let cursor = subscription.cursor;
-        self.log.set_has_consumers(cursor, true);
-        Ok(self.log.ticket_for(cursor))
+        let subscription =
+            self.subscriptions.get_mut(&**name).ok_or_else(|| BrokerError::NoSubscription(name.to_string()))?;
+        subscription.add_consumer(request, &mut self.log)?;
+        Ok(self.log.ticket_for(subscription.cursor))
+    }
+
+    /// Its client knows by now that it is subscribed.
+    pub(crate) fn tell_role(&mut self, name: &str, link: &Arc<Link>) {
+        if let Ok(subscription) = self.subscription_of(name, link) {
+            let own = subscription.consumers.iter().filter(|consumer| Arc::ptr_eq(&consumer.link, link));
+            own.for_each(|consumer| subscription.tell_role(consumer));
+        }
     }
 
     pub(crate) fn remove_consumer(&mut self, name: &str, link: &Arc<Link>) -> Option<Ticket> {
@@ -146,7 +152,7 @@ impl Topic {
             return Ok(cursor);
         }
         // A cumulative ack of a message from before a rewind would undo it.
-        if is_cumulative && subscription.was_moved {
+        if is_cumulative && subscription.was_moved && subscription.view_pass.is_none() {
             let sent = self.subscriptions[name].sent_through(&self.log);
             ids.retain(|id| {
                 id.position()
@@ -155,7 +161,10 @@ impl Topic {
             });
         }
         while let Some(id) = ids.last() {
-            if let Some(position) = id.position() {
+            let is_whole = id.ack_set.iter().all(|word| *word == 0);
+            if let Some((position, subscription)) = id.position().zip(self.subscriptions.get_mut(name))
+                && !subscription.acknowledge_in_view(position, is_whole, is_cumulative, &mut self.log)
+            {
                 self.log.acknowledge_entry(cursor, position, &id.ack_set, is_cumulative)?;
                 let is_acked =
                     |sequence: &u64| self.log.cursor(cursor).is_some_and(|cursor| cursor.is_acked(*sequence));
@@ -178,8 +187,8 @@ impl Topic {
     ) -> Result<(), Halt> {
         let sequences =
             (!ids.is_empty()).then(|| ids.iter().filter_map(|id| self.log.sequence_of(id.position()?)).collect());
-        let subscription = self.subscription_of(name, link)?;
-        subscription.give_back(link, sequences, true);
+        let subscription = self.subscriptions.get_mut(name).ok_or(BrokerError::NoConsumer(link.id))?;
+        subscription.redeliver(link, sequences, &mut self.log);
         if let Some(consumer) = subscription.consumer(link) {
             consumer.epoch = consumer.epoch.max(epoch);
         }
@@ -194,8 +203,12 @@ impl Topic {
 
     /// Closes the subscription's consumers, whose clients drop what they have prefetched and subscribe again.
     pub(crate) fn seek(&mut self, name: &str, link: &Arc<Link>, target: Target) -> Result<Ticket, Halt> {
-        let cursor = self.subscription_of(name, link)?.cursor;
-        self.log.seek(cursor, target)?;
+        let subscription = self.subscription_of(name, link)?;
+        let (cursor, reads_compacted) =
+            (subscription.cursor, subscription.consumers.iter().any(|consumer| consumer.reads_compacted));
+        let in_view = self.log.start_in_view(target).filter(|_| reads_compacted);
+        self.log.seek(cursor, in_view.map_or(target, |_| Target::Earliest))?;
+        self.log.set_place_in_view(cursor, in_view);
         self.restart_consumers(name);
         Ok(self.log.ticket_for(cursor))
     }
@@ -203,6 +216,7 @@ impl Topic {
     pub(super) fn restart_consumers(&mut self, name: &str) {
         if let Some(subscription) = self.subscriptions.get_mut(name) {
             subscription.close_consumers(&mut self.log);
+            subscription.redeliveries.clear();
             (subscription.kept_until, subscription.was_moved) = (Some(Instant::now() + SEEK_RETURN_TIME), true);
         }
     }
@@ -227,18 +241,38 @@ impl Topic {
 
     /// The id of the last readable message, or -1:-1.
     pub(crate) fn last_message_id(&mut self) -> Result<MessageIdData, Halt> {
-        let end = self.log.end().sequence;
+        let (end, partition) = (self.log.end().sequence, Some(partition_of(self.log.topic())));
         let Some(position) = self.log.position_of(end).filter(|_| end > self.log.fence().sequence) else {
-            return Ok(MessageIdData { partition: Some(-1), ..MessageIdData::earliest() });
+            return Ok(MessageIdData { partition, ..MessageIdData::earliest() });
         };
         let head = self.log.head(end)?;
         let batch_index = Some(if head.is_batch() { head.messages as i32 - 1 } else { -1 });
-        Ok(MessageIdData { partition: Some(-1), batch_index, ..position.into() })
+        Ok(MessageIdData { partition, batch_index, ..position.into() })
+    }
+
+    /// The id of the last message that this consumer can get.
+    pub(crate) fn last_message_id_for(&mut self, name: &str, link: &Arc<Link>) -> Result<MessageIdData, Halt> {
+        let reads_compacted = self
+            .subscription_of(name, link)
+            .ok()
+            .and_then(|found| found.consumer(link))
+            .is_some_and(|it| it.reads_compacted);
+        let (end, partition) = (self.log.end().sequence, Some(partition_of(self.log.topic())));
+        let ends_in_view =
+            self.log.horizon().is_some_and(|(horizon, _)| horizon.sequence.max(self.log.fence().sequence) >= end);
+        match self.log.last_in_view() {
+            _ if !(reads_compacted && ends_in_view) => self.last_message_id(),
+            Some((position, index)) => Ok(MessageIdData { partition, batch_index: Some(index), ..position.into() }),
+            None => Ok(MessageIdData { partition, ..MessageIdData::earliest() }),
+        }
     }
 
     /// Pulsar's mark-delete position. Before the first readable entry, that is entry -1 of its segment.
     pub(crate) fn mark_of(&mut self, name: &str) -> Result<MessageIdData, BrokerError> {
         let cursor = self.subscription(name)?.cursor;
+        if let Some(next) = self.log.cursor(cursor).and_then(|cursor| cursor.place_in_view) {
+            return Ok(MessageIdData { entry_id: next.entry.wrapping_sub(1), ..next.into() });
+        }
         let mark = self.log.cursor(cursor).map_or(0, |cursor| cursor.mark().sequence);
         Ok(match (self.log.position_of(mark), self.log.position_of(mark + 1)) {
             (Some(position), _) => position.into(),

@@ -141,6 +141,9 @@ impl TopicHandle {
     }
 
     pub(crate) async fn durable(&self, tickets: Vec<Ticket>) -> Result<(), BrokerError> {
+        if tickets.is_empty() {
+            return Ok(());
+        }
         self.look(
             move |topic| {
                 if tickets.iter().all(|ticket| topic.log.is_durable(*ticket)) { Ok(()) } else { Err(Halt::Wait) }

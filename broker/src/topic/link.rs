@@ -1,8 +1,9 @@
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use geminga_wire::Outbox;
+use geminga_wire::pulsar::Command;
 
 /// The far end of a client's connection.
 pub(crate) struct Peer {
@@ -19,17 +20,27 @@ pub(crate) struct Link {
     /// The client's number for it.
     pub(crate) id: u64,
     is_closed: AtomicBool,
+    /// The answer that told its client that it is ready. A repeated request gets the same.
+    pub(crate) announcement: OnceLock<Command>,
     /// Its topic is waiting for room in the outbox.
     pub(super) awaits_room: AtomicBool,
 }
 
 impl Link {
     pub(crate) fn new(peer: Arc<Peer>, id: u64) -> Arc<Self> {
-        Arc::new(Self { peer, id, is_closed: false.into(), awaits_room: false.into() })
+        Arc::new(Self { peer, id, is_closed: false.into(), announcement: OnceLock::new(), awaits_room: false.into() })
     }
 
     pub(crate) fn is_closed(&self) -> bool {
         self.is_closed.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn announce(&self, answer: impl Into<Command>) {
+        self.peer.outbox.send(self.announcement.get_or_init(|| answer.into()).clone());
+    }
+
+    pub(super) fn is_announced(&self) -> bool {
+        self.announcement.get().is_some()
     }
 
     /// Whether it was still open.

@@ -1,8 +1,13 @@
 //! One task owns each open topic, and orders its publishes, subscribes, seeks, policy changes and fence moves.
 
 mod actions;
+mod admission;
+mod compacted;
 mod consumers;
+mod delays;
+mod dispatch;
 mod handle;
+mod keyed;
 mod link;
 mod producers;
 mod stats;
@@ -13,8 +18,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+pub(crate) use admission::{Admitted, NewProducer};
 pub(crate) use consumers::Subscribe;
-use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use geminga_ledger::policy::{PolicyRecord, Subject};
 use geminga_ledger::{LedgerError, ManagedLog};
@@ -23,10 +28,11 @@ use geminga_wire::TopicName;
 use geminga_wire::clock::Millis;
 pub(crate) use handle::{Halt, TopicHandle};
 pub(crate) use link::{Link, Peer};
-pub(crate) use producers::{NewProducer, Offer, Publish};
+pub(crate) use producers::{Offer, Publish};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use self::dispatch::Drains;
 use self::handle::{Job, Mail, Signals};
 use self::producers::Producers;
 use self::stats::Meters;
@@ -59,8 +65,7 @@ pub(crate) struct Topic {
     subscriptions: BTreeMap<String, Subscription>,
     in_order: VecDeque<Job>,
     free: Vec<Job>,
-    /// Each resolves when a consumer's connection has room again.
-    drains: FuturesUnordered<BoxFuture<'static, ()>>,
+    drains: Drains,
     meters: Meters,
     stays_until: Instant,
     ending: Option<Ending>,
@@ -68,7 +73,8 @@ pub(crate) struct Topic {
     grounds: Txn,
 }
 
-pub(crate) fn spawn(broker: Arc<Broker>, name: TopicName, log: u64, lodging: Lodging) -> TopicHandle {
+/// A non-persistent topic has no `log`.
+pub(crate) fn spawn(broker: Arc<Broker>, name: TopicName, log: Option<u64>, lodging: Lodging) -> TopicHandle {
     let (sender, mut mailbox) = mpsc::channel(MAILBOX);
     let handle = TopicHandle { mailbox: sender, signals: Arc::default() };
     let signals = handle.signals.clone();
@@ -85,6 +91,11 @@ pub(crate) fn spawn(broker: Arc<Broker>, name: TopicName, log: u64, lodging: Lod
     handle
 }
 
+/// Lists a non-persistent topic for as long as it is open.
+fn volatile_key(name: &TopicName) -> String {
+    format!("/volatile/{}", name.path())
+}
+
 struct Registration<'a> {
     broker: &'a Broker,
     name: &'a TopicName,
@@ -99,13 +110,18 @@ impl Drop for Registration<'_> {
 async fn run(
     broker: &Arc<Broker>,
     name: &TopicName,
-    log: u64,
+    log: Option<u64>,
     lodging: &Lodging,
     mailbox: &mut mpsc::Receiver<Mail>,
     signals: &Signals,
 ) -> Result<(), BrokerError> {
     let rules = broker.rules(&Subject::Topic(name.clone()));
     let opening = async {
+        let Some(log) = log else {
+            let lease = broker.ownership.membership.lease().ok_or(geminga_metadata::Error::LeaseEnded)?;
+            broker.metadata().commit(lodging.guard().put_leased(volatile_key(name), &(), lease)).await?;
+            return Ok(ManagedLog::volatile(broker.context.clone(), name.clone(), rules));
+        };
         match broker.accepting_loss.contains(name) {
             true => ManagedLog::open_accepting_loss(broker.context.clone(), log, lodging.guard(), rules).await,
             false => ManagedLog::open(broker.context.clone(), log, lodging.guard(), rules).await,
@@ -122,7 +138,10 @@ async fn run(
     let mut topic = Topic {
         broker: broker.clone(),
         producers: Producers::default(),
-        subscriptions: log.cursors().map(|(id, name, _)| (name.into(), Subscription::new(id, true))).collect(),
+        subscriptions: log
+            .cursors()
+            .map(|(id, cursor, _)| (cursor.into(), Subscription::new(name, id, true)))
+            .collect(),
         in_order: VecDeque::new(),
         free: Vec::new(),
         drains: FuturesUnordered::new(),
@@ -141,7 +160,9 @@ async fn run(
     topic.close_producers();
     topic.subscriptions.values_mut().for_each(|subscription| subscription.close_consumers(&mut topic.log));
     let ending = served?;
-    if ending == Ending::Unload {
+    if topic.log.is_volatile() {
+        return Ok(broker.metadata().commit(lodging.guard().delete(volatile_key(name))).await.map(drop)?);
+    } else if ending == Ending::Unload {
         return Ok(topic.log.release().await?);
     }
     topic.log.doom(topic.grounds).await?;
@@ -236,6 +257,7 @@ impl Topic {
             self.refuse_uncommitted(&refusal);
         }
         self.dispatch();
+        self.log.shed();
         if self.ending.is_none() && !has_clients && self.in_order.is_empty() && self.free.is_empty() {
             self.consider_ending();
         }
@@ -304,7 +326,9 @@ impl Topic {
             }
             if subscription.has_consumers() {
                 subscription.dispatch(&mut self.log, &mut self.drains, &mut self.meters.out);
-                sent_to_all = Some(sent_to_all.unwrap_or(u64::MAX).min(subscription.sent_through(&self.log)));
+                let sent =
+                    subscription.first_queued().map_or_else(|| subscription.sent_through(&self.log), |first| first - 1);
+                sent_to_all = Some(sent_to_all.unwrap_or(u64::MAX).min(sent));
             }
             true
         });

@@ -1,35 +1,29 @@
-//! Admits sends, and answers them in the order in which they came.
+//! Takes sends in, and answers them in the order in which they came.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use geminga_ledger::{Blocked, LedgerError, NewEntry, Ticket};
-use geminga_wire::admin::Target;
-use geminga_wire::pulsar::Command;
+use geminga_ledger::{Blocked, Claim, LedgerError, NewEntry};
 use geminga_wire::pulsar::commands::{self, CloseProducer, SendError, SendReceipt, ServerError};
+use geminga_wire::pulsar::{Command, MessageIdData};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::link::NO_REQUEST;
-use super::{Halt, Link, Topic};
-use crate::BrokerError;
-
-#[derive(Clone)]
-pub(crate) struct NewProducer {
-    pub(crate) link: Arc<Link>,
-    pub(crate) name: String,
-    pub(crate) initial_subscription: Option<String>,
-}
+use super::{Link, NewProducer, Topic};
 
 /// One send.
 pub(crate) struct Offer {
     pub(crate) command: commands::Send,
     /// Or why the connection has refused it.
     pub(crate) entry: Result<NewEntry, (ServerError, String)>,
+    /// It is a chunk, and not its message's last.
+    pub(crate) is_continued: bool,
 }
 
 /// Consecutive sends of one producer.
 pub(crate) struct Publish {
     pub(crate) link: Arc<Link>,
+    pub(crate) name: Arc<str>,
     pub(crate) sends: Vec<Offer>,
     /// Given back once they are answered.
     pub(crate) budget: [OwnedSemaphorePermit; 2],
@@ -37,7 +31,9 @@ pub(crate) struct Publish {
 
 #[derive(Default)]
 pub(super) struct Producers {
-    pub(super) by_name: BTreeMap<String, Arc<Link>>,
+    pub(super) by_name: BTreeMap<Arc<str>, Arc<NewProducer>>,
+    /// Those that wait to have the topic to themselves, in turn.
+    pub(super) waiting: VecDeque<Arc<Link>>,
     /// Each goes out once the log's end has reached its sequence number.
     answers: VecDeque<(u64, Answer)>,
     /// The sequence number of the last accepted entry, while any is unanswered.
@@ -46,8 +42,15 @@ pub(super) struct Producers {
 
 enum Answer {
     Receipt(Arc<Link>, commands::Send),
+    /// Its original is stored once all before it is.
+    Duplicate(Arc<Link>, commands::Send),
     Other(Arc<Link>, Box<Command>),
     Budget(#[expect(dead_code, reason = "held until it is dropped")] [OwnedSemaphorePermit; 2]),
+}
+
+fn confirm(link: &Link, send: &commands::Send, message_id: Option<MessageIdData>) {
+    let (sequence_id, highest_sequence_id) = (send.sequence_id, Some(send.highest_sequence_id()));
+    link.peer.outbox.send(SendReceipt { producer_id: link.id, sequence_id, message_id, highest_sequence_id });
 }
 
 impl Producers {
@@ -60,11 +63,12 @@ impl Producers {
     }
 
     fn remove(&mut self, link: &Arc<Link>) {
-        self.by_name.retain(|_, other| !Arc::ptr_eq(other, link));
+        self.by_name.retain(|_, other| !Arc::ptr_eq(&other.link, link));
+        self.waiting.retain(|other| !Arc::ptr_eq(other, link));
     }
 
     /// The client hears of it after the receipts that it is owed, so it sends none of those entries again.
-    fn close(&mut self, link: &Arc<Link>, is_drained: bool) {
+    pub(super) fn close(&mut self, link: &Arc<Link>, is_drained: bool) {
         self.remove(link);
         if link.close() {
             let is_drained = (is_drained && link.peer.is_geminga).then_some(true);
@@ -74,30 +78,6 @@ impl Producers {
 }
 
 impl Topic {
-    pub(crate) fn add_producer(&mut self, new: &NewProducer) -> Result<Option<Ticket>, Halt> {
-        if let Some(holder) = self
-            .producers
-            .by_name
-            .get(&new.name)
-            .filter(|holder| !holder.is_closed() && !holder.peer.outbox.is_closed())
-        {
-            // If its connection is dead, this ends it, and the next attempt succeeds.
-            holder.peer.outbox.send(commands::Ping {});
-            return Err(BrokerError::ProducerBusy(new.name.clone()).into());
-        }
-        if let Some(breach) = self.log.check_quota()? {
-            return Err(BrokerError::Quota(breach).into());
-        }
-        self.log.check_writable()?;
-        let missing = new.initial_subscription.as_ref().filter(|name| !self.subscriptions.contains_key(*name));
-        let ticket = missing.map(|name| self.create_subscription(name, Target::Earliest)).transpose()?;
-        // Sends that its dead connection still has buffered must not land among the new one's.
-        if let Some(replaced) = self.producers.by_name.insert(new.name.clone(), new.link.clone()) {
-            replaced.close();
-        }
-        Ok(ticket)
-    }
-
     /// `reply` goes out after the producer's last receipt.
     pub(crate) fn remove_producer(&mut self, link: &Arc<Link>, reply: Option<Command>) {
         self.producers.remove(link);
@@ -107,10 +87,21 @@ impl Topic {
         }
     }
 
-    pub(super) fn publish(&mut self, Publish { link, sends, budget }: Publish) {
-        for Offer { command, entry } in sends {
-            if link.is_closed() {
+    pub(super) fn publish(&mut self, Publish { link, name, sends, budget }: Publish) {
+        let is_admitted = self.producers.by_name.get(&name).is_some_and(|admitted| Arc::ptr_eq(&admitted.link, &link));
+        let limit =
+            self.log.rules().ok().and_then(|rules| rules.applied().values.max_message_bytes).filter(|limit| *limit > 0);
+        for Offer { command, mut entry, is_continued } in sends {
+            if link.is_closed() || !is_admitted {
                 break;
+            }
+            if let Some(limit) = limit
+                .filter(|limit| entry.as_ref().is_ok_and(|entry| entry.body.len() as u64 > *limit && !entry.is_chunk))
+            {
+                entry = Err((
+                    ServerError::NotAllowed,
+                    format!("the message is larger than the topic's limit of {limit} bytes"),
+                ));
             }
             match (entry, self.log.check_quota()) {
                 (Err((error, message)), _) => {
@@ -130,10 +121,16 @@ impl Topic {
                 }
                 // While the backlog's age is being looked up, the producer has the benefit of the doubt.
                 (Ok(entry), Ok(None) | Err(Blocked::Wait | Blocked::Failed(_))) => {
-                    self.producers.last_accepted = self.log.append(entry);
-                    self.producers
-                        .answers
-                        .push_back((self.producers.last_accepted, Answer::Receipt(link.clone(), command)));
+                    let first_id = command.sequence_id as i64;
+                    let last_id = (!is_continued).then(|| first_id.max(command.highest_sequence_id() as i64));
+                    let answer = match self.log.append_once(entry, Claim { producer: &name, first_id, last_id }) {
+                        Some(sequence) => {
+                            self.producers.last_accepted = sequence;
+                            Answer::Receipt(link.clone(), command)
+                        }
+                        None => Answer::Duplicate(link.clone(), command),
+                    };
+                    self.producers.answers.push_back((self.producers.last_accepted, answer));
                 }
             }
         }
@@ -145,12 +142,8 @@ impl Topic {
         let ready = self.producers.answers.partition_point(|(sequence, _)| *sequence <= end);
         for (sequence, answer) in self.producers.answers.drain(..ready) {
             match answer {
-                Answer::Receipt(link, send) => link.peer.outbox.send(SendReceipt {
-                    producer_id: link.id,
-                    sequence_id: send.sequence_id,
-                    message_id: self.log.position_of(sequence).map(Into::into),
-                    highest_sequence_id: Some(send.highest_sequence_id.unwrap_or(0)),
-                }),
+                Answer::Receipt(link, send) => confirm(&link, &send, self.log.position_of(sequence).map(Into::into)),
+                Answer::Duplicate(link, send) => confirm(&link, &send, Some(MessageIdData::earliest())),
                 Answer::Other(link, command) => link.peer.outbox.send(*command),
                 Answer::Budget(_) => {}
             }
@@ -162,12 +155,18 @@ impl Topic {
         self.close_producers();
     }
 
+    /// Each hears of it after its last receipt.
+    pub(super) fn dismiss_producers(&mut self) {
+        for producer in std::mem::take(&mut self.producers.by_name).into_values() {
+            self.producers.close(&producer.link, true);
+        }
+        self.producers.waiting.clear();
+    }
+
     /// Their clients connect again, and resend what has no receipt.
     pub(super) fn close_producers(&mut self) {
         self.send_receipts();
-        for link in self.producers.by_name.values().cloned().collect::<Vec<_>>() {
-            self.producers.close(&link, false);
-        }
+        self.dismiss_producers();
         for (_, answer) in std::mem::take(&mut self.producers).answers {
             let Answer::Other(link, command) = answer else { continue };
             match *command {

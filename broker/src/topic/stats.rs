@@ -1,12 +1,17 @@
+use std::sync::Arc;
+
 use geminga_ledger::{Blocked, Stamp};
 use geminga_wire::admin::{ConsumerStats, PublisherStats, SubscriptionStats, TopicStats};
 use geminga_wire::pulsar::MessageIdData;
+use geminga_wire::pulsar::commands::ConsumerStatsResponse;
 use geminga_wire::units::SECOND;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::subscription::Subscription;
-use super::{Halt, Topic};
+use super::dispatch::UNACKED_MESSAGES_MAX;
+use super::subscription::{Subscription, name_of};
+use super::{Halt, Link, Topic};
+use crate::BrokerError;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Count {
@@ -49,10 +54,12 @@ impl Topic {
         let rate = |now: u64, then: u64| (now - then) as f64 / since.elapsed().as_secs_f64().max(1.0);
         let (size_quota, age_quota) =
             self.log.rules().map_or((None, None), |rules| (rules.size_quota(), rules.age_quota()));
-        let publishers = self.producers.by_name.iter().map(|(name, link)| PublisherStats {
-            producer_name: name.clone(),
-            address: link.peer.address.to_string(),
-            client_version: link.peer.client_version.clone(),
+        let publishers = self.producers.by_name.iter().map(|(name, producer)| PublisherStats {
+            producer_name: name.to_string(),
+            access_mode: format!("{:?}", producer.mode),
+            metadata: producer.metadata.clone(),
+            address: producer.link.peer.address.to_string(),
+            client_version: producer.link.peer.client_version.clone(),
         });
         Ok(TopicStats {
             msg_rate_in: rate(end.messages, end_then.messages),
@@ -64,6 +71,7 @@ impl Topic {
             msg_out_counter: out.messages,
             bytes_out_counter: out.bytes,
             storage_size: end.bytes - fence.bytes,
+            compacted_size: self.log.view_amount().bytes,
             storage_messages: end.messages - fence.messages,
             backlog_size: self.log.backlog_bytes(),
             backlog_quota_limit_size: size_quota.map_or(-1, |(limit, _)| limit as i64),
@@ -84,6 +92,7 @@ impl Topic {
         let backlog = cursor.unacked_between(&cursor.mark(), &end);
         let consumers = subscription.consumers.iter().map(|consumer| ConsumerStats {
             consumer_name: consumer.name.clone(),
+            metadata: consumer.metadata.clone(),
             address: consumer.link.peer.address.to_string(),
             client_version: consumer.link.peer.client_version.clone(),
             available_permits: consumer.permits,
@@ -91,7 +100,9 @@ impl Topic {
             msg_out_counter: consumer.out.messages,
         });
         Some(SubscriptionStats {
-            kind: subscription.kind.map_or("None".into(), |kind| format!("{kind:?}")),
+            kind: subscription.kind.map_or("None", name_of).into(),
+            active_consumer_name: subscription.active_index().map(|index| subscription.consumers[index].name.clone()),
+            msg_delayed: subscription.delays.len() as u64,
             is_durable: subscription.is_durable,
             msg_backlog: backlog.entries,
             backlog_messages: backlog.messages,
@@ -104,6 +115,25 @@ impl Topic {
             total_msg_evicted: cursor.evicted_messages,
             total_msg_skipped: cursor.skipped_messages,
             consumers: consumers.collect(),
+        })
+    }
+
+    /// What a client asks about its own consumer. Rates are kept for the topic only.
+    pub(crate) fn consumer_stats(&self, name: &str, link: &Arc<Link>) -> Result<ConsumerStatsResponse, BrokerError> {
+        let stats = self.subscriptions.get(name).and_then(|subscription| {
+            let index = subscription.consumers.iter().position(|consumer| Arc::ptr_eq(&consumer.link, link))?;
+            self.subscription_stats(subscription).map(|mut stats| (stats.consumers.swap_remove(index), stats))
+        });
+        let (own, all) = stats.ok_or(BrokerError::NoConsumer(link.id))?;
+        Ok(ConsumerStatsResponse {
+            consumer_name: Some(own.consumer_name),
+            available_permits: Some(own.available_permits.max(0) as u64),
+            unacked_messages: Some(own.unacked_messages),
+            is_blocked_on_unacked: Some(own.unacked_messages >= UNACKED_MESSAGES_MAX),
+            address: Some(own.address),
+            kind: Some(all.kind),
+            msg_backlog: Some(all.msg_backlog),
+            ..ConsumerStatsResponse::default()
         })
     }
 

@@ -1,55 +1,73 @@
-//! Chooses which consumer gets which entry.
+//! A subscription's consumers, and what each of them holds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use futures_util::future::BoxFuture;
-use futures_util::stream::FuturesUnordered;
-use geminga_ledger::{CursorId, Entry, Fetched, Lane, ManagedLog};
-use geminga_wire::Position;
-use geminga_wire::clock::Millis;
+use geminga_ledger::{CursorId, ManagedLog};
+use geminga_wire::TopicName;
 use geminga_wire::pulsar::MessageIdData;
-use geminga_wire::pulsar::commands::{CloseConsumer, Delivery, GapNotice, SubType};
+use geminga_wire::pulsar::commands::{ActiveConsumerChange, CloseConsumer, GapNotice, Ping, SubType};
 use tokio::time::Instant;
 
-use super::Link;
+use super::compacted::ViewPass;
+use super::delays::Delays;
+use super::keyed::KeyRouter;
 use super::link::NO_REQUEST;
 use super::stats::Count;
+use super::{Link, Subscribe};
+use crate::BrokerError;
 
-/// A connection with this much unwritten gets no more entries, so a stalled consumer costs little.
-const OUTBOX_BYTES_MAX: usize = 4 << 20;
-/// What one consumer of a Shared subscription may hold unacknowledged, as in Pulsar.
-const UNACKED_MESSAGES_MAX: u64 = 50_000;
+/// Counts a subscription's consumers as they come.
+pub(super) type ConsumerId = u64;
 
 pub(super) struct Consumer {
+    pub(super) id: ConsumerId,
     pub(super) link: Arc<Link>,
     pub(super) name: String,
+    pub(super) metadata: BTreeMap<String, String>,
+    /// 0 is the highest.
+    pub(super) priority: i32,
+    pub(super) reads_compacted: bool,
     /// May go below zero, since an entry is never split.
     pub(super) permits: i64,
     pub(super) epoch: Option<u64>,
     pub(super) unacked_messages: u64,
+    pub(super) knows_of_end: bool,
     pub(super) out: Count,
 }
 
-/// An entry that a consumer of a Shared subscription holds.
-struct Lease {
-    link: Arc<Link>,
-    messages: u64,
+/// An entry that a consumer of a Shared or Key_Shared subscription holds.
+pub(super) struct Lease {
+    pub(super) consumer: ConsumerId,
+    pub(super) messages: u32,
+    pub(super) slot: u16,
 }
 
 pub(super) struct Subscription {
     pub(super) cursor: CursorId,
     pub(super) is_durable: bool,
     pub(super) kind: Option<SubType>,
+    /// The topic's index among its partitions, or -1.
+    pub(super) partition: i32,
+    /// In the order of their ids.
     pub(super) consumers: Vec<Consumer>,
-    /// Where dispatch goes on, unless the cursor has passed it.
-    next: u64,
-    turn: usize,
-    leases: BTreeMap<u64, Lease>,
-    /// Entries that were given back, and go out before any new one.
-    returned: BTreeSet<u64>,
-    redeliveries: BTreeMap<u64, u32>,
+    consumers_so_far: ConsumerId,
+    pub(super) best_priority: i32,
+    /// The one that an Exclusive or Failover subscription serves.
+    pub(super) active: Option<ConsumerId>,
+    /// Where dispatch goes on, unless the cursor has passed it. 0 when it starts over.
+    pub(super) next: u64,
+    pub(super) turn: usize,
+    pub(super) leases: BTreeMap<u64, Lease>,
+    /// A Shared subscription's entries that were given back or have fallen due. They go out before any new one.
+    pub(super) returned: BTreeSet<u64>,
+    pub(super) router: Option<KeyRouter>,
+    pub(super) delays: Delays,
+    /// By the uuid of a message in chunks: who gets it, and a count that tells which was seen longest ago.
+    pub(super) chunk_keepers: BTreeMap<String, (ConsumerId, u64)>,
+    pub(super) view_pass: Option<ViewPass>,
+    /// They outlast the consumers, so that a client that restarts still gets to its dead-letter topic.
+    pub(super) redeliveries: BTreeMap<u64, u32>,
     /// The consumer that has been told of gaps and has not confirmed them all, with how many are left.
     told: Option<(Arc<Link>, usize)>,
     notices_sent: u64,
@@ -60,17 +78,39 @@ pub(super) struct Subscription {
     pub(super) out: Count,
 }
 
+/// As Pulsar writes it.
+pub(super) fn name_of(kind: SubType) -> &'static str {
+    match kind {
+        SubType::Exclusive => "Exclusive",
+        SubType::Shared => "Shared",
+        SubType::Failover => "Failover",
+        SubType::KeyShared => "Key_Shared",
+    }
+}
+
+pub(super) fn partition_of(topic: &TopicName) -> i32 {
+    topic.as_partition().map_or(-1, |(_, index)| index as i32)
+}
+
 impl Subscription {
-    pub(super) fn new(cursor: CursorId, is_durable: bool) -> Self {
+    pub(super) fn new(topic: &TopicName, cursor: CursorId, is_durable: bool) -> Self {
         Self {
             cursor,
             is_durable,
             kind: None,
+            partition: partition_of(topic),
             consumers: Vec::new(),
+            consumers_so_far: 0,
+            best_priority: 0,
+            active: None,
             next: 0,
             turn: 0,
             leases: BTreeMap::new(),
             returned: BTreeSet::new(),
+            router: None,
+            delays: Delays::default(),
+            chunk_keepers: BTreeMap::new(),
+            view_pass: None,
             redeliveries: BTreeMap::new(),
             told: None,
             notices_sent: 0,
@@ -84,35 +124,122 @@ impl Subscription {
         !self.consumers.is_empty()
     }
 
+    /// Whether its entries are spread over its consumers.
     pub(super) fn is_shared(&self) -> bool {
-        self.kind == Some(SubType::Shared)
+        matches!(self.kind, Some(SubType::Shared | SubType::KeyShared))
     }
 
     pub(super) fn consumer(&mut self, link: &Arc<Link>) -> Option<&mut Consumer> {
         self.consumers.iter_mut().find(|consumer| Arc::ptr_eq(&consumer.link, link))
     }
 
-    /// No entry up to here is still to be sent for the first time.
+    pub(super) fn index_of(&self, id: ConsumerId) -> Option<usize> {
+        self.consumers.binary_search_by_key(&id, |consumer| consumer.id).ok()
+    }
+
+    pub(super) fn active_index(&self) -> Option<usize> {
+        self.index_of(self.active?)
+    }
+
+    /// No entry up to here is still to be read for the first time.
     pub(super) fn sent_through(&self, log: &ManagedLog) -> u64 {
         log.cursor(self.cursor).map_or(0, |cursor| cursor.next_unacked(self.next) - 1)
     }
 
+    pub(super) fn add_consumer(&mut self, request: &Subscribe, log: &mut ManagedLog) -> Result<(), BrokerError> {
+        let Subscribe { link, subscription: name, kind, .. } = request;
+        if let Some((first, theirs)) =
+            self.consumers.first().zip(self.kind).filter(|(_, theirs)| theirs != kind || *kind == SubType::Exclusive)
+        {
+            // If its connection is dead, this ends it, and the next attempt succeeds.
+            first.link.peer.outbox.send(Ping {});
+            return Err(BrokerError::ConsumerBusy(format!(
+                "subscription {name:?} already has a consumer of the type {}",
+                name_of(theirs)
+            )));
+        }
+        let id = self.consumers_so_far;
+        if *kind == SubType::KeyShared {
+            let mut first = KeyRouter::new(&request.key_sharing);
+            self.router.as_mut().unwrap_or(&mut first).add(id, &request.key_sharing)?;
+            self.router.get_or_insert(first);
+        }
+        (self.kind, self.kept_until, self.consumers_so_far) = (Some(*kind), None, id + 1);
+        self.consumers.push(Consumer {
+            id,
+            link: link.clone(),
+            name: request.consumer_name.clone(),
+            metadata: request.metadata.clone(),
+            priority: request.priority,
+            reads_compacted: request.reads_compacted,
+            permits: 0,
+            epoch: request.epoch,
+            unacked_messages: 0,
+            knows_of_end: false,
+            out: Count::default(),
+        });
+        log.set_has_consumers(self.cursor, true);
+        self.elect(log);
+        Ok(())
+    }
+
+    /// Among those of the best priority, partitions are dealt out by name, and a whole topic goes to the first come.
+    fn elect(&mut self, log: &mut ManagedLog) {
+        self.best_priority = self.consumers.iter().map(|consumer| consumer.priority).min().unwrap_or(0);
+        let mut best: Vec<_> = self
+            .consumers
+            .iter()
+            .filter(|consumer| consumer.priority == self.best_priority && !self.is_shared())
+            .collect();
+        if self.partition >= 0 {
+            best.sort_by_key(|consumer| &consumer.name);
+        }
+        let elected = (self.partition.max(0) as usize).checked_rem(best.len()).map(|index| best[index].id);
+        let earlier = std::mem::replace(&mut self.active, elected);
+        if earlier != elected {
+            self.start_over(log);
+            // The newcomer is told once its client knows that it is subscribed.
+            let concerned =
+                |consumer: &&Consumer| [earlier, elected].contains(&Some(consumer.id)) && consumer.link.is_announced();
+            self.consumers.iter().filter(concerned).for_each(|consumer| self.tell_role(consumer));
+        }
+    }
+
+    pub(super) fn tell_role(&self, consumer: &Consumer) {
+        if self.kind == Some(SubType::Failover) {
+            let is_active = Some(self.active == Some(consumer.id));
+            consumer.link.peer.outbox.send(ActiveConsumerChange { consumer_id: consumer.link.id, is_active });
+        }
+    }
+
+    fn start_over(&mut self, log: &mut ManagedLog) {
+        self.next = 0;
+        self.end_view_pass(log);
+        if self.told.take().is_some() {
+            log.withdraw_gaps(self.cursor);
+        }
+    }
+
     /// What it held goes to the others.
     pub(super) fn remove_consumer(&mut self, link: &Arc<Link>, log: &mut ManagedLog) {
-        self.give_back(link, None, false);
-        self.consumers.retain(|consumer| !Arc::ptr_eq(&consumer.link, link));
+        let Some(id) = self.consumer(link).map(|consumer| consumer.id) else { return };
+        self.return_leases(id, None, false);
+        self.consumers.retain(|consumer| consumer.id != id);
+        self.router.iter_mut().for_each(|router| router.remove(id));
         if self.told.take_if(|(told, _)| Arc::ptr_eq(told, link)).is_some() {
             log.withdraw_gaps(self.cursor);
         }
+        self.elect(log);
         if self.consumers.is_empty() {
-            (self.next, self.returned, self.redeliveries) = (0, BTreeSet::new(), BTreeMap::new());
+            (self.returned, self.router, self.delays, self.chunk_keepers) = Default::default();
+            self.start_over(log);
             log.set_has_consumers(self.cursor, false);
         }
     }
 
     /// Their clients subscribe again.
     pub(super) fn close_consumers(&mut self, log: &mut ManagedLog) {
-        while let Some(link) = self.consumers.last().map(|consumer| consumer.link.clone()) {
+        for link in self.consumers.iter().map(|consumer| consumer.link.clone()).rev().collect::<Vec<_>>() {
             if link.close() {
                 link.peer.outbox.send(CloseConsumer { consumer_id: link.id, request_id: NO_REQUEST });
             }
@@ -120,16 +247,22 @@ impl Subscription {
         }
     }
 
-    /// Sends again what `link` holds. Only a Shared subscription can pick entries; any other starts over.
-    pub(super) fn give_back(&mut self, link: &Arc<Link>, sequences: Option<Vec<u64>>, counts_as_redelivery: bool) {
-        if !self.is_shared() {
+    /// Sends again what `link` holds. Only a shared subscription can pick entries; any other starts over.
+    pub(super) fn redeliver(&mut self, link: &Arc<Link>, sequences: Option<Vec<u64>>, log: &mut ManagedLog) {
+        let Some(id) = self.consumer(link).map(|consumer| consumer.id) else { return };
+        if self.active == Some(id) {
             self.next = 0;
-            return;
+            self.end_view_pass(log);
         }
+        self.return_leases(id, sequences, true);
+    }
+
+    fn return_leases(&mut self, id: ConsumerId, sequences: Option<Vec<u64>>, counts_as_redelivery: bool) {
         for sequence in sequences.unwrap_or_else(|| self.leases.keys().copied().collect()) {
-            if self.leases.get(&sequence).is_some_and(|lease| Arc::ptr_eq(&lease.link, link)) {
+            if let Some(slot) = self.leases.get(&sequence).filter(|lease| lease.consumer == id).map(|lease| lease.slot)
+            {
                 self.end_lease(sequence);
-                self.returned.insert(sequence);
+                self.queue_again(sequence, slot);
                 if counts_as_redelivery {
                     *self.redeliveries.entry(sequence).or_default() += 1;
                 }
@@ -137,17 +270,47 @@ impl Subscription {
         }
     }
 
+    pub(super) fn queue_again(&mut self, sequence: u64, slot: u16) {
+        match &mut self.router {
+            Some(router) => router.park(sequence, slot),
+            None => drop(self.returned.insert(sequence)),
+        }
+    }
+
+    pub(super) fn dequeue(&mut self, sequence: u64) {
+        match &mut self.router {
+            Some(router) => router.unpark(sequence),
+            None => drop(self.returned.remove(&sequence)),
+        }
+    }
+
+    /// The oldest entry that has been read, and waits to be sent.
+    pub(super) fn first_queued(&self) -> Option<u64> {
+        self.router.as_ref().map_or(self.returned.first().copied(), KeyRouter::first_waiting)
+    }
+
     fn end_lease(&mut self, sequence: u64) {
-        if let Some(Lease { link, messages }) = self.leases.remove(&sequence)
-            && let Some(consumer) = self.consumer(&link)
-        {
-            consumer.unacked_messages -= messages;
+        let Some(Lease { consumer, messages, slot }) = self.leases.remove(&sequence) else { return };
+        self.router.iter_mut().for_each(|router| router.release(slot));
+        if let Some(index) = self.index_of(consumer) {
+            self.consumers[index].unacked_messages -= u64::from(messages);
         }
     }
 
     pub(super) fn forget(&mut self, acknowledged: u64) {
         self.end_lease(acknowledged);
+        self.dequeue(acknowledged);
         self.redeliveries.remove(&acknowledged);
+    }
+
+    pub(super) fn forget_through(&mut self, mark: u64) {
+        self.delays.forget_through(mark);
+        let oldest = |this: &Self| {
+            [this.leases.keys().next().copied(), this.redeliveries.keys().next().copied(), this.first_queued()]
+        };
+        while let Some(passed) = oldest(self).into_iter().flatten().find(|first| *first <= mark) {
+            self.forget(passed);
+        }
     }
 
     pub(super) fn confirm_gap(&mut self, link: &Arc<Link>, number: u64, log: &mut ManagedLog) {
@@ -160,12 +323,16 @@ impl Subscription {
     }
 
     /// Only our SDK can be told. For stock clients, gaps show in stats, metrics and the log.
-    fn tell_gaps(&mut self, log: &mut ManagedLog) {
+    pub(super) fn tell_gaps(&mut self, log: &mut ManagedLog) {
         let Some(cursor) = log.cursor(self.cursor).filter(|cursor| cursor.has_gaps() && self.told.is_none()) else {
             return;
         };
-        let Some(listener) =
-            self.consumers.iter().find(|consumer| consumer.link.peer.is_geminga && consumer.permits > 0)
+        let is_served = |consumer: &&Consumer| self.is_shared() || self.active == Some(consumer.id);
+        let Some(listener) = self
+            .consumers
+            .iter()
+            .filter(is_served)
+            .find(|consumer| consumer.link.peer.is_geminga && consumer.permits > 0)
         else {
             return;
         };
@@ -184,104 +351,5 @@ impl Subscription {
             });
             self.notices_sent += 1;
         }
-    }
-
-    /// The next consumer in turn that can take an entry.
-    fn choose(&self, drains: &mut FuturesUnordered<BoxFuture<'static, ()>>) -> Option<usize> {
-        let count = self.consumers.len();
-        (0..count).map(|offset| (self.turn + offset) % count).find(|index| {
-            let Consumer { link, permits, unacked_messages, .. } = &self.consumers[*index];
-            if *permits <= 0 || *unacked_messages >= UNACKED_MESSAGES_MAX || link.peer.outbox.is_closed() {
-                return false;
-            }
-            let has_room = link.peer.outbox.queued_bytes() < OUTBOX_BYTES_MAX;
-            if !has_room && !link.awaits_room.swap(true, Ordering::Relaxed) {
-                let link = link.clone();
-                drains.push(Box::pin(async move {
-                    link.peer.outbox.below(OUTBOX_BYTES_MAX / 2).await;
-                    link.awaits_room.store(false, Ordering::Relaxed);
-                }));
-            }
-            has_room
-        })
-    }
-
-    pub(super) fn dispatch(
-        &mut self,
-        log: &mut ManagedLog,
-        drains: &mut FuturesUnordered<BoxFuture<'static, ()>>,
-        topic_out: &mut Count,
-    ) {
-        let mark = log.cursor(self.cursor).map_or(0, |cursor| cursor.mark().sequence);
-        while let Some(passed) = self
-            .leases
-            .keys()
-            .next()
-            .into_iter()
-            .chain(self.redeliveries.keys().next())
-            .copied()
-            .find(|first| *first <= mark)
-        {
-            self.forget(passed);
-        }
-        loop {
-            self.tell_gaps(log);
-            let Some(cursor) = log.cursor(self.cursor) else { return };
-            while self.returned.first().is_some_and(|sequence| cursor.is_acked(*sequence)) {
-                self.returned.pop_first();
-            }
-            let (lane, sequence) = self
-                .returned
-                .first()
-                .map_or((Lane::New, cursor.next_unacked(self.next)), |first| (Lane::Redelivered, *first));
-            let Some((position, index)) =
-                log.position_of(sequence).and_then(|position| Some((position, self.choose(drains)?)))
-            else {
-                return;
-            };
-            let ack_set = cursor.ack_set(sequence).to_vec();
-            match log.fetch(self.cursor, lane, sequence) {
-                Fetched::Pending => return,
-                Fetched::Passed => {}
-                Fetched::Entry(entry, time_left) => {
-                    if self.returned.pop_first().is_none() {
-                        self.next = sequence + 1;
-                    }
-                    topic_out.add(self.send(index, &entry, position, ack_set, time_left));
-                }
-            }
-        }
-    }
-
-    fn send(
-        &mut self,
-        index: usize,
-        entry: &Entry,
-        position: Position,
-        ack_set: Vec<i64>,
-        time_left: Option<Millis>,
-    ) -> Count {
-        let (is_shared, consumer) = (self.is_shared(), &mut self.consumers[index]);
-        let messages =
-            if ack_set.is_empty() { entry.head.messages } else { ack_set.iter().map(|word| word.count_ones()).sum() };
-        let sent = Count { messages: messages.into(), bytes: entry.body.len() as u64 };
-        let delivery = Delivery {
-            consumer_id: consumer.link.id,
-            message_id: MessageIdData { partition: Some(-1), ..position.into() },
-            redelivery_count: self.redeliveries.get(&entry.sequence()).copied(),
-            ack_set,
-            consumer_epoch: consumer.epoch.filter(|_| !is_shared),
-            expires_in_ms: time_left.filter(|_| consumer.link.peer.is_geminga),
-        };
-        consumer.link.peer.outbox.push(|sink| sink.frame(&delivery.into(), &entry.body));
-        consumer.permits -= i64::from(messages);
-        if is_shared {
-            consumer.unacked_messages += sent.messages;
-            self.leases.insert(entry.sequence(), Lease { link: consumer.link.clone(), messages: sent.messages });
-        }
-        consumer.out.add(sent);
-        self.out.add(sent);
-        self.turn = index + 1;
-        sent
     }
 }

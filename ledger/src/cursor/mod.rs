@@ -1,5 +1,6 @@
 //! What a subscription has acknowledged, and what it was moved past.
 
+mod producers;
 mod record;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use geminga_wire::admin::Cause;
 use geminga_wire::clock::Millis;
 pub(crate) use record::CursorRecord;
 
+use self::producers::Producers;
 use crate::{Head, Stamp};
 
 /// Messages that a cursor was moved past without having acknowledged them.
@@ -77,6 +79,10 @@ pub struct Cursor {
     pub(crate) idle_since: Option<Millis>,
     /// Not yet told to a consumer.
     pub(crate) gaps: Vec<Gap>,
+    /// Where a consumer of the compacted view goes on, if the mark does not say.
+    pub place_in_view: Option<Position>,
+    /// Only the cursor for deduplication has any.
+    pub(crate) producers: Producers,
     pub expired_messages: u64,
     pub evicted_messages: u64,
     pub skipped_messages: u64,
@@ -251,7 +257,7 @@ mod tests {
                     body: vec![0; random.usize(1..50)].into(),
                     messages: random.u32(1..130),
                     is_batch: true,
-                    due: None,
+                    ..NewEntry::default()
                 };
                 heads.push(Head::after(&heads.last().map_or(Stamp::default(), |head| head.stamp), &new, time));
             }

@@ -33,6 +33,8 @@ pub(crate) struct CursorRecord {
     evicted_messages: u64,
     #[prost(uint64, tag = 10)]
     skipped_messages: u64,
+    #[prost(message, optional, tag = 11)]
+    place_in_view: Option<Place>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -49,12 +51,24 @@ struct GapRecord {
 
 #[derive(Clone, PartialEq, Message)]
 struct Acks {
-    /// Seven numbers a span: the entries, messages and bytes of the hole before it, the same of itself, and how much
-    /// later than the previous span it ends.
+    /// Nine numbers a span: the entries, messages, bytes and delayed entries of the hole before it, the same of itself,
+    /// and how much later than the previous span it ends.
     #[prost(uint64, repeated, tag = 1)]
     spans: Vec<u64>,
     #[prost(message, repeated, tag = 2)]
     partials: Vec<PartialRecord>,
+    #[prost(message, repeated, tag = 3)]
+    producers: Vec<ProducerRecord>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct ProducerRecord {
+    #[prost(string, tag = 1)]
+    name: String,
+    #[prost(sint64, tag = 2)]
+    last_id: i64,
+    #[prost(uint64, tag = 3)]
+    stored_at: Millis,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -67,14 +81,16 @@ struct PartialRecord {
     acked_messages: u32,
 }
 
-fn steps(from: &Stamp, to: &Stamp) -> [u64; 3] {
-    [to.sequence - from.sequence, to.messages - from.messages, to.bytes - from.bytes]
+const SPAN_NUMBERS: usize = 9;
+
+fn steps(from: &Stamp, to: &Stamp) -> [u64; 4] {
+    [to.sequence - from.sequence, to.messages - from.messages, to.bytes - from.bytes, to.delayed - from.delayed]
 }
 
 fn stepped(from: &Stamp, steps: &[u64], time: Millis) -> Option<Stamp> {
-    let [sequence, messages, bytes] =
-        [(from.sequence, 0), (from.messages, 1), (from.bytes, 2)].map(|(total, at)| total.checked_add(steps[at]));
-    Some(Stamp { sequence: sequence?, time, messages: messages?, bytes: bytes? })
+    let totals = [(from.sequence, 0), (from.messages, 1), (from.bytes, 2), (from.delayed, 3)];
+    let [sequence, messages, bytes, delayed] = totals.map(|(total, at)| total.checked_add(steps[at]));
+    Some(Stamp { sequence: sequence?, time, messages: messages?, bytes: bytes?, delayed: delayed? })
 }
 
 impl Cursor {
@@ -99,6 +115,9 @@ impl Cursor {
                 acked_messages: *acked_messages,
             });
         }
+        for (name, &(last_id, stored_at)) in &self.producers.0 {
+            acks.producers.push(ProducerRecord { name: name.to_string(), last_id, stored_at });
+        }
         let gaps = self.gaps.iter().map(|gap| GapRecord {
             cause: gap.cause.to_string(),
             first: gap.first.map(Place::from),
@@ -113,13 +132,14 @@ impl Cursor {
             expired_messages: self.expired_messages,
             evicted_messages: self.evicted_messages,
             skipped_messages: self.skipped_messages,
+            place_in_view: self.place_in_view.map(Place::from),
             ..CursorRecord::default()
         };
         (record, acks.encode_to_vec())
     }
 
     pub(crate) fn from_record(record: CursorRecord, acks: &[u8]) -> Option<Self> {
-        let acks = Acks::decode(acks).ok().filter(|acks| acks.spans.len() % 7 == 0)?;
+        let acks = Acks::decode(acks).ok().filter(|acks| acks.spans.len() % SPAN_NUMBERS == 0)?;
         let gaps = record.gaps.iter().map(|gap| Gap {
             cause: Cause::from_name(&gap.cause),
             first: gap.first.map(Into::into),
@@ -135,17 +155,20 @@ impl Cursor {
             expired_messages,
             evicted_messages,
             skipped_messages,
+            place_in_view: record.place_in_view.map(Into::into),
             ..Self::at(mark)
         };
         let mut previous = mark;
-        for numbers in acks.spans.chunks(7) {
+        for numbers in acks.spans.chunks(SPAN_NUMBERS) {
             let before = stepped(&previous, numbers, 0)?;
-            previous = stepped(&before, &numbers[3..], previous.time.checked_add(numbers[6])?)?;
+            previous = stepped(&before, &numbers[4..], previous.time.checked_add(numbers[8])?)?;
             cursor.spans.insert(before.sequence + 1, Span { before, through: previous });
         }
         for PartialRecord { sequence, unacked, acked_messages } in acks.partials {
             cursor.partials.insert(sequence, Partial { unacked, acked_messages });
         }
+        cursor.producers.0 =
+            acks.producers.into_iter().map(|it| (it.name.into(), (it.last_id, it.stored_at))).collect();
         Some(cursor)
     }
 }

@@ -13,6 +13,9 @@ use crate::policy::Rules;
 use crate::stamps::{Need, StampIndex};
 use crate::{Cursor, Stamp};
 
+/// How far a round looks among delayed entries: few enough for their heads to stay in memory.
+const ENTRIES_PER_ROUND: u64 = 32_768;
+
 /// Slack that programs written for Pulsar lean on. Neither outranks hard retention.
 #[derive(Clone, Copy, Debug)]
 pub struct Allowances {
@@ -39,6 +42,8 @@ pub(crate) struct Situation<'a> {
     pub(crate) subscriptions: Vec<&'a Cursor>,
     /// The marks of connected readers.
     pub(crate) readers: Vec<Stamp>,
+    /// The last entry that a compacted view covers, if the topic is compacted.
+    pub(crate) compacted_through: Option<Stamp>,
     /// The lowest mark that a crash could bring back.
     pub(crate) durable_floor: Option<Stamp>,
     /// An operator's order to delete through a stamp, whatever holds it.
@@ -110,7 +115,7 @@ pub(crate) fn decide(situation: &Situation<'_>) -> Result<Decision, Need> {
     }
     forced.extend(situation.order);
     for (through, cause) in &forced {
-        round.move_all(*through, *cause, |_, _| true);
+        round.move_all(*through, *cause, |_| true);
     }
 
     let mut released_by = Vec::new();
@@ -207,17 +212,23 @@ impl Round<'_> {
         self.marks.iter().flatten().copied().fold(self.situation.end, earlier)
     }
 
-    fn move_all(&mut self, through: Stamp, cause: Cause, is_subject: impl Fn(usize, &Stamp) -> bool) {
-        for (subscription, cursor) in self.situation.subscriptions.iter().enumerate() {
-            let Some(mark) = self.marks[subscription].as_mut() else { continue };
-            if mark.sequence < through.sequence && is_subject(subscription, mark) {
-                self.decision.moves.push(Move {
-                    subscription,
-                    through,
-                    cause,
-                    loss: cursor.unacked_between(mark, &through),
-                });
-                *mark = cursor.mark_after(through);
+    fn move_one(&mut self, subscription: usize, through: Stamp, cause: Cause) {
+        let cursor = self.situation.subscriptions[subscription];
+        if let Some(mark) = self.marks[subscription].as_mut().filter(|mark| mark.sequence < through.sequence) {
+            self.decision.moves.push(Move {
+                subscription,
+                through,
+                cause,
+                loss: cursor.unacked_between(mark, &through),
+            });
+            *mark = cursor.mark_after(through);
+        }
+    }
+
+    fn move_all(&mut self, through: Stamp, cause: Cause, is_subject: impl Fn(&Stamp) -> bool) {
+        for subscription in 0..self.marks.len() {
+            if self.marks[subscription].as_ref().is_some_and(&is_subject) {
+                self.move_one(subscription, through, cause);
             }
         }
     }
@@ -235,14 +246,42 @@ impl Round<'_> {
     fn apply_ttl(&mut self, rules: &Rules) -> Result<(), Need> {
         let Some(ttl) = rules.ttl() else { return Ok(()) };
         let expired = self.older_than(self.slowest_mark(), ttl)?;
-        let cursors = self.situation.subscriptions.iter();
-        let is_subject: Vec<_> = cursors
-            .map(|cursor| {
-                cursor.mark().sequence < expired.sequence && self.has_come(cursor.last_seek.saturating_add(ttl))
-            })
-            .collect();
-        self.move_all(expired, Cause::Ttl, |index, _| is_subject[index]);
+        for (index, cursor) in self.situation.subscriptions.iter().enumerate() {
+            let Some(mark) = self.marks[index].filter(|mark| mark.sequence < expired.sequence) else { continue };
+            if self.has_come(cursor.last_seek.saturating_add(ttl)) {
+                let through = self.before_live_delay(cursor, mark, expired, ttl)?;
+                self.move_one(index, through, Cause::Ttl);
+            }
+        }
         Ok(())
+    }
+
+    /// `expired`, or the entry before the first one after `from` whose TTL began later, at its due time.
+    fn before_live_delay(
+        &mut self,
+        cursor: &Cursor,
+        mut from: Stamp,
+        expired: Stamp,
+        ttl: Millis,
+    ) -> Result<Stamp, Need> {
+        let Situation { stamps, now, .. } = *self.situation;
+        let start = from.sequence;
+        while from.sequence - start <= ENTRIES_PER_ROUND {
+            if from.delayed >= expired.delayed || from.sequence >= expired.sequence {
+                return Ok(expired);
+            }
+            let mut before = from;
+            if stamps.head(from.sequence + 1)?.stamp.delayed == from.delayed {
+                before = stamps.last_where(from, expired, |stamp| stamp.delayed <= from.delayed)?;
+            }
+            let next = stamps.head(before.sequence + 1)?;
+            if !cursor.is_acked(next.stamp.sequence) && !self.has_come(next.due.saturating_add(ttl)) {
+                return Ok(before);
+            }
+            from = cursor.mark_after(next.stamp);
+        }
+        self.decision.next_due = Some(now.time);
+        Ok(earlier(from, expired))
     }
 
     fn evict(&mut self, rules: &Rules) -> Result<(), Need> {
@@ -253,7 +292,7 @@ impl Round<'_> {
             if slowest.sequence < end.sequence && is_over(&slowest) {
                 let last_over = self.outside_newest(slowest, nine_tenths(limit) + 1)?;
                 let through = self.situation.stamps.head(last_over.sequence + 1)?.stamp;
-                self.move_all(through, Cause::SizeQuota, |_, mark| is_over(mark));
+                self.move_all(through, Cause::SizeQuota, |mark| is_over(mark));
             }
         }
         if let Some((limit, QuotaAction::ConsumerBacklogEviction)) = rules.age_quota() {
@@ -261,7 +300,7 @@ impl Round<'_> {
             let over = self.older_than(slowest, limit)?;
             if over.sequence > slowest.sequence {
                 let through = self.older_than(over, nine_tenths(limit))?;
-                self.move_all(through, Cause::AgeQuota, |_, mark| mark.sequence < over.sequence);
+                self.move_all(through, Cause::AgeQuota, |mark| mark.sequence < over.sequence);
             }
         }
         Ok(())
@@ -307,6 +346,9 @@ impl Round<'_> {
             if let Some(mark) = self.marks[index] {
                 self.hold(HoldReason::Subscription, index, mark);
             }
+        }
+        if let Some(through) = self.situation.compacted_through {
+            self.hold(HoldReason::Compaction, 0, later(through, fence));
         }
         if let Some(slowest) = readers.iter().copied().reduce(earlier) {
             let too_old = self.older_than(later(slowest, fence), allowances.reader_hold)?;

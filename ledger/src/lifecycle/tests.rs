@@ -40,6 +40,7 @@ impl Topic {
             end: self.all[10],
             subscriptions: self.cursors.iter().collect(),
             readers: self.readers.iter().map(|mark| self.all[*mark as usize]).collect(),
+            compacted_through: None,
             durable_floor: self.cursors.iter().map(Cursor::mark).reduce(earlier),
             order: None,
             idle_since: None,

@@ -12,7 +12,9 @@ use geminga_bookie::records::{Ensemble, SegmentRecord, SegmentState, segment_key
 use geminga_bookie::store::Append;
 use geminga_bookie::{BookieClient, BookieError, Origin, SegmentKey};
 use geminga_metadata::{ABSENT, Revision};
+use geminga_wire::Position;
 use geminga_wire::admin::Persistence;
+use geminga_wire::clock::Millis;
 use tokio::time::Instant;
 
 use super::ManagedLog;
@@ -79,6 +81,10 @@ impl Writer {
         self.uncommitted.is_empty() && self.open.is_none() && !self.is_rolling
     }
 
+    pub(super) fn is_stopping(&self) -> bool {
+        self.is_stopping
+    }
+
     pub(super) fn is_rolling(&self) -> bool {
         self.is_rolling
     }
@@ -143,9 +149,23 @@ impl ManagedLog {
     ///
     /// The caller bounds how much it has uncommitted.
     pub fn append(&mut self, new: NewEntry) -> u64 {
-        let head = Head::after(&self.writer.tip, &new, self.context.now());
+        self.push(Head::after(&self.writer.tip, &new, self.context.now()), new)
+    }
+
+    /// For a compacted view, where an entry keeps its time and position.
+    pub(crate) fn append_kept(&mut self, new: NewEntry, time: Millis, origin: Position) {
+        let mut head = Head::after(&self.writer.tip, &new, time);
+        head.origin = Some(origin.into());
+        self.push(head, new);
+    }
+
+    fn push(&mut self, head: Head, NewEntry { body, .. }: NewEntry) -> u64 {
         self.writer.tip = head.stamp;
-        self.writer.uncommitted.push_back(Entry { head, body: new.body });
+        if self.is_volatile {
+            self.pass_through(Entry { head, body })
+        } else {
+            self.writer.uncommitted.push_back(Entry { head, body })
+        }
         head.stamp.sequence
     }
 
@@ -160,6 +180,7 @@ impl ManagedLog {
     pub fn check_writable(&self) -> Result<(), LedgerError> {
         let persistence = self.rules()?.persistence();
         match &self.writer.open {
+            _ if self.is_volatile => Ok(()),
             Some(open) if open.persistence == persistence && open.has_quorum() => Ok(()),
             _ => self.context.bookies.place(&persistence).map(drop),
         }
@@ -287,6 +308,7 @@ impl ManagedLog {
             let entries = self.writer.uncommitted.drain(..count).inspect(|entry| self.stamps.insert(entry.head));
             self.context.cache.add(&self.tail, entries);
             self.deleter.stir();
+            self.remember_committed();
         }
     }
 
@@ -352,6 +374,7 @@ impl ManagedLog {
                 Err(refusal) => {
                     (self.writer.uncommitted, self.writer.tip, self.writer.refusal) =
                         (VecDeque::new(), self.end.stamp, Some(refusal));
+                    self.deduplicator.drop_uncommitted();
                     return;
                 }
             }

@@ -7,6 +7,7 @@ use geminga_wire::admin::Cause;
 use geminga_wire::clock::Millis;
 use geminga_wire::units::SECOND;
 
+use super::compactor::doom_views;
 use super::{ManagedLog, Step};
 use crate::LedgerError;
 use crate::policy::Subject;
@@ -28,20 +29,29 @@ impl ManagedLog {
     /// Whether all that [`ManagedLog::begin_closing`] began is done.
     pub fn is_closable(&self) -> bool {
         let mut savings = self.cursors.values().filter_map(|tracked| tracked.saving.as_ref());
-        self.writer.is_closed()
-            && !self.deleter.is_recording
-            && self.repairer.writes == 0
-            && savings.all(|saving| saving.is_saved())
+        self.is_volatile
+            || self.state.is_saved()
+                && self.writer.is_closed()
+                && !self.deleter.is_recording
+                && self.repairer.writes == 0
+                && savings.all(|saving| saving.is_saved())
     }
 
     /// When the log next has work to do, if no client comes.
     pub fn next_due(&self) -> Option<Millis> {
-        let now = self.context.now();
+        let now = Some(self.context.now()).filter(|_| !self.is_volatile)?;
         let is_stuck = self.reclaimer.holders.values().any(|holder| holder.error.is_some());
         let reclaim = self.has_reclaim_work().then_some(if is_stuck { now + RECLAIM_RETRY } else { now });
         let round = if self.deleter.is_settled() { self.deleter.next_due } else { Some(now) };
-        let repair = self.has_repair_work().then_some(now);
-        round.into_iter().chain(reclaim).chain(repair).chain(self.reclaimer.delayed.front().map(|(due, _)| *due)).min()
+        let upkeep = (self.has_repair_work() || self.has_compaction_work()).then_some(now);
+        let view = self.view.as_ref().and_then(|view| view.next_due());
+        round
+            .into_iter()
+            .chain(reclaim)
+            .chain(upkeep)
+            .chain(view)
+            .chain(self.reclaimer.delayed.front().map(|(due, _)| *due))
+            .min()
     }
 
     fn closing(&self, due_at: Option<Millis>) -> Txn {
@@ -87,12 +97,14 @@ impl ManagedLog {
 
     pub(super) fn order_deletion(&mut self) {
         self.cursors.clear();
+        (self.view, self.compactor, self.deduplicator) = Default::default();
         self.perform(Step::Trim(self.end.stamp, Cause::TopicDeleted));
     }
 
     /// Raises a doomed log's fence to its end, waits until every holder has confirmed, and removes its records.
     pub async fn finish_deleting(mut self) -> Result<(), LedgerError> {
         let deadline = tokio::time::Instant::now() + DELETION_TIMEOUT;
+        doom_views(&self.context.metadata.clone(), self.guarded(), self.id, None).await?;
         loop {
             self.drive();
             if let Some(failure) = self.failure.take() {
@@ -105,7 +117,8 @@ impl ManagedLog {
             }
         }
         let txn = self.guarded().delete(records::doomed_key(self.id)).delete_prefix(records::log_prefix(self.id));
-        let txn = self.history.bequeath(txn, &self.topic, self.id, self.context.now());
+        let txn =
+            if self.epoch.is_view { txn } else { self.history.bequeath(txn, &self.topic, self.id, self.context.now()) };
         self.context.metadata.clone().settle(txn).await?;
         Ok(())
     }

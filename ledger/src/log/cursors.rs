@@ -8,6 +8,14 @@ use super::fetch::ReadAhead;
 use super::save::Saving;
 use crate::{Blocked, Cursor, Gap, Stamp};
 
+/// The names of the log's own cursors.
+pub const COMPACTION: &str = "__compaction";
+pub(super) const DEDUPLICATION: &str = "__deduplication";
+
+pub fn is_reserved(name: &str) -> bool {
+    [COMPACTION, DEDUPLICATION].contains(&name)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CursorId(u64);
 
@@ -19,6 +27,7 @@ pub struct Ticket(pub(super) Awaited);
 pub(super) enum Awaited {
     Cursor(CursorId, u64),
     Fence(u64),
+    State(u64),
 }
 
 pub(super) struct Tracked {
@@ -26,6 +35,8 @@ pub(super) struct Tracked {
     pub(super) cursor: Cursor,
     /// `None` for a reader.
     pub(super) saving: Option<Saving>,
+    /// It is the log's own. No TTL, quota or expiry applies to it.
+    pub(super) is_service: bool,
     /// The last entry that it was handed.
     pub(super) delivered: Stamp,
     /// How many of its gaps a consumer has been sent, and has yet to confirm.
@@ -39,14 +50,14 @@ impl Tracked {
     }
 
     pub(super) fn is_subscription(&self) -> bool {
-        self.saving.is_some() && !self.is_deleted()
+        self.saving.is_some() && !self.is_deleted() && !self.is_service
     }
 }
 
 impl ManagedLog {
     /// Each one's id and name, and whether it is durable.
     pub fn cursors(&self) -> impl Iterator<Item = (CursorId, &str, bool)> {
-        let live = self.cursors.iter().filter(|(_, tracked)| !tracked.is_deleted());
+        let live = self.cursors.iter().filter(|(_, tracked)| !tracked.is_deleted() && !tracked.is_service);
         live.map(|(id, tracked)| (*id, tracked.name.as_str(), tracked.saving.is_some()))
     }
 
@@ -57,9 +68,37 @@ impl ManagedLog {
     pub(super) fn track(&mut self, name: String, cursor: Cursor, saving: Option<Saving>) -> CursorId {
         let (id, delivered) = (CursorId(self.next_cursor), cursor.mark());
         self.next_cursor += 1;
-        self.cursors
-            .insert(id, Tracked { name, cursor, saving, delivered, offered_gaps: 0, lanes: Default::default() });
+        self.cursors.insert(
+            id,
+            Tracked {
+                is_service: is_reserved(&name),
+                name,
+                cursor,
+                saving,
+                delivered,
+                offered_gaps: 0,
+                lanes: Default::default(),
+            },
+        );
         id
+    }
+
+    pub(super) fn service_cursor(&self, name: &str) -> Option<CursorId> {
+        self.cursors.iter().find(|(_, tracked)| tracked.name == name).map(|(id, _)| *id)
+    }
+
+    /// `None` while an earlier one of that name is being deleted, or the fence may be moving past `mark`.
+    pub(super) fn create_service_cursor(&mut self, name: &str, mark: Stamp) -> Option<CursorId> {
+        if self.service_cursor(name).is_some() || self.deleter.proposed_fence.is_some_and(|fence| fence > mark.sequence)
+        {
+            return None;
+        }
+        let mut cursor = Cursor::at(mark);
+        cursor.idle_since = Some(self.context.now());
+        let id = self.track(name.into(), cursor, Some(Saving::unsaved(mark)));
+        self.change_cursor(id, |_| ());
+        self.ticket_for(id);
+        Some(id)
     }
 
     /// Changes a cursor, and sees to it that the change is saved and acted on.
@@ -190,6 +229,7 @@ impl ManagedLog {
         let now = self.context.now();
         self.change_cursor(id, |tracked| {
             tracked.cursor.seek(mark, now);
+            tracked.cursor.place_in_view = None;
             tracked.delivered = mark;
         });
     }
@@ -201,7 +241,7 @@ impl ManagedLog {
         let seen =
             if tracked.saving.is_some() { tracked.cursor.mark() } else { tracked.cursor.mark_after(tracked.delivered) };
         let missed = tracked.cursor.unacked_between(&seen, &through);
-        if let Some(last) = self.position_of(through.sequence).filter(|_| missed.entries > 0) {
+        if let Some(last) = self.position_of(through.sequence).filter(|_| missed.entries > 0 && !tracked.is_service) {
             let first = self.segments.position_of(seen.sequence + 1);
             self.record_gap(id, Gap { cause, first, last, messages: Some(missed.messages) });
         }

@@ -88,7 +88,7 @@ impl ManagedLog {
 
     /// Whether the policy for inactive topics wants this one deleted.
     pub fn is_inactive(&self) -> bool {
-        self.deleter.is_inactive
+        self.deleter.is_inactive && self.view_amount().entries == 0
     }
 
     pub(super) fn drive_deleter(&mut self, now: Instant) {
@@ -112,6 +112,12 @@ impl ManagedLog {
                 for id in decision.expired.iter().map(|index| subscriptions[*index]) {
                     tracing::info!(topic = %self.topic, subscription = self.cursors[&id].name, "an idle subscription expired");
                     self.delete_cursor(id);
+                }
+                // Only what outranks every hold gets the candidate past the compactor.
+                let is_overtaken =
+                    self.compacted_through().is_some_and(|through| through.sequence < decision.candidate.sequence);
+                if let Some((id, cause)) = self.compactor.cursor.zip(decision.cause).filter(|_| is_overtaken) {
+                    self.move_cursor(id, decision.candidate, cause);
                 }
                 let behind = self.cursors.values_mut().filter_map(|tracked| tracked.saving.as_mut());
                 behind
@@ -217,7 +223,7 @@ impl ManagedLog {
     pub(super) fn record_history(&self, history: &History) -> Txn {
         let Some(latest) = history.deletions.last() else { return self.guarded() };
         let txn = self.guarded().replace(fence_key(self.id), self.deleter.fence_revision, latest);
-        if history.earlier() == self.history.earlier() {
+        if history.earlier() == self.history.earlier() || self.epoch.is_view {
             return txn;
         }
         txn.put(history_key(&self.topic, self.id), &History { deletions: history.earlier().into() })
@@ -238,6 +244,9 @@ impl ManagedLog {
         // An empty topic may now count as inactive.
         if fence.stamp.sequence == self.end.stamp.sequence {
             self.deleter.stir();
+        }
+        if self.epoch.is_view && self.epoch.is_deleted {
+            return;
         }
 
         metrics::counter!("geminga_deleted_messages_total", "cause" => cause.as_str()).increment(gone.messages);

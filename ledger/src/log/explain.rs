@@ -9,7 +9,7 @@ use crate::cursor::Amount;
 use crate::policy::Rules;
 use crate::records::Mark;
 use crate::roster::Standing;
-use crate::{Blocked, Stamp, lifecycle};
+use crate::{Blocked, Head, Stamp, lifecycle};
 
 /// As one word of a shell command.
 fn quoted(text: &str) -> String {
@@ -50,7 +50,7 @@ impl ManagedLog {
     }
 
     fn describe(&mut self, hold: &lifecycle::Hold, subscriptions: &[CursorId]) -> Result<Hold, Blocked> {
-        let stamp = self.head(hold.after.sequence + 1)?.stamp;
+        let Head { stamp, due, .. } = self.head(hold.after.sequence + 1)?;
         let oldest =
             self.position_of(stamp.sequence).and_then(|position| Mark { stamp, place: position.into() }.report());
         let mut told = Hold { oldest, ..bare_hold(hold.reason, Amount::between(&hold.after, &self.end.stamp)) };
@@ -79,10 +79,19 @@ impl ManagedLog {
                     format_duration(age),
                     if tracked.cursor.idle_since.is_some() { "no" } else { "a" },
                 );
-                told.releases_at = release_of_subscription(rules, &tracked.cursor, stamp.time);
+                told.releases_at = release_of_subscription(rules, &tracked.cursor, stamp.time, due);
+                if let Some((wait, oldest)) = due.checked_sub(self.context.now()).zip(oldest) {
+                    let wait = format_duration(wait.next_multiple_of(SECOND));
+                    told.detail += &format!("; that message, {}, is delayed and falls due in {wait}", oldest.position);
+                    told.releases_at = told.releases_at.into_iter().chain([due]).min();
+                }
                 told.command =
                     Some(format!("geminga topics clear-backlog {topic} --subscription {}", quoted(&tracked.name)));
                 told.name = Some(tracked.name.clone());
+            }
+            HoldReason::Compaction => {
+                told.detail = "they are not in the compacted view yet".into();
+                told.command = Some(format!("geminga topics compact {topic}"));
             }
             HoldReason::Retention => {
                 let (level, retention) = (source(PolicyKind::Retention), rules.applied().values.retention);
@@ -173,11 +182,11 @@ impl ManagedLog {
 }
 
 /// When a policy moves the subscription past an entry that was appended at `time`, or deletes it.
-fn release_of_subscription(rules: &Rules, cursor: &crate::Cursor, time: Millis) -> Option<Millis> {
+fn release_of_subscription(rules: &Rules, cursor: &crate::Cursor, time: Millis, due: Millis) -> Option<Millis> {
     let eviction =
         rules.age_quota().filter(|(_, action)| *action == QuotaAction::ConsumerBacklogEviction).map(|(age, _)| age);
     let ages = rules.hard_retentions().filter_map(|retention| retention.time_ms).chain(eviction).map(|age| (time, age));
-    let ttl = rules.ttl().map(|ttl| (time.max(cursor.last_seek), ttl));
+    let ttl = rules.ttl().map(|ttl| (time.max(due).max(cursor.last_seek), ttl));
     let expiry = cursor.idle_since.zip(rules.applied().values.subscription_expiry_ms.filter(|expiry| *expiry > 0));
     ages.chain(ttl).chain(expiry).map(|(since, span)| since.saturating_add(span)).min().filter(|_| !rules.is_paused())
 }

@@ -1,6 +1,6 @@
 //! The one way to an entry's body, and so the one place that clamps reads to the fence and the TTL.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use geminga_bookie::ReadRange;
@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{CursorId, ManagedLog};
 use crate::stamps::{Need, PAGE_HEADS};
-use crate::{Blocked, Entry, Head, LedgerError, segment};
+use crate::{Blocked, Entry, Gap, Head, LedgerError, segment};
 
 const READ_BYTES_MIN: usize = 256 << 10;
 const READ_BYTES_MAX: usize = 4 << 20;
@@ -66,12 +66,19 @@ pub(super) struct HeadLoads {
     in_flight: BTreeSet<u64>,
     /// Until when a load fails at once, and why.
     failure: Option<(Instant, LedgerError)>,
+    /// Single entries that were asked for, each until it is collected or the next sweep.
+    looks: BTreeMap<u64, Option<Result<Entry, LedgerError>>>,
     next_sweep: Instant,
 }
 
 impl HeadLoads {
     pub(super) fn new() -> Self {
-        Self { in_flight: BTreeSet::new(), failure: None, next_sweep: Instant::now() + SWEEP_INTERVAL }
+        Self {
+            in_flight: BTreeSet::new(),
+            failure: None,
+            looks: BTreeMap::new(),
+            next_sweep: Instant::now() + SWEEP_INTERVAL,
+        }
     }
 }
 
@@ -108,7 +115,7 @@ impl ManagedLog {
         }
         let time_left = self.time_left(id, &entry.head);
         if time_left == Some(0) {
-            self.move_cursor(id, entry.head.stamp, Cause::Ttl);
+            self.expire(id, &entry.head);
             self.urge_round();
             return Fetched::Passed;
         }
@@ -118,11 +125,52 @@ impl ManagedLog {
         Fetched::Entry(entry, time_left)
     }
 
+    fn expire(&mut self, id: CursorId, head: &Head) {
+        // An earlier entry that is delayed may have time left.
+        match self.position_of(head.stamp.sequence).zip(self.cursor(id)) {
+            Some((last, cursor)) if cursor.mark().delayed < head.stamp.delayed => {
+                let messages = Some(cursor.unacked_between(&head.before(), &head.stamp).messages);
+                self.record_gap(id, Gap { cause: Cause::Ttl, first: Some(last), last, messages });
+                self.change_cursor(id, |tracked| tracked.cursor.ack(head, &[]));
+            }
+            _ => self.move_cursor(id, head.stamp, Cause::Ttl),
+        }
+    }
+
+    /// One entry, for an operator to look at. Ask again once the log has made progress, if told to wait.
+    pub fn read_entry(&mut self, sequence: u64) -> Result<Entry, Blocked> {
+        let unreadable = |reason: &str| LedgerError::Unreadable { segment: 0, entry: sequence, reason: reason.into() };
+        if self.deleter.proposed_fence.is_some_and(|fence| sequence <= fence) {
+            return Err(Blocked::Wait);
+        } else if !(self.fence().sequence + 1..=self.end.stamp.sequence).contains(&sequence) {
+            return Err(Blocked::Failed(unreadable("it is not in the topic")));
+        }
+        let outcome = match (self.tail.get(sequence), self.head_loads.looks.remove(&sequence)) {
+            (Some(entry), _) => Ok(entry),
+            (None, Some(Some(outcome))) => outcome,
+            (None, earlier) => {
+                self.head_loads.looks.insert(sequence, None);
+                if earlier.is_none() {
+                    let read = self
+                        .read(sequence, sequence, 1, false)
+                        .ok_or_else(|| Blocked::Failed(unreadable("no segment holds it")))?;
+                    self.start(read, move |log, outcome| {
+                        log.head_loads.looks.insert(sequence, Some(outcome.map(|mut entries| entries.swap_remove(0))));
+                    });
+                }
+                return Err(Blocked::Wait);
+            }
+        };
+        outcome
+            .and_then(|entry| if entry.head.is_lost() { Err(unreadable("it is lost")) } else { Ok(entry) })
+            .map_err(Blocked::Failed)
+    }
+
     fn time_left(&self, id: CursorId, head: &Head) -> Option<Millis> {
         let ttl = self.rules.as_ref().ok().filter(|rules| !rules.is_paused())?.ttl()?;
         let cursor = &self.cursors.get(&id).filter(|tracked| tracked.is_subscription())?.cursor;
         let now = Some(self.context.clock.now()).filter(|now| !now.is_doubtful)?;
-        Some(head.stamp.time.max(cursor.last_seek).saturating_add(ttl).saturating_sub(now.time))
+        Some(head.stamp.time.max(head.due).max(cursor.last_seek).saturating_add(ttl).saturating_sub(now.time))
     }
 
     /// Lets go of cached entries that every connected consumer has been sent.
@@ -131,7 +179,7 @@ impl ManagedLog {
     }
 
     /// Reads `first..=last`, or as much as lies in one segment and fits `bytes_max`.
-    fn read(
+    pub(super) fn read(
         &self,
         first: u64,
         last: u64,
@@ -222,6 +270,7 @@ impl ManagedLog {
     pub(super) fn drive_reads(&mut self, now: Instant) {
         if now >= self.head_loads.next_sweep {
             self.stamps.sweep();
+            self.head_loads.looks.retain(|_, outcome| outcome.is_none());
             self.head_loads.next_sweep = now + SWEEP_INTERVAL;
         }
     }

@@ -5,7 +5,9 @@
 
 mod append;
 mod close;
+mod compactor;
 mod cursors;
+mod deduplication;
 mod deleter;
 mod explain;
 mod fetch;
@@ -19,12 +21,19 @@ mod repair;
 mod restore;
 mod save;
 mod segments;
+mod state;
+mod view;
+mod volatile;
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
 
-pub use cursors::{CursorId, Ticket};
+pub use compactor::CompactionStatus;
+pub use cursors::{COMPACTION, CursorId, Ticket, is_reserved};
+pub use deduplication::Claim;
 pub use fetch::{Fetched, Lane};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -32,16 +41,18 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use geminga_metadata::{Revision, Txn};
 use geminga_wire::clock::Millis;
 use geminga_wire::{Position, TopicName};
+use parking_lot::Mutex;
 pub use preview::{Hypothesis, Step};
 pub use quota::QuotaBreach;
 use tokio::time::{Instant, Sleep};
+pub use view::ViewReader;
 
 use self::cursors::Tracked;
 use self::segments::Segments;
 use crate::cache::Tail;
 use crate::history::History;
 use crate::policy::Rules;
-use crate::records::{EpochRecord, Mark, Summons, epoch_key};
+use crate::records::{EpochRecord, Mark, Summons, ViewRecord, epoch_key};
 use crate::stamps::StampIndex;
 use crate::{Context, LedgerError, Stamp};
 
@@ -62,18 +73,27 @@ pub struct ManagedLog {
     end: Mark,
     /// Its latest deletion ends at the fence. Only durable fences get here.
     history: History,
+    /// The fence, for work that runs beside the log.
+    shared_fence: Arc<Mutex<Stamp>>,
     stamps: StampIndex,
     tail: Arc<Tail>,
     cursors: BTreeMap<CursorId, Tracked>,
     next_cursor: u64,
     roster_revision: Revision,
     reader_skipped_messages: u64,
+    state: state::StateKeeper,
+    /// The compacted view in use. The state may already name its successor.
+    view: Option<Box<ManagedLog>>,
+    view_record: Option<ViewRecord>,
+    is_volatile: bool,
 
     writer: append::Writer,
     head_loads: fetch::HeadLoads,
     deleter: deleter::Deleter,
     reclaimer: reclaim::Reclaimer,
     repairer: repair::Repairer,
+    compactor: compactor::Compactor,
+    deduplicator: deduplication::Deduplicator,
 
     operations: FuturesUnordered<BoxFuture<'static, Completion>>,
     wake_at: Option<Instant>,
@@ -138,6 +158,8 @@ impl ManagedLog {
         if self.rules != rules {
             self.rules = rules;
             self.urge_round();
+            self.pass_rules_to_view();
+            self.follow_deduplication_policy();
         }
     }
 
@@ -150,38 +172,71 @@ impl ManagedLog {
 
     /// The log can do no more, and must be opened again. That raises the epoch, which settles every unknown outcome.
     pub fn failure(&self) -> Option<&LedgerError> {
-        self.failure.as_ref()
+        self.failure.as_ref().or_else(|| self.view.as_ref()?.failure())
     }
 
     /// Waits until something has finished or come due. Cancel-safe.
     pub async fn progress(&mut self) {
-        if let Some(wake_at) = self.wake_at.filter(|wake_at| *wake_at != self.timer.deadline()) {
-            self.timer.as_mut().reset(wake_at);
-        }
-        let mut completion = tokio::select! {
-            biased;
-            Some(completion) = self.operations.next() => Some(completion),
-            () = &mut self.timer, if self.wake_at.is_some() => None,
-            else => std::future::pending().await,
-        };
-        while let Some(complete) = completion {
+        std::future::poll_fn(|cx| self.poll_progress(cx)).await
+    }
+
+    fn poll_progress(&mut self, cx: &mut std::task::Context<'_>) -> Poll<()> {
+        let mut has_progressed = self.view.as_mut().is_some_and(|view| view.poll_progress(cx).is_ready());
+        while let Poll::Ready(Some(complete)) = self.operations.poll_next_unpin(cx) {
             complete(self);
-            completion = self.operations.next().now_or_never().flatten();
+            has_progressed = true;
+        }
+        match self.wake_at {
+            _ if has_progressed => Poll::Ready(()),
+            Some(wake_at) => {
+                if wake_at != self.timer.deadline() {
+                    self.timer.as_mut().reset(wake_at);
+                }
+                self.timer.as_mut().poll(cx)
+            }
+            None => Poll::Pending,
         }
     }
 
     /// Starts whatever is due. Call it after any other call that changes the log.
     pub fn drive(&mut self) {
         self.wake_at = None;
-        if self.failure.is_none() {
+        if self.failure.is_none() && !self.is_volatile {
             let now = Instant::now();
+            *self.shared_fence.lock() = self.fence();
+            self.follow_deduplication_policy();
+            self.drive_compactor(now);
             self.drive_deleter(now);
             self.drive_reclaimer(now);
             self.drive_repairer(now);
             self.drive_writer(now);
             self.drive_saves(now);
+            self.drive_state();
             self.drive_reads(now);
+            self.view.iter_mut().for_each(|view| view.drive());
         }
+    }
+
+    /// For a log that has no other owner to run it.
+    pub(crate) async fn run_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<(), LedgerError> {
+        loop {
+            self.drive();
+            if let Some(error) = self.failure.take().or_else(|| self.take_refusal()) {
+                return Err(error);
+            } else if is_done(self) {
+                return Ok(());
+            }
+            self.progress().await;
+        }
+    }
+
+    /// Has [`ManagedLog::progress`] return within `span`. It holds until the next [`ManagedLog::drive`].
+    pub fn wake_within(&mut self, span: Duration) {
+        self.wake_by(Instant::now() + span);
+    }
+
+    pub fn now(&self) -> Millis {
+        self.context.now()
     }
 
     fn wake_by(&mut self, at: Instant) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::try_join;
+use futures_util::future::{BoxFuture, try_join};
 use geminga_bookie::SegmentKey;
 use geminga_bookie::records::{SegmentRecord, segment_key};
 use geminga_metadata::record::unreadable;
@@ -21,6 +21,49 @@ use crate::stamps::StampIndex;
 use crate::{Context, LedgerError, Stamp, segment};
 
 impl ManagedLog {
+    pub(super) fn new(
+        context: Arc<Context>,
+        id: u64,
+        topic: TopicName,
+        epoch: EpochRecord,
+        rules: Result<Rules, Error>,
+    ) -> Self {
+        Self {
+            id,
+            topic,
+            epoch,
+            epoch_revision: ABSENT,
+            rules,
+            idle_since: Some(context.now()),
+            segments: Segments::default(),
+            end: Mark::default(),
+            history: History::default(),
+            stamps: StampIndex::default(),
+            tail: context.cache.new_tail(),
+            cursors: BTreeMap::new(),
+            next_cursor: 0,
+            roster_revision: ABSENT,
+            reader_skipped_messages: 0,
+            writer: append::Writer::default(),
+            head_loads: fetch::HeadLoads::new(),
+            deleter: deleter::Deleter::new(),
+            reclaimer: reclaim::Reclaimer::default(),
+            repairer: Default::default(),
+            shared_fence: Arc::default(),
+            state: Default::default(),
+            view: None,
+            view_record: None,
+            is_volatile: false,
+            compactor: Default::default(),
+            deduplicator: Default::default(),
+            operations: Default::default(),
+            wake_at: None,
+            timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
+            failure: None,
+            context,
+        }
+    }
+
     /// Takes the log over, under the guards in `txn`. The previous owner can commit nothing once this returns.
     pub async fn open(
         context: Arc<Context>,
@@ -41,7 +84,18 @@ impl ManagedLog {
         Self::take_over(context, id, txn, rules, true).await
     }
 
-    async fn take_over(
+    /// Boxed, since it opens the log's compacted view in the same way.
+    pub(super) fn take_over(
+        context: Arc<Context>,
+        id: u64,
+        txn: Txn,
+        rules: Result<Rules, Error>,
+        accepts_loss: bool,
+    ) -> BoxFuture<'static, Result<Self, LedgerError>> {
+        Box::pin(Self::load(context, id, txn, rules, accepts_loss))
+    }
+
+    async fn load(
         context: Arc<Context>,
         id: u64,
         txn: Txn,
@@ -54,36 +108,11 @@ impl ManagedLog {
         let topic: TopicName = earlier.topic.parse().map_err(|error| unreadable(&epoch_key, error))?;
         let claim = context.ids.next_above(0).await?;
         let epoch = EpochRecord { epoch: earlier.epoch + 1, claim, due_at: None, idle_since: None, ..earlier.clone() };
-        let mut log = Self {
-            id,
-            topic,
-            epoch,
-            epoch_revision: ABSENT,
-            rules,
-            idle_since: Some(earlier.idle_since.unwrap_or_else(|| context.now())),
-            segments: Segments::default(),
-            end: Mark::default(),
-            history: History::default(),
-            stamps: StampIndex::default(),
-            tail: context.cache.new_tail(),
-            cursors: BTreeMap::new(),
-            next_cursor: 0,
-            roster_revision: ABSENT,
-            reader_skipped_messages: 0,
-            writer: append::Writer::default(),
-            head_loads: fetch::HeadLoads::new(),
-            deleter: deleter::Deleter::new(),
-            reclaimer: reclaim::Reclaimer::default(),
-            repairer: Default::default(),
-            operations: Default::default(),
-            wake_at: None,
-            timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
-            failure: None,
-            context,
-        };
+        let mut log = Self::new(context, id, topic, epoch, rules);
+        log.idle_since = earlier.idle_since.or(log.idle_since);
 
         let mut txn = txn.replace(&epoch_key, revision, &log.epoch);
-        if !earlier.is_deleted {
+        if !earlier.is_deleted && !earlier.is_view {
             txn = txn.put(records::active_key(id), &log.summons());
         }
         if let Some(due_at) = earlier.due_at {
@@ -113,6 +142,11 @@ impl ManagedLog {
             true => log.order_deletion(),
             false => cursors.into_iter().for_each(|stored| log.adopt_cursor(stored)),
         }
+        if !earlier.is_deleted {
+            let views = records::views_prefix(id);
+            log.resume_deduplication().await?;
+            log.resume_compaction(items.items.iter().any(|item| item.key.starts_with(&views)), accepts_loss).await?;
+        }
         log.repairer.stir();
         log.drive();
         Ok(log)
@@ -121,6 +155,9 @@ impl ManagedLog {
     async fn load_marks(&mut self, items: &[Item]) -> Result<(), Error> {
         let find = |key: String| items.iter().find(|item| item.key == key);
         self.roster_revision = find(records::roster_key(self.id)).map_or(ABSENT, |item| item.revision);
+        if let Some(item) = find(records::state_key(self.id)) {
+            (self.state.current, self.state.revision) = (item.decode()?, item.revision);
+        }
         if let Some(item) = find(records::end_key(self.id)) {
             (self.end, self.writer.end_revision) = (item.decode()?, item.revision);
         }

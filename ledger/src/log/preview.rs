@@ -54,6 +54,7 @@ impl ManagedLog {
             end: self.end.stamp,
             subscriptions,
             readers: self.readers().map(|(_, mark)| mark).collect(),
+            compacted_through: self.compacted_through(),
             durable_floor: floors.min_by_key(|floor| floor.sequence),
             order: self.deleter.order,
             idle_since: self.idle_since,
@@ -122,6 +123,7 @@ impl ManagedLog {
         let id = match step {
             Step::Skip(id, through) => {
                 self.move_cursor(id, through, Cause::Operator);
+                self.set_place_in_view(id, None);
                 id
             }
             Step::Reset(id, mark) => {

@@ -1,17 +1,14 @@
 //! Runs a log's repair chores, one at a time, and takes in requests for them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use geminga_bookie::SegmentKey;
 use geminga_bookie::records::{Move, RepairRequest, SegmentRecord, segment_key};
 use geminga_metadata::{ABSENT, Revision, Txn};
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::ManagedLog;
-use crate::Stamp;
 use crate::repair::{Chore, Job, RepairError, Task, next_chore};
 use crate::segment::announce_losses;
 use crate::stamps::StampIndex;
@@ -23,7 +20,6 @@ const FAILURES_BEFORE_REPLACING: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Repairer {
-    fence: Arc<Mutex<Stamp>>,
     is_stirred: bool,
     /// The pool's count of changes at the last look.
     changes_seen: u64,
@@ -49,8 +45,7 @@ impl ManagedLog {
     }
 
     pub(super) fn drive_repairer(&mut self, now: Instant) {
-        let (changes, fence) = (self.context.bookies.changes(), self.fence());
-        *self.repairer.fence.lock() = fence;
+        let changes = self.context.bookies.changes();
         let repairer = &mut self.repairer;
         if std::mem::replace(&mut repairer.changes_seen, changes) != changes {
             repairer.failures.values_mut().for_each(|(_, retry_at)| *retry_at = (*retry_at).min(now + RETRY_DELAY));
@@ -117,7 +112,7 @@ impl ManagedLog {
         let (id, has_task) = (record.id, chore.task != Task::None);
         self.set_busy(id, true);
         self.repairer.has_job = true;
-        let job = Job { context: self.context.clone(), log: self.id, record, fence: self.repairer.fence.clone() };
+        let job = Job { context: self.context.clone(), log: self.id, record, fence: self.shared_fence.clone() };
         self.start(job.run(chore), move |log, outcome| {
             drop(place);
             match outcome {
@@ -194,7 +189,7 @@ impl ManagedLog {
     /// Moves a request from its queue into the segment's record. One that has to wait stays there, to be offered again.
     pub fn take_repair_request(&mut self, request: &RepairRequest) {
         if request.log != self.id {
-            return;
+            return self.view.iter_mut().for_each(|view| view.take_repair_request(request));
         }
         let (done, fence) = (self.guarded().delete(request.key()), self.fence().sequence);
         let concerns =
@@ -223,5 +218,6 @@ impl ManagedLog {
     /// Looks at the copies again, since the audit has found one wanting.
     pub fn review_copies(&mut self) {
         self.repairer.stir();
+        self.view.iter_mut().for_each(|view| view.review_copies());
     }
 }

@@ -174,6 +174,12 @@ impl ManagedLog {
         ))
     }
 
+    /// A ticket for the cursor's first save.
+    pub(super) fn ticket_for_creation(&self, id: CursorId) -> Ticket {
+        let saving = self.cursors.get(&id).and_then(|tracked| tracked.saving.as_ref());
+        Ticket(Awaited::Cursor(id, saving.is_some_and(|saving| saving.revision == ABSENT).into()))
+    }
+
     pub fn is_durable(&self, ticket: Ticket) -> bool {
         match ticket.0 {
             Awaited::Cursor(id, version) => self
@@ -181,6 +187,7 @@ impl ManagedLog {
                 .get(&id)
                 .and_then(|tracked| tracked.saving.as_ref())
                 .is_none_or(|saving| saving.saved_version >= version),
+            Awaited::State(version) => self.state.saved_version >= version,
             Awaited::Fence(sequence) => self.fence().sequence >= sequence,
         }
     }

@@ -156,6 +156,14 @@ impl Rules {
         Ok(self.guard(Txn::default()).put(own.subject.key(), &own.record.with_policies(changed.own())))
     }
 
+    /// For a compacted view, from which only hard retention deletes.
+    pub(crate) fn for_view(&self) -> Self {
+        let mut rules = self.clone();
+        let retention = &mut rules.applied.values.retention;
+        *retention = retention.filter(|retention| retention.hard).or(Some(Retention::UNLIMITED));
+        rules
+    }
+
     pub(crate) fn persistence(&self) -> Persistence {
         self.applied.values.persistence.unwrap_or(Persistence::new(1, 1, 1))
     }

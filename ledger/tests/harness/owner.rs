@@ -53,7 +53,7 @@ impl Owner {
 
     pub fn append(&mut self, sequences: impl IntoIterator<Item = u64>) {
         for sequence in sequences {
-            let entry = NewEntry { body: Self::body(sequence), messages: 1, is_batch: false, due: None };
+            let entry = NewEntry { body: Self::body(sequence), messages: 1, is_batch: false, ..NewEntry::default() };
             assert_eq!(self.log.append(entry), sequence);
         }
     }

@@ -55,7 +55,10 @@ impl World {
             self.model.entries.push(Entry { time, messages: messages.into(), bytes: bytes as u64 });
             let sequence = self.model.entries.len() as u64;
             let body = vec![sequence as u8; bytes].into();
-            assert_eq!(self.log.append(NewEntry { body, messages, is_batch: messages > 1, due: None }), sequence);
+            assert_eq!(
+                self.log.append(NewEntry { body, messages, is_batch: messages > 1, ..NewEntry::default() }),
+                sequence
+            );
         }
     }
 

@@ -18,6 +18,8 @@ pub enum HoldReason {
     DoubtfulClock,
     /// A subscription has not acknowledged them.
     Subscription,
+    /// The topic is compacted, and they are not in its view yet.
+    Compaction,
     /// They are within the retention limits.
     Retention,
     /// No retention is set, and they are recent.
@@ -44,6 +46,7 @@ impl HoldReason {
             Self::DeletionPaused => "deletion_paused",
             Self::DoubtfulClock => "doubtful_clock",
             Self::Subscription => "subscription",
+            Self::Compaction => "compaction",
             Self::Retention => "retention",
             Self::Grace => "grace",
             Self::Reader => "reader",

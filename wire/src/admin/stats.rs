@@ -25,6 +25,8 @@ pub struct TopicStats {
     pub bytes_out_counter: u64,
     /// The bytes of the readable entries.
     pub storage_size: u64,
+    /// The bytes of the compacted view, which come on top.
+    pub compacted_size: u64,
     /// The readable messages.
     pub storage_messages: u64,
     /// The bytes from the oldest unacknowledged entry to the end, which is what a quota counts.
@@ -50,6 +52,10 @@ pub struct TopicStats {
 pub struct PublisherStats {
     /// Its name.
     pub producer_name: String,
+    /// `Shared`, `Exclusive`, `WaitForExclusive` or `ExclusiveWithFencing`.
+    pub access_mode: String,
+    /// The properties that its application gave it.
+    pub metadata: BTreeMap<String, String>,
     /// Where it connects from.
     pub address: String,
     /// Its library.
@@ -61,9 +67,14 @@ pub struct PublisherStats {
 #[serde(rename_all = "camelCase", default)]
 #[cfg_attr(not(feature = "cluster"), non_exhaustive)]
 pub struct SubscriptionStats {
-    /// `Exclusive` or `Shared`; `None` while it has had no consumer.
+    /// `Exclusive`, `Failover`, `Shared` or `Key_Shared`; `None` while it has had no consumer.
     #[serde(rename = "type")]
     pub kind: String,
+    /// The consumer that an Exclusive or Failover subscription serves.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub active_consumer_name: Option<String>,
+    /// Entries that it has read, and that are not due yet.
+    pub msg_delayed: u64,
     /// False for a reader.
     #[serde(rename = "durable")]
     pub is_durable: bool,
@@ -98,6 +109,8 @@ pub struct SubscriptionStats {
 pub struct ConsumerStats {
     /// Its name.
     pub consumer_name: String,
+    /// The properties that its application gave it.
+    pub metadata: BTreeMap<String, String>,
     /// Where it connects from.
     pub address: String,
     /// Its library.

@@ -1,0 +1,125 @@
+//! Decides whether a producer may join a topic, beside which others, and when.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use geminga_ledger::Ticket;
+use geminga_wire::admin::Target;
+use geminga_wire::pulsar::commands::{AccessMode, Ping};
+
+use super::{Halt, Link, Topic};
+use crate::BrokerError;
+
+pub(crate) struct NewProducer {
+    pub(crate) link: Arc<Link>,
+    pub(crate) name: Arc<str>,
+    pub(crate) metadata: BTreeMap<String, String>,
+    pub(crate) mode: AccessMode,
+    /// What it was given when it last had the topic to itself.
+    pub(crate) topic_epoch: Option<u64>,
+    pub(crate) initial_subscription: Option<String>,
+}
+
+pub(crate) struct Admitted {
+    pub(crate) last_sequence_id: i64,
+    pub(crate) topic_epoch: Option<u64>,
+    /// Its client is told once these are durable.
+    pub(crate) tickets: Vec<Ticket>,
+}
+
+impl Topic {
+    /// `None` if it has to wait for its turn.
+    pub(crate) fn add_producer(&mut self, new: &Arc<NewProducer>) -> Result<Option<Admitted>, Halt> {
+        self.check_admissible(new)?;
+        let holder = self.producers.by_name.values().next().cloned();
+        let is_taken = holder.as_ref().is_some_and(|holder| holder.mode != AccessMode::Shared)
+            || !self.producers.waiting.is_empty();
+        let refusal = match new.mode {
+            AccessMode::ExclusiveWithFencing => None,
+            AccessMode::WaitForExclusive if holder.is_some() || is_taken => {
+                self.producers.waiting.push_back(new.link.clone());
+                return Ok(None);
+            }
+            AccessMode::Exclusive if holder.is_some() || is_taken => {
+                Some(BrokerError::ProducerFenced("the topic has another producer".into()))
+            }
+            _ if is_taken => Some(BrokerError::ProducerBusy("another producer has the topic to itself".into())),
+            _ if self.producers.by_name.contains_key(&new.name) => {
+                Some(BrokerError::ProducerBusy(format!("a producer named {:?} is already connected", new.name)))
+            }
+            _ => None,
+        };
+        if let Some(refusal) = refusal {
+            // If the rival's connection is dead, this ends it, and the next attempt succeeds.
+            self.producers
+                .by_name
+                .get(&new.name)
+                .or(holder.as_ref())
+                .inspect(|rival| rival.link.peer.outbox.send(Ping {}));
+            return Err(refusal.into());
+        }
+        self.admit(new).map(Some)
+    }
+
+    /// Waits until `new` is first in line, and the topic has no producer.
+    pub(crate) fn await_turn(&mut self, new: &Arc<NewProducer>) -> Result<Admitted, Halt> {
+        match self.producers.waiting.iter().position(|link| Arc::ptr_eq(link, &new.link)) {
+            None if self.log.is_terminated() => Err(BrokerError::Terminated.into()),
+            None if self.producers.by_name.is_empty() => Err(BrokerError::Unloaded.into()),
+            None => Err(BrokerError::ProducerFenced("another producer has taken the topic".into()).into()),
+            Some(0) if self.producers.by_name.is_empty() => {
+                let outcome = self.check_admissible(new).and_then(|()| self.admit(new));
+                if !matches!(outcome, Err(Halt::Wait)) {
+                    self.producers.waiting.pop_front();
+                }
+                outcome
+            }
+            Some(_) => Err(Halt::Wait),
+        }
+    }
+
+    fn check_admissible(&mut self, new: &NewProducer) -> Result<(), Halt> {
+        // Sends that a dead connection still has buffered must not land among a successor's.
+        let is_rival = |other: &&Arc<NewProducer>| {
+            other.name == new.name || other.mode != AccessMode::Shared || new.mode != AccessMode::Shared
+        };
+        let rivals = self.producers.by_name.values().filter(is_rival).map(|other| &other.link);
+        for dead in rivals.filter(|link| link.is_closed() || link.peer.outbox.is_closed()).cloned().collect::<Vec<_>>()
+        {
+            self.remove_producer(&dead, None);
+        }
+        if self.log.is_terminated() {
+            return Err(BrokerError::Terminated.into());
+        } else if new.mode != AccessMode::Shared
+            && new.topic_epoch.is_some()
+            && new.topic_epoch < self.log.producer_epoch()
+        {
+            return Err(BrokerError::ProducerFenced("another producer has had the topic since".into()).into());
+        } else if let Some(breach) = self.log.check_quota()? {
+            return Err(BrokerError::Quota(breach).into());
+        }
+        Ok(self.log.check_writable()?)
+    }
+
+    fn admit(&mut self, new: &Arc<NewProducer>) -> Result<Admitted, Halt> {
+        // Its last sequence id is known only once its earlier sends are committed or dropped.
+        if self.log.awaits_sends_of(&new.name) && !self.producers.by_name.contains_key(&new.name) {
+            return Err(Halt::Wait);
+        }
+        let missing = new.initial_subscription.as_ref().filter(|name| !self.subscriptions.contains_key(*name));
+        let subscribed = missing.map(|name| self.create_subscription(name, Target::Earliest)).transpose()?;
+        if new.mode == AccessMode::ExclusiveWithFencing {
+            self.dismiss_producers();
+        }
+        let next_epoch = || self.log.producer_epoch().map_or(0, |epoch| epoch.saturating_add(1));
+        let topic_epoch = (new.mode != AccessMode::Shared).then(|| new.topic_epoch.unwrap_or_else(next_epoch));
+        let fenced = topic_epoch.map(|epoch| self.log.set_producer_epoch(epoch));
+        let (last_sequence_id, remembering) = self.log.last_sequence_id(&new.name);
+        self.producers.by_name.insert(new.name.clone(), new.clone());
+        Ok(Admitted {
+            last_sequence_id,
+            topic_epoch,
+            tickets: [subscribed, fenced, remembering].into_iter().flatten().collect(),
+        })
+    }
+}

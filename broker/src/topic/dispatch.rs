@@ -1,0 +1,217 @@
+//! Chooses which consumer gets which entry.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use geminga_ledger::{Entry, Fetched, Lane, ManagedLog};
+use geminga_wire::Position;
+use geminga_wire::clock::Millis;
+use geminga_wire::pulsar::commands::{Delivery, ReachedEndOfTopic};
+use geminga_wire::pulsar::{MessageIdData, MessageMetadata, Payload, keys};
+
+use super::stats::Count;
+use super::subscription::{Consumer, Lease, Subscription};
+
+/// A connection with this much unwritten gets no more entries, so a stalled consumer costs little.
+const OUTBOX_BYTES_MAX: usize = 4 << 20;
+/// What one consumer of a Shared subscription may hold unacknowledged, as in Pulsar.
+pub(super) const UNACKED_MESSAGES_MAX: u64 = 50_000;
+/// A subscription reads no further while this many entries wait for their consumers, or for their due times.
+const PARKED_MAX: usize = 100_000;
+const DELAYED_MAX: usize = 1_000_000;
+const CHUNKED_MESSAGES_MAX: usize = 1024;
+/// The longest wait for a due time, so that a change of the clock is noticed.
+const LOOK_INTERVAL: Millis = 30_000;
+
+/// Each resolves when a consumer's connection has room again.
+pub(super) type Drains = FuturesUnordered<BoxFuture<'static, ()>>;
+
+pub(super) struct Parcel {
+    pub(super) entry: Entry,
+    pub(super) position: Position,
+    pub(super) ack_set: Vec<i64>,
+    pub(super) time_left: Option<Millis>,
+    pub(super) slot: u16,
+}
+
+fn metadata_of(entry: &Entry) -> MessageMetadata {
+    Payload::stored(entry.body.clone()).and_then(|payload| payload.metadata()).unwrap_or_default()
+}
+
+impl Consumer {
+    pub(super) fn has_room(&self, drains: &mut Drains) -> bool {
+        self.permits > 0 && self.unacked_messages < UNACKED_MESSAGES_MAX && self.is_reading(drains)
+    }
+
+    fn is_reading(&self, drains: &mut Drains) -> bool {
+        let link = &self.link;
+        let has_room = link.peer.outbox.queued_bytes() < OUTBOX_BYTES_MAX;
+        if !has_room && !link.awaits_room.swap(true, Ordering::Relaxed) {
+            let link = link.clone();
+            drains.push(Box::pin(async move {
+                link.peer.outbox.below(OUTBOX_BYTES_MAX / 2).await;
+                link.awaits_room.store(false, Ordering::Relaxed);
+            }));
+        }
+        has_room && !link.peer.outbox.is_closed()
+    }
+}
+
+impl Subscription {
+    pub(super) fn dispatch(&mut self, log: &mut ManagedLog, drains: &mut Drains, out: &mut Count) {
+        self.forget_through(log.cursor(self.cursor).map_or(0, |cursor| cursor.mark().sequence));
+        self.release_due(log);
+        self.tell_gaps(log);
+        let of_view = self.active_index().filter(|index| self.consumers[*index].reads_compacted);
+        if of_view.is_none_or(|index| self.dispatch_compacted(index, log, drains, out)) {
+            while self.dispatch_next(log, drains, out).is_some() {
+                self.tell_gaps(log);
+            }
+        }
+        if let Some(due) = self.delays.next_due() {
+            log.wake_within(Duration::from_millis(due.saturating_sub(log.now()).min(LOOK_INTERVAL)));
+        }
+        if log.has_ended()
+            && self.view_pass.is_none()
+            && log.cursor(self.cursor).is_some_and(|cursor| cursor.mark().sequence >= log.end().sequence)
+        {
+            for consumer in self.consumers.iter_mut().filter(|consumer| !consumer.knows_of_end) {
+                consumer.knows_of_end = true;
+                consumer.link.peer.outbox.send(ReachedEndOfTopic { consumer_id: consumer.link.id });
+            }
+        }
+    }
+
+    fn release_due(&mut self, log: &ManagedLog) {
+        let Some(now) = self.delays.next_due().map(|_| log.now()) else { return };
+        while let Some((sequence, slot)) = self.delays.take_due(now) {
+            self.queue_again(sequence, slot);
+        }
+    }
+
+    /// An entry that goes out before any new one, if there is one, and the consumer that can take it.
+    fn choose(&self, drains: &mut Drains) -> Option<(Option<u64>, usize)> {
+        if !self.is_shared() {
+            return self
+                .active_index()
+                .filter(|index| self.consumers[*index].has_room(drains))
+                .map(|index| (None, index));
+        }
+        let count = self.consumers.len();
+        let mut able = (0..count)
+            .map(|offset| (self.turn + offset) % count)
+            .filter(|index| self.consumers[*index].has_room(drains));
+        let Some(router) = &self.router else {
+            let first = able.next()?;
+            let priority = |index: &usize| self.consumers[*index].priority;
+            let best = if priority(&first) == self.best_priority {
+                first
+            } else {
+                std::iter::once(first).chain(able).min_by_key(priority)?
+            };
+            return Some((self.returned.first().copied(), best));
+        };
+        let offers = able.map(|index| (router.first_ready(self.consumers[index].id), index));
+        offers
+            .min_by_key(|(ready, _)| ready.unwrap_or(u64::MAX))
+            .filter(|(ready, _)| ready.is_some() || router.waiting_count() < PARKED_MAX)
+    }
+
+    /// `None` once nothing more can be done for now.
+    fn dispatch_next(&mut self, log: &mut ManagedLog, drains: &mut Drains, out: &mut Count) -> Option<()> {
+        let cursor = log.cursor(self.cursor)?;
+        let new = Some(cursor.next_unacked(self.next))
+            .filter(|new| *new <= log.end().sequence && self.delays.len() < DELAYED_MAX);
+        new.or(self.first_queued())?;
+        let (queued, mut index) = self.choose(drains)?;
+        let sequence = queued.or(new)?;
+        if cursor.is_acked(sequence) {
+            self.dequeue(sequence);
+            return Some(());
+        }
+        let (position, ack_set) = (log.position_of(sequence)?, cursor.ack_set(sequence).to_vec());
+        let (entry, time_left) =
+            match log.fetch(self.cursor, if queued.is_some() { Lane::Redelivered } else { Lane::New }, sequence) {
+                Fetched::Pending => return None,
+                Fetched::Passed => return Some(()),
+                Fetched::Entry(entry, time_left) => (entry, time_left),
+            };
+
+        let slot = if self.router.is_some() { keys::slot_of(&metadata_of(&entry)) } else { 0 };
+        let is_early = queued.is_none() && self.is_shared() && entry.head.due > 0 && entry.head.due > log.now();
+        if entry.head.is_chunk() && self.is_shared() && self.router.is_none() && !is_early {
+            index = self.keeper_of_chunk(&metadata_of(&entry), index, drains)?;
+        }
+        match queued {
+            Some(_) => self.dequeue(sequence),
+            None => self.next = sequence + 1,
+        }
+        if is_early {
+            self.delays.insert(sequence, entry.head.due, slot);
+            return Some(());
+        }
+        if let Some(router) = self.router.as_ref().filter(|_| queued.is_none()) {
+            // A consumer with room has no older entry waiting, or that would have been chosen.
+            let taker = router.taker(slot).and_then(|taker| self.index_of(taker));
+            match taker.filter(|taker| {
+                self.consumers[*taker].has_room(drains) && router.first_ready(self.consumers[*taker].id).is_none()
+            }) {
+                Some(taker) => index = taker,
+                None => {
+                    self.queue_again(sequence, slot);
+                    return Some(());
+                }
+            }
+        }
+        out.add(self.send(index, Parcel { entry, position, ack_set, time_left, slot }));
+        Some(())
+    }
+
+    /// A message's chunks all go to the consumer that got its first, permits or not: only the last costs it one.
+    fn keeper_of_chunk(&mut self, metadata: &MessageMetadata, otherwise: usize, drains: &mut Drains) -> Option<usize> {
+        let keeper =
+            self.chunk_keepers.get(metadata.uuid()).and_then(|(keeper, _)| self.index_of(*keeper)).unwrap_or(otherwise);
+        if !self.consumers[keeper].is_reading(drains) {
+            return None;
+        }
+        if metadata.chunk_id() >= metadata.num_chunks_from_msg().saturating_sub(1) {
+            self.chunk_keepers.remove(metadata.uuid());
+            return Some(keeper);
+        }
+        // A producer that died leaves a message that never ends.
+        if self.chunk_keepers.len() >= CHUNKED_MESSAGES_MAX {
+            let oldest = self.chunk_keepers.values().map(|(_, seen_at)| *seen_at).min();
+            self.chunk_keepers.retain(|_, (_, seen_at)| Some(*seen_at) != oldest);
+        }
+        self.chunk_keepers.insert(metadata.uuid().into(), (self.consumers[keeper].id, self.out.messages));
+        Some(keeper)
+    }
+
+    pub(super) fn send(&mut self, index: usize, Parcel { entry, position, ack_set, time_left, slot }: Parcel) -> Count {
+        let (is_shared, consumer) = (self.is_shared(), &mut self.consumers[index]);
+        let messages =
+            if ack_set.is_empty() { entry.head.messages } else { ack_set.iter().map(|word| word.count_ones()).sum() };
+        let sent = Count { messages: messages.into(), bytes: entry.body.len() as u64 };
+        let delivery = Delivery {
+            consumer_id: consumer.link.id,
+            message_id: MessageIdData { partition: Some(self.partition), ..position.into() },
+            redelivery_count: self.redeliveries.get(&entry.sequence()).copied().filter(|_| is_shared),
+            ack_set,
+            consumer_epoch: consumer.epoch.filter(|_| !is_shared),
+            expires_in_ms: time_left.filter(|_| consumer.link.peer.is_geminga),
+        };
+        consumer.link.peer.outbox.push(|sink| sink.frame(&delivery.into(), &entry.body));
+        consumer.permits -= i64::from(messages);
+        if is_shared {
+            consumer.unacked_messages += sent.messages;
+            self.leases.insert(entry.sequence(), Lease { consumer: consumer.id, messages, slot });
+            self.router.iter_mut().for_each(|router| router.hold(slot, consumer.id));
+        }
+        consumer.out.add(sent);
+        self.out.add(sent);
+        self.turn = index + 1;
+        sent
+    }
+}

@@ -1,0 +1,223 @@
+//! Key_Shared: which consumer a key's slot belongs to, and the entries that wait for theirs.
+//!
+//! A slot that has changed hands waits until its former consumer holds none of it. No other slot waits with it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use geminga_wire::pulsar::commands::{IntRange, KeySharedMeta, KeySharedMode};
+
+use super::subscription::ConsumerId;
+use crate::BrokerError;
+
+const SLOTS: u32 = 1 << 16;
+
+#[derive(Default)]
+pub(super) struct KeyRouter {
+    is_sticky: bool,
+    keeps_order: bool,
+    /// By last slot: the first slot, and whose they are.
+    ranges: BTreeMap<u32, (u32, ConsumerId)>,
+    /// Who has entries of a slot unacknowledged, and how many.
+    held: BTreeMap<u16, (ConsumerId, u32)>,
+    /// Each waiting entry's slot. It is also in one of the next two.
+    waiting: BTreeMap<u64, u16>,
+    ready: BTreeMap<ConsumerId, BTreeSet<u64>>,
+    blocked: BTreeMap<u16, BTreeSet<u64>>,
+}
+
+impl KeyRouter {
+    /// The first consumer chooses for all.
+    pub(super) fn new(meta: &KeySharedMeta) -> Self {
+        Self {
+            is_sticky: meta.mode() == KeySharedMode::Sticky,
+            keeps_order: !meta.allow_out_of_order_delivery(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn add(&mut self, consumer: ConsumerId, meta: &KeySharedMeta) -> Result<(), BrokerError> {
+        if (meta.mode() == KeySharedMode::Sticky) != self.is_sticky {
+            return Err(BrokerError::ConsumerBusy("the subscription's consumers have another Key_Shared mode".into()));
+        }
+        if self.is_sticky {
+            self.claim(consumer, &meta.hash_ranges)?
+        } else {
+            self.split(consumer)?
+        }
+        self.sort_waiting();
+        Ok(())
+    }
+
+    /// Takes the lower half of the first of the widest ranges, as Pulsar's selector by hash range does.
+    fn split(&mut self, consumer: ConsumerId) -> Result<(), BrokerError> {
+        let widest = self.ranges.iter_mut().rev().max_by_key(|(last, (first, _))| **last - *first);
+        let (first, last) = match widest {
+            None => (0, SLOTS),
+            Some((last, (first, _))) if *last <= *first + 1 => {
+                return Err(BrokerError::Assignment("no hash range is left to split".into()));
+            }
+            Some((last, (first, _))) => {
+                let middle = last - (last - first.saturating_sub(1)) / 2;
+                (std::mem::replace(first, middle + 1), middle)
+            }
+        };
+        self.ranges.insert(last, (first, consumer));
+        Ok(())
+    }
+
+    fn claim(&mut self, consumer: ConsumerId, wanted: &[IntRange]) -> Result<(), BrokerError> {
+        let mut ranges = self.ranges.clone();
+        for &IntRange { start, end } in wanted {
+            let refuse = |why| Err(BrokerError::Assignment(format!("the hash range {start} to {end} {why}")));
+            if !(0..=end).contains(&start) || end as u32 >= SLOTS {
+                return refuse("is not within 0 to 65535");
+            } else if ranges.range(start as u32..).next().is_some_and(|(_, (first, _))| *first <= end as u32) {
+                return refuse("overlaps another");
+            }
+            ranges.insert(end as u32, (start as u32, consumer));
+        }
+        if wanted.is_empty() {
+            return Err(BrokerError::Assignment("a sticky consumer needs a hash range".into()));
+        }
+        self.ranges = ranges;
+        Ok(())
+    }
+
+    /// It must hold nothing any more. A split range goes to its upper neighbour, or else its lower.
+    pub(super) fn remove(&mut self, consumer: ConsumerId) {
+        let own =
+            self.ranges.iter().find(|(_, (_, owner))| *owner == consumer).map(|(last, (first, _))| (*first, *last));
+        self.ranges.retain(|_, (_, owner)| *owner != consumer);
+        if let Some((first, last)) = own.filter(|_| !self.is_sticky) {
+            if let Some((_, upper)) = self.ranges.range_mut(last..).next() {
+                upper.0 = first;
+            } else if let Some((_, lower)) = self.ranges.pop_last() {
+                self.ranges.insert(last, lower);
+            }
+        }
+        self.sort_waiting();
+    }
+
+    fn sort_waiting(&mut self) {
+        (self.ready, self.blocked) = Default::default();
+        std::mem::take(&mut self.waiting).into_iter().for_each(|(sequence, slot)| self.park(sequence, slot));
+    }
+
+    /// The consumer that may be sent entries of `slot` now.
+    pub(super) fn taker(&self, slot: u16) -> Option<ConsumerId> {
+        let (_, &(first, owner)) = self.ranges.range(u32::from(slot)..).next()?;
+        (first <= slot.into() && self.held.get(&slot).is_none_or(|(holder, _)| *holder == owner)).then_some(owner)
+    }
+
+    pub(super) fn park(&mut self, sequence: u64, slot: u16) {
+        self.waiting.insert(sequence, slot);
+        match self.taker(slot) {
+            Some(taker) => self.ready.entry(taker).or_default().insert(sequence),
+            None => self.blocked.entry(slot).or_default().insert(sequence),
+        };
+    }
+
+    pub(super) fn unpark(&mut self, sequence: u64) {
+        let Some(slot) = self.waiting.remove(&sequence) else { return };
+        if let Some(ready) = self.taker(slot).and_then(|taker| self.ready.get_mut(&taker)) {
+            ready.remove(&sequence);
+        } else if self.blocked.get_mut(&slot).is_some_and(|blocked| blocked.remove(&sequence) && blocked.is_empty()) {
+            self.blocked.remove(&slot);
+        }
+    }
+
+    pub(super) fn waiting_count(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub(super) fn first_waiting(&self) -> Option<u64> {
+        self.waiting.keys().next().copied()
+    }
+
+    /// The oldest entry that waits for nothing but `consumer`.
+    pub(super) fn first_ready(&self, consumer: ConsumerId) -> Option<u64> {
+        self.ready.get(&consumer)?.first().copied()
+    }
+
+    pub(super) fn hold(&mut self, slot: u16, consumer: ConsumerId) {
+        if self.keeps_order {
+            self.held.entry(slot).or_insert((consumer, 0)).1 += 1;
+        }
+    }
+
+    pub(super) fn release(&mut self, slot: u16) {
+        let Some((_, count)) = self.held.get_mut(&slot) else { return };
+        *count -= 1;
+        if *count == 0 {
+            self.held.remove(&slot);
+            self.blocked.remove(&slot).into_iter().flatten().for_each(|sequence| self.park(sequence, slot));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_halve_as_pulsars_do() {
+        let (meta, mut router) = (KeySharedMeta::default(), KeyRouter::default());
+        (0..4).for_each(|consumer| router.add(consumer, &meta).unwrap());
+        let owners = |router: &KeyRouter| {
+            [16_384, 16_385, 32_768, 32_769, 49_152, 49_153, 65_535].map(|slot| router.taker(slot).unwrap())
+        };
+        assert_eq!(owners(&router), [2, 1, 1, 3, 3, 0, 0]);
+        [0, 2].into_iter().for_each(|consumer| router.remove(consumer));
+        assert_eq!(owners(&router), [1, 1, 1, 3, 3, 3, 3]);
+    }
+
+    #[test]
+    fn a_key_stays_in_order_and_at_one_consumer_while_consumers_come_and_go() {
+        for seed in 0..300 {
+            let (mut random, meta) = (fastrand::Rng::with_seed(seed), KeySharedMeta::default());
+            let (mut router, slots) = (KeyRouter::new(&meta), [(); 8].map(|()| random.u16(..)));
+            let (mut consumers, mut unacked) = (Vec::new(), BTreeMap::<u64, (u16, ConsumerId)>::new());
+            let mut undelivered = BTreeMap::<u64, u16>::new();
+            for step in 0..400 {
+                match random.u8(..20) {
+                    _ if step >= 300 && !consumers.is_empty() => {
+                        std::mem::take(&mut unacked).into_values().for_each(|(slot, _)| router.release(slot))
+                    }
+                    0 if !consumers.is_empty() => {
+                        let leaver = consumers.swap_remove(random.usize(..consumers.len()));
+                        for (sequence, (slot, _)) in
+                            unacked.clone().into_iter().filter(|(_, (_, holder))| *holder == leaver)
+                        {
+                            unacked.remove(&sequence);
+                            undelivered.insert(sequence, slot);
+                            router.release(slot);
+                            router.park(sequence, slot);
+                        }
+                        router.remove(leaver);
+                    }
+                    0..2 => consumers.extend(router.add(step, &meta).map(|()| step)),
+                    2..8 => random
+                        .choice(unacked.clone().into_keys())
+                        .and_then(|sequence| unacked.remove(&sequence))
+                        .into_iter()
+                        .for_each(|(slot, _)| router.release(slot)),
+                    _ => router.park(step, *undelivered.entry(step).or_insert(slots[random.usize(..8)])),
+                }
+                for consumer in consumers.iter().filter(|_| step >= 300 || random.bool()) {
+                    while let Some(sequence) = router.first_ready(*consumer) {
+                        let slot = undelivered.remove(&sequence).unwrap();
+                        assert!(!undelivered.range(..sequence).any(|(_, other)| *other == slot), "seed {seed}");
+                        assert!(
+                            unacked.values().all(|(other, holder)| *other != slot || holder == consumer),
+                            "seed {seed}"
+                        );
+                        router.unpark(sequence);
+                        router.hold(slot, *consumer);
+                        unacked.insert(sequence, (slot, *consumer));
+                    }
+                }
+            }
+            assert_eq!((undelivered.len(), router.waiting_count()), (0, 0), "seed {seed}");
+        }
+    }
+}

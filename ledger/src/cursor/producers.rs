@@ -1,0 +1,33 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use geminga_wire::clock::Millis;
+use geminga_wire::units::HOUR;
+
+/// Both as in Pulsar.
+const MEMORY_TIME: Millis = 6 * HOUR;
+const PRODUCERS_MAX: usize = 10_000;
+
+/// By producer's name, its last sequence id and when that was stored.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Producers(pub(super) BTreeMap<Arc<str>, (i64, Millis)>);
+
+impl Producers {
+    pub(crate) fn last_id(&self, name: &str) -> Option<i64> {
+        self.0.get(name).map(|(id, _)| *id)
+    }
+
+    pub(crate) fn note(&mut self, name: &Arc<str>, id: i64, now: Millis) {
+        if let Some(known) = self.0.get_mut(name) {
+            *known = (known.0.max(id), now);
+            return;
+        }
+        self.0.retain(|_, (_, at)| at.saturating_add(MEMORY_TIME) > now);
+        if self.0.len() >= PRODUCERS_MAX
+            && let Some(oldest) = self.0.iter().min_by_key(|(_, (_, at))| *at).map(|(name, _)| name.clone())
+        {
+            self.0.remove(&oldest);
+        }
+        self.0.insert(name.clone(), (id, now));
+    }
+}

@@ -1,0 +1,109 @@
+//! Reading the compacted view, which reaches back behind the topic's fence.
+
+use geminga_wire::Position;
+use geminga_wire::admin::Target;
+
+use super::{CursorId, Fetched, Lane, ManagedLog};
+use crate::{Blocked, Entry, Stamp};
+
+const EARLIEST: Position = Position { segment: 0, entry: 0 };
+
+/// A place in one view. It is found anew in the next.
+pub struct ViewReader {
+    view: u64,
+    cursor: CursorId,
+    next: u64,
+}
+
+impl ManagedLog {
+    /// The last entry that the view covers.
+    pub fn horizon(&self) -> Option<(Stamp, Position)> {
+        let record = self.view_record?;
+        Some((record.horizon.stamp, record.horizon.place.into()))
+    }
+
+    /// The position and batch index of the view's last message.
+    pub fn last_in_view(&self) -> Option<(Position, i32)> {
+        let record = self.view_record.filter(|_| self.view_amount().entries > 0)?;
+        Some((record.last?.into(), record.last_index))
+    }
+
+    pub fn view_amount(&self) -> crate::Amount {
+        self.view.as_ref().map(|view| crate::Amount::between(&view.fence(), &view.end())).unwrap_or_default()
+    }
+
+    /// Where in the view a start at `target` lies, if that is behind the fence.
+    pub fn start_in_view(&self, target: Target) -> Option<Position> {
+        let fence = self.view.as_ref().map(|_| self.history.fence())?;
+        match target {
+            Target::At(position) => fence.position().filter(|fence| position <= *fence).map(|_| position),
+            Target::Earliest => Some(EARLIEST),
+            Target::Time(time) => (time <= fence.stamp.time).then_some(EARLIEST),
+            Target::Age(age) => (self.context.now().saturating_sub(age) < fence.stamp.time).then_some(EARLIEST),
+            Target::Latest => None,
+        }
+    }
+
+    /// Notes how far a cursor has come in the view. With `None`, it goes on from its mark.
+    pub fn set_place_in_view(&mut self, id: CursorId, place: Option<Position>) {
+        if self.cursor(id).is_some_and(|cursor| cursor.place_in_view != place) {
+            self.change_cursor(id, |tracked| tracked.cursor.place_in_view = place);
+        }
+    }
+
+    /// Takes a cursor past entries that the view stands in for. That is no gap.
+    pub fn pass_compacted(&mut self, id: CursorId, through: Stamp) {
+        self.change_cursor(id, |tracked| tracked.cursor.ack_through(through));
+    }
+
+    /// The view's first entry at or after `from`, with its position in the topic. `None` at its end.
+    pub fn fetch_compacted(
+        &mut self,
+        reader: &mut Option<ViewReader>,
+        from: Position,
+    ) -> Result<Option<(Position, Entry)>, Blocked> {
+        let Some(view) = &mut self.view else { return Ok(None) };
+        let reader = match reader.take().filter(|reader| reader.view == view.id) {
+            Some(current) => reader.insert(current),
+            None => reader.insert(view.reader_at(from)?),
+        };
+        loop {
+            let after_fence = reader.next.max(view.fence().sequence + 1);
+            reader.next = view.cursor(reader.cursor).map_or(u64::MAX, |cursor| cursor.next_unacked(after_fence));
+            if reader.next > view.end().sequence {
+                return Ok(None);
+            }
+            match view.fetch(reader.cursor, Lane::New, reader.next) {
+                Fetched::Pending => return Err(Blocked::Wait),
+                Fetched::Passed => {}
+                Fetched::Entry(entry, _) => {
+                    reader.next += 1;
+                    return Ok(Some((entry.head.origin.map_or(from, Into::into), entry)));
+                }
+            }
+        }
+    }
+
+    pub fn stop_reading_view(&mut self, reader: ViewReader) {
+        if let Some(view) = self.view.as_mut().filter(|view| view.id == reader.view) {
+            view.delete_cursor(reader.cursor);
+        }
+    }
+
+    fn reader_at(&mut self, from: Position) -> Result<ViewReader, Blocked> {
+        let (mut low, mut high) = (self.fence().sequence + 1, self.end().sequence + 1);
+        while low < high && from != EARLIEST {
+            let middle = low.midpoint(high);
+            // A lost entry has no origin. To start too early only repeats.
+            if self.head(middle)?.origin.is_some_and(|origin| Position::from(origin) < from) {
+                low = middle + 1
+            } else {
+                high = middle
+            }
+        }
+        let cursor =
+            self.create_cursor(&format!("view-reader-{}", self.next_cursor), false, Target::Earliest, false)?;
+        self.set_has_consumers(cursor, true);
+        Ok(ViewReader { view: self.id, cursor, next: low })
+    }
+}

@@ -1,0 +1,194 @@
+//! Compacted views, deduplication and delayed entries, across owners and under the deleter.
+
+mod harness;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use geminga_ledger::records::DOOMED;
+use geminga_ledger::{Blocked, Claim, CompactionStatus, Fetched, Lane, ManagedLog, NewEntry};
+use geminga_metadata::Txn;
+use geminga_wire::Position;
+use geminga_wire::admin::{HoldReason, Policy, PolicyChange, Retention};
+use geminga_wire::pulsar::{MessageMetadata, Payload};
+use harness::*;
+
+const KEEP_NONE: Policy = Policy::Retention(Retention::NONE);
+
+fn message(metadata: MessageMetadata, value: &str) -> NewEntry {
+    NewEntry { body: Payload::encode(&metadata, value.as_bytes()), messages: 1, ..NewEntry::default() }
+}
+
+async fn put(owner: &mut Owner, keys: impl IntoIterator<Item = u32>, value: &str) {
+    let keyed = |key: u32| MessageMetadata { partition_key: Some(key.to_string()), ..MessageMetadata::default() };
+    let last = keys.into_iter().map(|key| owner.log.append(message(keyed(key), value))).max().unwrap();
+    owner.commit_through(last).await;
+}
+
+async fn compact(owner: &mut Owner) {
+    assert!(owner.log.compact());
+    owner.until("the compaction", |log| *log.compaction_status() == CompactionStatus::Done).await;
+}
+
+/// Each key's position and value.
+async fn view_from(owner: &mut Owner, from: Position) -> BTreeMap<u32, (Position, String)> {
+    let (mut reader, mut table) = (None, BTreeMap::new());
+    while let Some((position, entry)) = owner.call(|log| log.fetch_compacted(&mut reader, from)).await {
+        let payload = Payload::parse(entry.body).unwrap();
+        let key = payload.metadata::<MessageMetadata>().unwrap().partition_key().parse().unwrap();
+        assert_eq!(table.insert(key, (position, String::from_utf8(payload.content().into()).unwrap())), None);
+    }
+    table
+}
+
+async fn values(owner: &mut Owner) -> Vec<(u32, String)> {
+    view_from(owner, Position { segment: 0, entry: 0 })
+        .await
+        .into_iter()
+        .map(|(key, (_, value))| (key, value))
+        .collect()
+}
+
+/// As the scheduler does. Returns how many segment files are left.
+async fn delete_the_doomed(cluster: &Cluster) -> usize {
+    while let Some(log) = cluster.metadata.names(DOOMED).await.unwrap().pop() {
+        let opened = ManagedLog::open(
+            cluster.broker().await,
+            u64::from_str_radix(&log, 16).unwrap(),
+            Txn::default(),
+            Ok(cluster.rules()),
+        );
+        opened.await.unwrap().finish_deleting().await.unwrap();
+    }
+    cluster.nodes[0].client().usage().await.unwrap().segments.len()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_view_outlives_ttl_and_retention_and_is_replaced_whole() {
+    let cluster = Cluster::start(1, &[KEEP_NONE, Policy::MessageTtl(2000)]).await;
+    let mut owner = cluster.open().await;
+    owner.connect("idle", true).await;
+    put(&mut owner, 0..2000, "old").await;
+    let middle = owner.log.position_of(1500).unwrap();
+    compact(&mut owner).await;
+    put(&mut owner, 1000..3000, "new").await;
+    put(&mut owner, 0..10, "").await;
+    owner.run_for(CHECKPOINTS).await;
+    assert_eq!(
+        (owner.log.fence().sequence, owner.call(ManagedLog::explain).await.held_by[0].reason),
+        (2000, HoldReason::Compaction)
+    );
+    assert_eq!(view_from(&mut owner, middle).await.first_key_value(), Some((&1499, &(middle, "old".into()))));
+
+    let mut owner = cluster.open().await;
+    compact(&mut owner).await;
+    owner.run_for(CHECKPOINTS).await;
+    let expected: Vec<_> = (10..3000).map(|key| (key, if key < 1000 { "old" } else { "new" }.to_owned())).collect();
+    assert_eq!((owner.log.fence().sequence, delete_the_doomed(&cluster).await), (4010, 1));
+    assert_eq!(values(&mut cluster.open().await).await, expected);
+
+    let mut owner = cluster.open().await;
+    owner.log.doom(Txn::default()).await.unwrap();
+    assert_eq!(delete_the_doomed(&cluster).await, 0);
+    assert!(cluster.metadata.names("/logs/").await.unwrap().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn hard_retention_takes_keys_from_the_view_by_their_own_age() {
+    let cluster = Cluster::start(1, &[Policy::CompactionThreshold(1)]).await;
+    let mut owner = cluster.open().await;
+    put(&mut owner, 0..5, "early").await;
+    owner.run_for(MINUTE).await;
+    put(&mut owner, 5..8, "late").await;
+    owner.run_for(10 * SECOND).await;
+    assert_eq!(values(&mut owner).await.len(), 8);
+
+    let hard = Policy::Retention(Retention::new(Some(MINUTE), None).with_hard(true));
+    cluster.commit_policies(cluster.rules().change(&[PolicyChange::Set(hard)]).unwrap()).await;
+    owner.log.set_rules(Ok(cluster.rules()));
+    owner.run_for(SECOND).await;
+    assert_eq!(values(&mut owner).await, [5, 6, 7].map(|key| (key, "late".to_owned())));
+    owner.run_for(MINUTE).await;
+    assert_eq!((values(&mut owner).await, delete_the_doomed(&cluster).await), (vec![], 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crash_at_any_moment_of_a_compaction_leaves_one_whole_view() {
+    for millis in (0..120).step_by(5) {
+        let cluster = Cluster::start(1, &[KEEP_NONE, Policy::CompactionThreshold(1 << 30)]).await;
+        cluster.nodes[0].set_latency(SECOND / 100);
+        let mut owner = cluster.open().await;
+        put(&mut owner, 0..4, "old").await;
+        compact(&mut owner).await;
+        put(&mut owner, 2..6, "new").await;
+        owner.log.compact();
+        owner.run_for(millis * SECOND / 1000).await;
+        drop(owner);
+
+        let mut owner = cluster.open().await;
+        compact(&mut owner).await;
+        owner.run_for(CHECKPOINTS).await;
+        let values: Vec<_> = values(&mut owner).await.into_iter().map(|(_, value)| value).collect();
+        assert_eq!((values.join(" "), delete_the_doomed(&cluster).await), ("old old new new new new".into(), 1));
+    }
+}
+
+fn send(log: &mut ManagedLog, id: i64) -> Option<u64> {
+    let producer: Arc<str> = "p".into();
+    let metadata = MessageMetadata { producer_name: "p".into(), sequence_id: id as u64, ..MessageMetadata::default() };
+    log.append_once(message(metadata, "x"), Claim { producer: &producer, first_id: id, last_id: Some(id) })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_producers_last_id_is_known_after_a_crash_and_only_for_what_was_stored() {
+    for pause in [0, 15] {
+        let cluster = Cluster::start(1, &[KEEP_NONE, Policy::Deduplication(true)]).await;
+        let mut owner = cluster.open().await;
+        assert_eq!([0, 1, 1, 5, 3].map(|id| send(&mut owner.log, id)), [Some(1), Some(2), None, Some(3), None]);
+        owner.commit_through(3).await;
+        owner.run_for(pause * SECOND).await;
+        assert_eq!(owner.log.fence().sequence, if pause == 0 { 0 } else { 3 });
+
+        let mut owner = cluster.open().await;
+        assert_eq!((owner.log.last_sequence_id("p").0, send(&mut owner.log, 5)), (5, None));
+        cluster.nodes[0].kill();
+        assert_eq!(send(&mut owner.log, 6), Some(4));
+        owner.get("the refusal", ManagedLog::take_refusal).await;
+        cluster.nodes[0].restart().await.unwrap();
+        assert_eq!(send(&mut owner.log, 6), Some(4));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delayed_entry_has_its_ttl_from_its_due_time() {
+    let cluster = Cluster::start(1, &[KEEP_NONE, Policy::MessageTtl(3000)]).await;
+    let mut owner = cluster.open().await;
+    owner.connect("s", true).await;
+    let now = owner.log.now();
+    for sequence in 1..=2000 {
+        let due = [(700, 1000), (1200, 20_000), (1800, 8000)]
+            .into_iter()
+            .find(|(at, _)| *at == sequence)
+            .map(|(_, delay)| now + delay);
+        owner.log.append(NewEntry { body: Owner::body(sequence), messages: 1, due, ..NewEntry::default() });
+    }
+    owner.commit_through(2000).await;
+    owner.run_for(SECOND).await;
+
+    let mut owner = cluster.open().await;
+    let id = owner.log.cursors().next().unwrap().0;
+    owner.log.set_has_consumers(id, true);
+    owner.run_for(8 * SECOND).await;
+    let hold = owner.call(ManagedLog::explain).await.held_by.remove(0);
+    assert_eq!((owner.log.fence().sequence, hold.releases_at), (1199, Some(now + 20_000)));
+    assert!(hold.detail.contains("is delayed"), "{}", hold.detail);
+    for (sequence, is_alive) in [(1201, false), (1800, true), (1200, true)] {
+        let fetch = |log: &mut ManagedLog| match log.fetch(id, Lane::Redelivered, sequence) {
+            Fetched::Pending => Err(Blocked::Wait),
+            fetched => Ok(matches!(fetched, Fetched::Entry(..))),
+        };
+        assert_eq!(owner.call(fetch).await, is_alive, "{sequence}");
+    }
+    owner.run_for(CHECKPOINTS).await;
+    assert_eq!((owner.log.fence().sequence, owner.log.cursor(id).unwrap().expired_messages), (2000, 2000));
+}
