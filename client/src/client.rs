@@ -14,10 +14,14 @@ use tokio::time::Instant;
 
 use crate::connection::{Connection, misfit};
 use crate::directory::{Directory, hedge};
+use crate::discovery::Topics;
+use crate::token::Tokens;
 use crate::url::{Scheme, parse_url};
 use crate::{ConsumerBuilder, Error, ErrorKind, ProducerBuilder, ReaderBuilder, Result};
 
 const REDIRECTS_MAX: usize = 20;
+/// As good as for ever, and safe to add to an instant.
+pub(crate) const WAIT_MAX: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// The settings of a [`Client`].
 #[derive(Clone, Debug)]
@@ -25,14 +29,53 @@ const REDIRECTS_MAX: usize = 20;
 pub struct ClientBuilder {
     url: String,
     tls_ca: Option<Vec<u8>>,
+    tokens: Option<Tokens>,
     memory_limit: usize,
+    max_message_bytes: usize,
     operation_timeout: Duration,
+    discovery_interval: Duration,
 }
 
 impl ClientBuilder {
     /// Trusts this PEM certificate authority for TLS and QUIC, instead of the system's.
     pub fn tls_ca(self, pem: impl Into<Vec<u8>>) -> Self {
         Self { tls_ca: Some(pem.into()), ..self }
+    }
+
+    /// Authenticates with a token that never changes.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        let token = token.into();
+        self.token_supplier(move || std::future::ready(Ok::<_, Error>(token.clone())))
+    }
+
+    /// Authenticates with tokens that expire. `supplier` is called for each new connection, and whenever a broker asks
+    /// for a fresh token.
+    ///
+    /// ```no_run
+    /// # async fn log_in() -> std::io::Result<String> { Ok(String::new()) }
+    /// # async fn example() -> geminga_client::Result<()> {
+    /// let builder = geminga_client::Client::builder("pulsar+ssl://broker.example:6651");
+    /// let client = builder.token_supplier(|| async { log_in().await }).connect().await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn token_supplier<F, E>(self, supplier: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: fmt::Display,
+    {
+        Self { tokens: Some(Tokens::new(supplier)), ..self }
+    }
+
+    /// The largest message that is sent in chunks, put together from them, or decompressed. 128 MiB by default.
+    ///
+    /// It also bounds the chunks of incomplete messages that a consumer keeps for each topic.
+    pub fn max_message_bytes(self, bytes: usize) -> Self {
+        Self { max_message_bytes: bytes.min(i32::MAX as usize), ..self }
+    }
+
+    /// How often to look for new partitions, and for new topics that match a pattern. 30 s by default.
+    pub fn discovery_interval(self, interval: Duration) -> Self {
+        Self { discovery_interval: interval.clamp(Duration::from_millis(10), WAIT_MAX), ..self }
     }
 
     /// How many bytes all producers together may have without a receipt before sending waits. 64 MiB by default.
@@ -42,7 +85,7 @@ impl ClientBuilder {
 
     /// How long a request, or making a producer or consumer, may take. 30 s by default.
     pub fn operation_timeout(self, operation_timeout: Duration) -> Self {
-        Self { operation_timeout: operation_timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
+        Self { operation_timeout: operation_timeout.min(WAIT_MAX), ..self }
     }
 
     /// Fails at once if every broker in the URL refuses the connection.
@@ -65,7 +108,10 @@ impl ClientBuilder {
             lookups: Mutex::default(),
             memory: Arc::new(Semaphore::new(self.memory_limit)),
             memory_limit: self.memory_limit,
+            max_message_bytes: self.max_message_bytes,
+            tokens: self.tokens,
             timeout: self.operation_timeout,
+            discovery_interval: self.discovery_interval,
         }));
         let given = &client.0.directory.given;
         let greet = async |address: &String| Ok((address.clone(), client.shared_connection(address).await?));
@@ -90,7 +136,10 @@ pub(crate) struct Shared {
     lookups: Mutex<Option<(String, Arc<Connection>)>>,
     pub(crate) memory: Arc<Semaphore>,
     pub(crate) memory_limit: usize,
+    pub(crate) max_message_bytes: usize,
+    tokens: Option<Tokens>,
     pub(crate) timeout: Duration,
+    pub(crate) discovery_interval: Duration,
 }
 
 impl fmt::Debug for Client {
@@ -112,8 +161,11 @@ impl Client {
         ClientBuilder {
             url: url.into(),
             tls_ca: None,
+            tokens: None,
             memory_limit: 64 << 20,
+            max_message_bytes: 128 << 20,
             operation_timeout: Duration::from_secs(30),
+            discovery_interval: Duration::from_secs(30),
         }
     }
 
@@ -124,7 +176,15 @@ impl Client {
 
     /// Begins a consumer of a durable subscription, which is made on first use.
     pub fn consumer(&self, topic: &str, subscription: &str) -> ConsumerBuilder {
-        ConsumerBuilder::new(self.clone(), topic, subscription)
+        ConsumerBuilder::new(self.clone(), Topics::named(topic), subscription)
+    }
+
+    /// Begins a consumer of every topic, now and later, whose name matches a regular expression.
+    ///
+    /// The pattern is written as a topic is, and only its last part is the expression, which must match a name whole:
+    /// `orders-.*` or `persistent://shop/eu/orders-.*`. A topic that appears later is read from its earliest message.
+    pub fn pattern_consumer(&self, pattern: &str, subscription: &str) -> ConsumerBuilder {
+        ConsumerBuilder::new(self.clone(), Topics::matching(pattern), subscription)
     }
 
     /// Begins a reader, whose place the broker does not store.
@@ -133,7 +193,7 @@ impl Client {
     }
 
     async fn own_connection(&self, address: &str) -> Result<Arc<Connection>> {
-        Connection::open(&*self.0.dialer, address, self.0.directory.clone(), self.0.timeout).await
+        Connection::open(&*self.0.dialer, address, self.0.directory.clone(), self.0.tokens.clone(), self.0.timeout).await
     }
 
     async fn shared_connection(&self, address: &str) -> Result<Arc<Connection>> {
@@ -155,19 +215,44 @@ impl Client {
     }
 
     /// A connection to the topic's owner. Over QUIC it is a stream of its own, so that it blocks no other.
-    ///
-    /// It keeps asking while an answer is outstanding, since that may have been redirected to a frozen broker.
     pub(crate) async fn connection_for(&self, topic: &TopicName) -> Result<Arc<Connection>> {
+        self.ask_around(topic.as_str(), |broker| self.look_up(topic, broker)).await
+    }
+
+    /// Asks what any broker can answer about `subject`, again while `read` finds a passing refusal in the answer.
+    pub(crate) async fn ask<T>(
+        &self,
+        subject: &str,
+        make: impl Fn(u64) -> Command,
+        read: fn(Command) -> Result<T>,
+    ) -> Result<T> {
+        let (began, mut backoff, make) = (Instant::now(), reconnect_backoff(), &make);
+        let ask = |broker: String| async move {
+            let connection = self.shared_connection(&broker).await?;
+            let answer = read(connection.request(make).await?)?;
+            *self.0.lookups.lock() = Some((broker, connection));
+            Ok(answer)
+        };
+        loop {
+            match self.ask_around(subject, ask).await {
+                Err(error) if self.may_retry(&error, began, &mut backoff).await => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// It keeps asking while an answer is outstanding, since that may have been redirected to a frozen broker.
+    async fn ask_around<T, F: Future<Output = Result<T>>>(&self, subject: &str, ask: impl Fn(String) -> F) -> Result<T> {
         let first = self.0.lookups.lock().as_ref().map(|(address, _)| address.clone());
         let brokers = self.0.directory.starting_at(first.as_deref());
-        let attempts = (0..).map(|turn: usize| self.look_up(topic, &brokers[turn % brokers.len()]));
+        let attempts = (0..).map(|turn: usize| ask(brokers[turn % brokers.len()].clone()));
         tokio::time::timeout(self.0.timeout, hedge(attempts, brokers.len())).await.unwrap_or_else(|_| {
-            Err(Error::new(ErrorKind::Unavailable, format!("no broker answered the lookup of {topic} in time")))
+            Err(Error::new(ErrorKind::Unavailable, format!("no broker answered the lookup of {subject} in time")))
         })
     }
 
-    async fn look_up(&self, topic: &TopicName, first: &str) -> Result<Arc<Connection>> {
-        let (mut connection, mut authoritative) = (self.shared_connection(first).await?, None);
+    async fn look_up(&self, topic: &TopicName, first: String) -> Result<Arc<Connection>> {
+        let (mut connection, mut authoritative) = (self.shared_connection(&first).await?, None);
         let scheme = self.0.directory.scheme;
         for hop in 0..REDIRECTS_MAX {
             let lookup = |request_id| Lookup {
@@ -180,13 +265,13 @@ impl Client {
             let address_in = |url| parse_url(url)?.1.pop().ok_or_else(misfit);
             let address = match (found.response(), scheme) {
                 (LookupType::Failed, _) => return Err(Error::refused(found.error(), found.message())),
-                _ if found.proxy_through_service_url() => first.into(),
+                _ if found.proxy_through_service_url() => first.clone(),
                 (_, Scheme::Tcp) => address_in(found.broker_service_url())?,
                 (_, Scheme::Tls) => address_in(found.broker_service_url_tls())?,
                 (_, Scheme::Quic) => address_in(found.broker_service_url_quic())?,
             };
             if hop == 0 {
-                *self.0.lookups.lock() = Some((first.into(), connection.clone()));
+                *self.0.lookups.lock() = Some((first.clone(), connection.clone()));
             }
             match (found.response(), scheme) {
                 (LookupType::Connect, Scheme::Quic) => return self.own_connection(&address).await,

@@ -1,28 +1,72 @@
 //! One connection to a broker. It is never repaired: its users get another from the client.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use geminga_wire::pulsar::commands::{Connect, FeatureFlags, Pong};
+use geminga_wire::pulsar::commands::{AuthData, AuthResponse, CloseConsumer, CloseProducer, Connect, FeatureFlags, Pong};
 use geminga_wire::pulsar::{self, Command, FRAME_PADDING_BYTES, MESSAGE_BYTES_DEFAULT, PROTOCOL_VERSION};
 use geminga_wire::transport::Dialer;
 use geminga_wire::{FrameError, FrameReader, Outbox, Task};
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::directory::Directory;
 use crate::pulse::Pulse;
+use crate::token::Tokens;
 use crate::{Error, ErrorKind, Result};
 
 /// A stored message may be larger than the broker's present limit.
 const FRAME_BYTES_MAX: usize = (32 << 20) + FRAME_PADDING_BYTES;
 
-/// What the broker says to one producer or consumer. Its sends in flight, or its permits, bound the queue.
-pub(crate) type Inbox = mpsc::UnboundedReceiver<(Command, Bytes)>;
+const CLIENT_VERSION: &str = concat!("Geminga-Rust-v", env!("CARGO_PKG_VERSION"));
+const TOKEN_METHOD: &str = "token";
+
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    Producer,
+    Consumer,
+}
+
+/// A producer's or consumer's place on a connection. However it ends, the broker frees it.
+pub(crate) struct Attached {
+    pub(crate) connection: Arc<Connection>,
+    pub(crate) id: u64,
+    /// What the broker says to it. Its sends in flight, or its permits, bound the queue.
+    pub(crate) inbox: mpsc::UnboundedReceiver<(Command, Bytes)>,
+    role: Role,
+}
+
+impl Attached {
+    pub(crate) fn new(connection: Arc<Connection>, role: Role) -> Self {
+        let (id, (sender, inbox)) = (connection.new_id(), mpsc::unbounded_channel());
+        if let Some(routes) = &mut *connection.routes.lock() {
+            routes.inboxes.retain(|_, inbox| !inbox.is_closed());
+            routes.inboxes.insert(id, sender);
+        }
+        Self { connection, id, inbox, role }
+    }
+
+    fn farewell(&self, request_id: u64) -> Command {
+        match self.role {
+            Role::Producer => CloseProducer { producer_id: self.id, request_id, is_drained: None }.into(),
+            Role::Consumer => CloseConsumer { consumer_id: self.id, request_id }.into(),
+        }
+    }
+
+    pub(crate) async fn close(&self) -> Result<()> {
+        self.connection.request(|request_id| self.farewell(request_id)).await.map(drop)
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        self.connection.outbox.send(self.farewell(self.connection.new_id()));
+    }
+}
 
 pub(crate) struct Connection {
     pub(crate) outbox: Outbox,
@@ -38,8 +82,14 @@ pub(crate) struct Connection {
 /// Dropped when the connection ends, which tells everyone in it.
 #[derive(Default)]
 struct Routes {
-    requests: HashMap<u64, oneshot::Sender<Command>>,
-    inboxes: HashMap<u64, mpsc::UnboundedSender<(Command, Bytes)>>,
+    requests: BTreeMap<u64, Request>,
+    inboxes: BTreeMap<u64, mpsc::UnboundedSender<(Command, Bytes)>>,
+}
+
+struct Request {
+    caller: oneshot::Sender<Command>,
+    /// The broker has said that the answer comes when it is this producer's turn, which may take any time.
+    is_queued: bool,
 }
 
 impl Connection {
@@ -47,31 +97,45 @@ impl Connection {
         dialer: &dyn Dialer,
         address: &str,
         directory: Arc<Directory>,
+        tokens: Option<Tokens>,
         timeout: Duration,
     ) -> Result<Arc<Self>> {
         let unreachable =
             |reason: String| Error::new(ErrorKind::Unavailable, format!("cannot connect to {address}: {reason}"));
+        let token = match &tokens {
+            Some(tokens) => Some(tokens.fetch(timeout).await?),
+            None => None,
+        };
         let stream = dialer.dial(address).await.map_err(|error| unreachable(error.to_string()))?;
         let (outbox, routes) = (Outbox::default(), Arc::new(Mutex::new(Some(Routes::default()))));
         outbox.send(Connect {
-            client_version: concat!("Geminga-Rust-v", env!("CARGO_PKG_VERSION")).into(),
+            client_version: CLIENT_VERSION.into(),
             protocol_version: Some(PROTOCOL_VERSION),
-            feature_flags: Some(FeatureFlags { supports_geminga: Some(true), ..FeatureFlags::default() }),
-            ..Connect::default()
+            feature_flags: Some(FeatureFlags {
+                supports_auth_refresh: Some(token.is_some()),
+                supports_geminga: Some(true),
+                ..FeatureFlags::default()
+            }),
+            auth_method_name: token.is_some().then(|| TOKEN_METHOD.into()),
+            auth_data: token,
         });
         let (greet, greeting) = oneshot::channel();
         let driver = Task::spawn({
             let (outbox, routes, pulse) = (outbox.clone(), routes.clone(), Arc::<Pulse>::default());
             let mut frames = FrameReader::new(pulse.listen_to(stream.read), FRAME_BYTES_MAX);
             async move {
+                let challenged = Notify::new();
                 let receive = async {
                     let _ = greet.send(frames.next().await.and_then(pulsar::decode));
-                    route(frames, &outbox, &routes, &pulse, &directory).await
+                    route(frames, &outbox, &routes, &pulse, &directory, &challenged).await
                 };
                 tokio::select! {
                     Err(error) = receive => tracing::debug!(%error, "the connection ended"),
                     _ = outbox.write_to(stream.write) => {}
                     () = pulse.stopped(&outbox) => tracing::debug!("the broker has gone silent"),
+                    error = answer_challenges(&challenged, tokens, &outbox, timeout) => {
+                        tracing::warn!(%error, "the connection's token cannot be refreshed");
+                    }
                 }
                 routes.lock().take();
             }
@@ -101,27 +165,22 @@ impl Connection {
         self.routes.lock().is_some()
     }
 
-    pub(crate) fn new_id(&self) -> u64 {
+    fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Ordering::Relaxed)
-    }
-
-    /// An id for a producer or consumer, and its inbox.
-    pub(crate) fn register(&self) -> (u64, Inbox) {
-        let (id, (sender, inbox)) = (self.new_id(), mpsc::unbounded_channel());
-        if let Some(routes) = &mut *self.routes.lock() {
-            routes.inboxes.retain(|_, inbox| !inbox.is_closed());
-            routes.inboxes.insert(id, sender);
-        }
-        (id, inbox)
     }
 
     /// Sends the command that `make` builds around a request id, and returns its answer, refusals too.
     async fn exchange<C: Into<Command>>(&self, make: impl FnOnce(u64) -> C) -> Result<Command> {
-        let (id, (sender, answer)) = (self.new_id(), oneshot::channel());
-        self.routes.lock().as_mut().map(|routes| routes.requests.insert(id, sender));
+        let (id, (caller, mut coming)) = (self.new_id(), oneshot::channel());
+        self.routes.lock().as_mut().map(|routes| routes.requests.insert(id, Request { caller, is_queued: false }));
+        let _forget = Forget(self, id);
         self.outbox.send(make(id));
-        let answer = tokio::time::timeout(self.timeout, answer).await;
-        self.routes.lock().as_mut().map(|routes| routes.requests.remove(&id));
+        let mut answer = tokio::time::timeout(self.timeout, &mut coming).await;
+        // One that is no longer listed has just been answered, or has lost its connection.
+        let is_overdue = |routes: &Routes| routes.requests.get(&id).is_some_and(|request| !request.is_queued);
+        if answer.is_err() && !self.routes.lock().as_ref().is_some_and(is_overdue) {
+            answer = Ok(coming.await);
+        }
         match answer {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(_)) => {
@@ -139,6 +198,30 @@ impl Connection {
     }
 }
 
+/// Takes a request off the list, also when its caller gives up.
+struct Forget<'a>(&'a Connection, u64);
+
+impl Drop for Forget<'_> {
+    fn drop(&mut self) {
+        self.0.routes.lock().as_mut().map(|routes| routes.requests.remove(&self.1));
+    }
+}
+
+async fn answer_challenges(challenged: &Notify, tokens: Option<Tokens>, outbox: &Outbox, timeout: Duration) -> Error {
+    loop {
+        challenged.notified().await;
+        let Some(tokens) = &tokens else { return Error::new(ErrorKind::Unauthorized, "the client was given no token") };
+        match tokens.fetch(timeout).await {
+            Ok(token) => outbox.send(AuthResponse {
+                client_version: Some(CLIENT_VERSION.into()),
+                response: Some(AuthData { auth_method_name: Some(TOKEN_METHOD.into()), auth_data: Some(token) }),
+                protocol_version: Some(PROTOCOL_VERSION),
+            }),
+            Err(error) => return error,
+        }
+    }
+}
+
 pub(crate) fn misfit() -> Error {
     Error::new(ErrorKind::Malformed, "the broker's answer does not fit the request")
 }
@@ -149,6 +232,7 @@ async fn route(
     routes: &Mutex<Option<Routes>>,
     pulse: &Pulse,
     directory: &Directory,
+    challenged: &Notify,
 ) -> Result<Infallible, FrameError> {
     loop {
         let (command, payload) = pulsar::decode(frames.next().await?)?;
@@ -161,6 +245,15 @@ async fn route(
             Command::Delivery(delivery) => delivery.consumer_id,
             Command::GapNotice(notice) => notice.consumer_id,
             Command::CloseConsumer(close) => close.consumer_id,
+            Command::ReachedEndOfTopic(end) => end.consumer_id,
+            Command::ProducerSuccess(success) if success.producer_ready == Some(false) => {
+                routes.requests.entry(success.request_id).and_modify(|request| request.is_queued = true);
+                continue;
+            }
+            Command::AuthChallenge(_) => {
+                challenged.notify_one();
+                continue;
+            }
             Command::Heartbeat(heartbeat) => {
                 pulse.expect_heartbeats(heartbeat.interval_ms);
                 if !heartbeat.broker_urls.is_empty() {
@@ -173,8 +266,8 @@ async fn route(
                 continue;
             }
             _ => {
-                if let Some(caller) = command.answered_request().and_then(|id| routes.requests.remove(&id)) {
-                    let _ = caller.send(command);
+                if let Some(request) = command.answered_request().and_then(|id| routes.requests.remove(&id)) {
+                    let _ = request.caller.send(command);
                 }
                 continue;
             }

@@ -4,7 +4,7 @@ use geminga_wire::NameError;
 use geminga_wire::http::HttpError;
 use geminga_wire::pulsar::commands::ServerError;
 
-use crate::Gap;
+use crate::{Gap, MessageId};
 
 /// The result of every call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,9 +17,10 @@ pub struct Error {
     /// The broker's own code, if it refused.
     pub(crate) code: Option<ServerError>,
     gap: Option<Box<Gap>>,
+    message_id: Option<Box<MessageId>>,
 }
 
-/// The kinds of [`Error`].
+/// The kinds of [`Error`]. A send that fails with any but [`ErrorKind::OutcomeUnknown`] was not stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -27,8 +28,12 @@ pub enum ErrorKind {
     Invalid,
     /// The tenant, namespace, topic or subscription does not exist.
     NotFound,
-    /// It exists already, is in use, or clashes with something else. Nothing was done.
+    /// It exists already, is in use, or clashes with something else, such as an exclusive producer. Nothing was done.
     Conflict,
+    /// The token is missing, wrong or not entitled, or its supplier failed. Nothing was done.
+    Unauthorized,
+    /// The topic is terminated, and takes no more messages.
+    Terminated,
     /// The topic's backlog quota is reached. The message was not stored.
     QuotaExceeded,
     /// The broker cannot do it now. Trying again may help.
@@ -37,7 +42,7 @@ pub enum ErrorKind {
     OutcomeUnknown,
     /// A reader's next messages have been deleted. [`Error::gap`] says which.
     CursorExpired,
-    /// The broker sent something that this SDK cannot read.
+    /// What arrived cannot be read. If it is a message, [`Error::message_id`] names it.
     Malformed,
     /// The producer, consumer or reader has been closed.
     Closed,
@@ -45,7 +50,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, reason: impl ToString) -> Self {
-        Self { kind, reason: reason.to_string(), code: None, gap: None }
+        Self { kind, reason: reason.to_string(), code: None, gap: None, message_id: None }
     }
 
     pub(crate) fn closed() -> Self {
@@ -53,18 +58,24 @@ impl Error {
     }
 
     pub(crate) fn expired(gap: Gap) -> Self {
-        Self {
-            kind: ErrorKind::CursorExpired,
-            reason: format!("the reader fell behind: {gap}"),
-            code: None,
-            gap: Some(Box::new(gap)),
-        }
+        let error = Self::new(ErrorKind::CursorExpired, format!("the reader fell behind: {gap}"));
+        Self { gap: Some(Box::new(gap)), ..error }
+    }
+
+    pub(crate) fn unreadable(id: MessageId, reason: impl fmt::Display) -> Self {
+        let error = Self::new(ErrorKind::Malformed, format!("message {id} cannot be read: {reason}"));
+        Self { message_id: Some(Box::new(id)), ..error }
     }
 
     pub(crate) fn refused(code: ServerError, reason: &str) -> Self {
         let kind = match code {
             ServerError::TopicNotFound | ServerError::SubscriptionNotFound => ErrorKind::NotFound,
-            ServerError::ConsumerBusy | ServerError::ProducerBusy | ServerError::ProducerFenced => ErrorKind::Conflict,
+            ServerError::ConsumerBusy
+            | ServerError::ConsumerAssign
+            | ServerError::ProducerBusy
+            | ServerError::ProducerFenced => ErrorKind::Conflict,
+            ServerError::Authentication | ServerError::Authorization => ErrorKind::Unauthorized,
+            ServerError::TopicTerminated => ErrorKind::Terminated,
             ServerError::QuotaHold | ServerError::QuotaException => ErrorKind::QuotaExceeded,
             ServerError::Unknown
             | ServerError::Metadata
@@ -92,6 +103,11 @@ impl Error {
     pub fn gap(&self) -> Option<&Gap> {
         self.gap.as_deref()
     }
+
+    /// For [`ErrorKind::Malformed`]: the message that cannot be read. It comes again until it is acknowledged.
+    pub fn message_id(&self) -> Option<MessageId> {
+        self.message_id.as_deref().copied()
+    }
 }
 
 impl fmt::Display for Error {
@@ -114,6 +130,7 @@ impl From<HttpError> for Error {
     fn from(error: HttpError) -> Self {
         let kind = match error {
             HttpError::NoAnswer { .. } => ErrorKind::OutcomeUnknown,
+            HttpError::Status { status: 401 | 403, .. } => ErrorKind::Unauthorized,
             HttpError::Status { status: 404, .. } => ErrorKind::NotFound,
             HttpError::Status { status: 409 | 412, .. } => ErrorKind::Conflict,
             HttpError::Url(_) | HttpError::Status { status: 400..429, .. } => ErrorKind::Invalid,

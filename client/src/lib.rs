@@ -1,7 +1,7 @@
 //! The Rust SDK of Geminga, a Pulsar-compatible message broker. It runs on tokio.
 //!
 //! A [`Client`] makes [`Producer`]s, [`Consumer`]s and [`Reader`]s, which connect again by themselves. [`Admin`] sets
-//! policies and asks why data is still there.
+//! policies and asks why data is still there. All but Geminga's additions works against Apache Pulsar too.
 //!
 //! ```no_run
 //! # async fn example() -> geminga_client::Result<()> {
@@ -30,21 +30,25 @@ mod client;
 mod connection;
 mod consumer;
 mod directory;
+mod discovery;
 mod error;
+mod id;
 mod message;
 mod producer;
 mod pulse;
 mod reader;
 mod receiver;
+mod token;
 mod url;
 
 pub use admin_client::Admin;
 pub use client::{Client, ClientBuilder};
-pub use consumer::{Consumer, ConsumerBuilder, InitialPosition, SubscriptionType};
+pub use consumer::{Consumer, ConsumerBuilder, DeadLetter, InitialPosition, SubscriptionType};
 pub use error::{Error, ErrorKind, Result};
 pub use geminga_wire::Position;
-pub use message::{Event, Gap, Message, MessageId, OutgoingMessage, Start};
-pub use producer::{Producer, ProducerBuilder, Receipt};
+pub use id::{MessageId, Start};
+pub use message::{Event, Gap, Message, OutgoingMessage};
+pub use producer::{AccessMode, Compression, KeyHash, Producer, ProducerBuilder, Receipt};
 pub use reader::{Reader, ReaderBuilder};
 
 /// What [`Admin`] takes and returns.

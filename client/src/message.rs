@@ -1,92 +1,50 @@
 use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use geminga_wire::Position;
 use geminga_wire::admin::{Cause, counted};
-use geminga_wire::pulsar::{KeyValue, MessageIdData};
+use geminga_wire::clock::{Clock, SystemClock};
+use geminga_wire::pulsar::KeyValue;
+use serde::{Deserialize, Serialize};
 
-/// Names one message of a topic. Ids rise in the order of publishing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct MessageId {
-    pub(crate) position: Position,
-    /// Its index in its batch, and the batch's size.
-    pub(crate) batch: Option<(u32, u32)>,
-}
-
-impl MessageId {
-    /// The entry that holds the message.
-    pub fn position(&self) -> Position {
-        self.position
-    }
-
-    /// Its index within that entry, if the entry is a batch.
-    pub fn batch_index(&self) -> Option<u32> {
-        self.batch.map(|(index, _)| index)
-    }
-
-    pub(crate) fn ends_entry(&self) -> bool {
-        self.batch.is_none_or(|(index, size)| index + 1 >= size)
-    }
-}
-
-/// The id of a whole entry.
-impl From<Position> for MessageId {
-    fn from(position: Position) -> Self {
-        Self { position, batch: None }
-    }
-}
-
-/// `segment:entry`, and `:index` in a batch.
-impl fmt::Display for MessageId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.position)?;
-        self.batch_index().map_or(Ok(()), |index| write!(f, ":{index}"))
-    }
-}
-
-/// Where reading begins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Start {
-    /// At the oldest readable message.
-    Earliest,
-    /// At the next message to be published.
-    Latest,
-    /// At this message.
-    At(MessageId),
-    /// At the message after this one.
-    After(MessageId),
-}
-
-impl Start {
-    /// An entry, and whether all of it lies before the start.
-    pub(crate) fn to_wire(self) -> (MessageIdData, bool) {
-        match self {
-            Self::Earliest => (MessageIdData::earliest(), false),
-            Self::Latest => (MessageIdData::latest(), false),
-            Self::At(id) => (id.position.into(), false),
-            Self::After(id) => (id.position.into(), id.ends_entry()),
-        }
-    }
-
-    /// Brokers begin at a whole entry, and leave the rest to the client.
-    pub(crate) fn admits(self, id: MessageId) -> bool {
-        let place = |id: MessageId, whole: u32| (id.position, id.batch_index().unwrap_or(whole));
-        match self {
-            Self::Earliest | Self::Latest => true,
-            Self::At(start) => place(id, u32::MAX) >= place(start, 0),
-            Self::After(start) => place(id, 0) > place(start, u32::MAX),
-        }
-    }
-}
+use crate::{Error, ErrorKind, MessageId, Result};
 
 /// A message to publish. Text and bytes convert into one.
+///
+/// ```
+/// use std::time::Duration;
+/// use geminga_client::OutgoingMessage;
+///
+/// let reminder = OutgoingMessage::json(&["coffee", "tea"])?
+///     .key("table-7")
+///     .property("waiter", "Ada")
+///     .deliver_after(Duration::from_secs(600));
+/// # Ok::<(), geminga_client::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct OutgoingMessage {
     pub(crate) payload: Bytes,
     pub(crate) key: Option<String>,
     pub(crate) properties: Vec<KeyValue>,
     pub(crate) event_time: Option<u64>,
+    pub(crate) deliver_at: Option<u64>,
+    pub(crate) sequence_id: Option<u64>,
+    pub(crate) foreign_keys: Option<Box<ForeignKeys>>,
+}
+
+/// The forms of key that only other clients set, which a dead letter keeps.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ForeignKeys {
+    pub(crate) ordering_key: Option<Bytes>,
+    pub(crate) is_base64: Option<bool>,
+}
+
+impl ForeignKeys {
+    pub(crate) fn of(ordering_key: Option<Bytes>, is_base64: Option<bool>) -> Option<Box<Self>> {
+        (ordering_key.is_some() || is_base64 == Some(true)).then(|| Box::new(Self { ordering_key, is_base64 }))
+    }
 }
 
 impl OutgoingMessage {
@@ -95,7 +53,13 @@ impl OutgoingMessage {
         Self { payload: payload.into(), ..Self::default() }
     }
 
-    /// Sets its key.
+    /// One whose payload is `value` as JSON. [`Message::json`] reads it.
+    pub fn json(value: &(impl Serialize + ?Sized)) -> Result<Self> {
+        serde_json::to_vec(value).map(Self::new).map_err(|error| Error::new(ErrorKind::Invalid, error))
+    }
+
+    /// Sets its key, which chooses its partition and its Key_Shared consumer. Compaction keeps each key's last message,
+    /// unless that has an empty payload.
     pub fn key(self, key: impl Into<String>) -> Self {
         Self { key: Some(key.into()), ..self }
     }
@@ -109,6 +73,26 @@ impl OutgoingMessage {
     /// Sets when its event happened, in milliseconds since the Unix epoch. No policy looks at it.
     pub fn event_time(self, time: u64) -> Self {
         Self { event_time: Some(time), ..self }
+    }
+
+    /// Keeps it from Shared and Key_Shared subscriptions until `time`, in milliseconds since the Unix epoch. Other
+    /// subscriptions, and readers, get it at once.
+    pub fn deliver_at(self, time: u64) -> Self {
+        Self { deliver_at: Some(time.min(i64::MAX as u64)), ..self }
+    }
+
+    /// Like [`OutgoingMessage::deliver_at`], counted from this call.
+    pub fn deliver_after(self, delay: Duration) -> Self {
+        self.deliver_at(SystemClock.now().saturating_add(delay.as_millis().try_into().unwrap_or(u64::MAX)))
+    }
+
+    /// Numbers it, in place of the producer. The ids must rise, and stay below 2⁶³ - 1. Number all of a producer's
+    /// messages, or none.
+    ///
+    /// A topic with deduplication drops a message whose id is no higher than the last that it stored under the same
+    /// producer name. See [`Producer::last_sequence_id`](crate::Producer::last_sequence_id).
+    pub fn sequence_id(self, id: u64) -> Self {
+        Self { sequence_id: Some(id), ..self }
     }
 }
 
@@ -142,7 +126,7 @@ pub struct Message {
     pub(crate) id: MessageId,
     pub(crate) content: OutgoingMessage,
     pub(crate) publish_time: u64,
-    pub(crate) redelivery_count: u32,
+    pub(crate) topic: Arc<str>,
 }
 
 impl Message {
@@ -156,6 +140,16 @@ impl Message {
         &self.content.payload
     }
 
+    /// Parses its payload as JSON. The schema registry has no part in that.
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        serde_json::from_slice(self.payload()).map_err(|error| Error::unreadable(self.id, error))
+    }
+
+    /// The full name of its topic, or of its partition.
+    pub fn topic(&self) -> &str {
+        &self.topic
+    }
+
     /// Its key.
     pub fn key(&self) -> Option<&str> {
         self.content.key.as_deref()
@@ -164,6 +158,11 @@ impl Message {
     /// Its properties, as names and values.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
         self.content.properties.iter().map(|property| (property.key.as_str(), property.value.as_str()))
+    }
+
+    /// The value of one property.
+    pub fn property(&self, name: &str) -> Option<&str> {
+        self.properties().find(|(other, _)| *other == name).map(|(_, value)| value)
     }
 
     /// By its producer's clock, in milliseconds since the Unix epoch.
@@ -176,9 +175,9 @@ impl Message {
         self.content.event_time
     }
 
-    /// How often consumers of a Shared subscription have asked for its entry again.
+    /// How often consumers of a Shared or Key_Shared subscription have asked for its entry again.
     pub fn redelivery_count(&self) -> u32 {
-        self.redelivery_count
+        self.id.redelivery_count
     }
 }
 
@@ -186,6 +185,8 @@ impl Message {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Gap {
+    /// The full name of their topic, or of their partition.
+    pub topic: String,
     /// What took them.
     pub cause: Cause,
     /// The first entry. It is unknown after a seek by time.

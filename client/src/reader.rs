@@ -1,11 +1,11 @@
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use futures_util::Stream;
-use geminga_wire::pulsar::commands::SubType;
 
-use crate::receiver::{Order, PREFETCH_DEFAULT, Receiver, Settings};
+use crate::discovery::Topics;
+use crate::receiver::{Order, Receiver, Settings};
 use crate::{Client, Error, Event, Message, MessageId, Result, Start};
 
 /// The settings of a [`Reader`].
@@ -15,61 +15,63 @@ pub struct ReaderBuilder(Settings);
 
 impl ReaderBuilder {
     pub(crate) fn new(client: Client, topic: &str) -> Self {
-        let (topic, kind) = (topic.into(), SubType::Exclusive);
-        Self(Settings {
-            client,
-            topic,
-            subscription: None,
-            name: None,
-            kind,
-            start: Start::Earliest,
-            prefetch: PREFETCH_DEFAULT,
-        })
+        Self(Settings::new(client, Topics::named(topic), None, Start::Earliest))
     }
 
-    /// Earliest by default.
+    /// Earliest by default. To start from a message of a partitioned topic, read its partition: [`Message::topic`].
     pub fn start(self, start: Start) -> Self {
         Self(Settings { start, ..self.0 })
     }
 
-    /// How many messages are fetched ahead: 1,000 by default. The last batch may go beyond it.
+    /// How many messages are fetched ahead from each partition: 1,000 by default. The last batch may go beyond it.
     pub fn prefetch(self, messages: u32) -> Self {
         Self(Settings { prefetch: messages.clamp(1, 1 << 30), ..self.0 })
     }
 
-    /// Connects the reader.
+    /// As [`ConsumerBuilder::prefetch_bytes`](crate::ConsumerBuilder::prefetch_bytes), but no message comes twice.
+    pub fn prefetch_bytes(self, prefetch_bytes: usize) -> Self {
+        Self(Settings { prefetch_bytes, ..self.0 })
+    }
+
+    /// Where the topic has been compacted, gets only each key's last message.
+    pub fn read_compacted(self, read_compacted: bool) -> Self {
+        Self(Settings { read_compacted, ..self.0 })
+    }
+
+    /// Connects the reader, to every partition.
     pub async fn create(self) -> Result<Reader> {
         Receiver::connect(self.0).await.map(|receiver| Reader { receiver, has_expired: false })
     }
 }
 
-/// A stream of a topic's messages, each once and in order. It keeps no data from being deleted for long.
+/// A stream of a topic's messages, each once and in order within its partition. It keeps no data from being deleted for long.
 ///
 /// If its next messages have been deleted, the stream yields [`ErrorKind::CursorExpired`](crate::ErrorKind) and ends,
-/// until a seek. A reader that would rather go on calls [`Reader::next_event`]. Both are cancel-safe.
+/// until a seek. A reader that would rather go on calls [`Reader::next_event`]. Both are cancel-safe, and end where a
+/// terminated topic does.
+///
+/// ```no_run
+/// # async fn example(client: geminga_client::Client) -> geminga_client::Result<()> {
+/// use futures_util::StreamExt;
+///
+/// let mut reader = client.reader("prices").read_compacted(true).create().await?;
+/// while let Some(message) = reader.next().await.transpose()? {
+///     println!("{:?} costs {}", message.key(), message.json::<f64>()?);
+/// }
+/// # Ok(()) }
+/// ```
 pub struct Reader {
     receiver: Receiver,
     has_expired: bool,
 }
 
 impl Reader {
-    fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
-        let event = ready!(self.receiver.poll_event(context));
-        // This tells the broker that it need not hold the entry any longer.
-        if let Some(Ok(Event::Message(message))) = &event
-            && message.id.ends_entry()
-        {
-            self.receiver.ack_cumulative(message.id);
-        }
-        Poll::Ready(event)
-    }
-
     /// The next message, or word of the messages that were deleted before it.
     pub async fn next_event(&mut self) -> Option<Result<Event>> {
-        std::future::poll_fn(|context| self.poll_event(context)).await
+        std::future::poll_fn(|context| self.receiver.poll_event(context)).await
     }
 
-    /// Goes on from `start`.
+    /// Goes on from `start`. A message's id moves only its own partition.
     pub async fn seek(&mut self, start: Start) -> Result<()> {
         self.receiver.order(Order::Seek(start)).await.map(|_| self.has_expired = false)
     }
@@ -79,7 +81,7 @@ impl Reader {
         self.receiver.order(Order::SeekTime(time)).await.map(|_| self.has_expired = false)
     }
 
-    /// The id of the topic's last readable message.
+    /// The id of the topic's last readable message. It fails if there are several partitions.
     pub async fn last_message_id(&self) -> Result<Option<MessageId>> {
         self.receiver.order(Order::LastMessageId).await
     }
@@ -97,7 +99,7 @@ impl Stream for Reader {
         if self.has_expired {
             return Poll::Ready(None);
         }
-        self.poll_event(context).map(|event| match event? {
+        self.receiver.poll_event(context).map(|event| match event? {
             Ok(Event::Message(message)) => Some(Ok(message)),
             Ok(Event::Gap(gap)) => {
                 self.has_expired = true;

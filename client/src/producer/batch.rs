@@ -4,18 +4,21 @@ use futures_util::future::Shared;
 use geminga_wire::Position;
 use geminga_wire::clock::{Clock, SystemClock};
 use geminga_wire::pulsar::commands::Send;
-use geminga_wire::pulsar::{MessageMetadata, Payload, SingleMessageMetadata, push_to_batch};
+use geminga_wire::pulsar::{Compression, MessageMetadata, Payload, SingleMessageMetadata, push_to_batch};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
 
 use super::Receipt;
-use crate::{OutgoingMessage, Result};
+use crate::message::ForeignKeys;
+use crate::{MessageId, OutgoingMessage, Result};
 
 const MESSAGES_MAX: u32 = 4096;
+/// Enough for a chunk's numbers, and for the command that sends it.
+const CHUNK_FRAMING_BYTES: usize = 128;
+const CHUNK_BYTES_MIN: usize = 256;
 
-/// Where the entry is stored, and its size if it is a batch.
-type Stored = Result<(Position, Option<u32>)>;
-pub(super) type Outcome = Shared<oneshot::Receiver<Stored>>;
+/// The id of the entry's first message.
+pub(super) type Outcome = Shared<oneshot::Receiver<Result<MessageId>>>;
 
 /// No less than the message takes in an entry, apart from a few bytes of framing.
 pub(super) fn size_of(message: &OutgoingMessage) -> usize {
@@ -23,39 +26,67 @@ pub(super) fn size_of(message: &OutgoingMessage) -> usize {
     message.payload.len() + message.key.as_ref().map_or(0, String::len) + properties.sum::<usize>()
 }
 
-/// The messages of one entry, from the first being queued until the broker's answer.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Packing {
+    Alone,
+    AnyKeys,
+    OneKey,
+}
+
+/// What a partition's entries are sealed with.
+pub(super) struct Sealer {
+    pub(super) producer_name: String,
+    pub(super) next_sequence: u64,
+    pub(super) compression: Compression,
+    /// A larger message is cut into chunks.
+    pub(super) chunk_above: Option<usize>,
+}
+
+/// The messages of one entry, or one message's chunks, from being queued until the broker's last answer.
 pub(super) struct Batch {
     content: Content,
+    /// That of all its messages, unless they may differ.
+    pub(super) key: Option<String>,
+    /// The lowest and the highest, if the application numbers its messages.
+    sequence_ids: Option<(u64, u64)>,
     count: u32,
     is_batch: bool,
     pub(super) queued_at: Instant,
     memory: OwnedSemaphorePermit,
     outcome: Outcome,
-    teller: oneshot::Sender<Stored>,
+    teller: oneshot::Sender<Result<MessageId>>,
 }
 
 enum Content {
     Single(OutgoingMessage),
     Growing(Vec<u8>),
     Sealed(Send, Bytes),
+    /// The chunks without a receipt, and where the first is stored.
+    Chunks(Send, Vec<Bytes>, Option<Position>),
 }
 
 impl Batch {
     pub(super) fn starting_with(
-        message: OutgoingMessage,
+        mut message: OutgoingMessage,
         memory: OwnedSemaphorePermit,
-        is_batch: bool,
+        packing: Packing,
     ) -> (Self, Receipt) {
-        let (teller, outcome) = oneshot::channel();
-        let content = if is_batch {
-            let mut content = Vec::new();
-            push(&mut content, &message);
-            Content::Growing(content)
-        } else {
-            Content::Single(message)
+        let ((teller, outcome), is_batch) = (oneshot::channel(), packing != Packing::Alone);
+        let mut packed = Vec::new();
+        if is_batch {
+            push(&mut packed, &message);
+        }
+        let batch = Self {
+            key: message.key.take().filter(|_| packing != Packing::AnyKeys),
+            sequence_ids: message.sequence_id.map(|id| (id, id)),
+            content: if is_batch { Content::Growing(packed) } else { Content::Single(message) },
+            count: 1,
+            is_batch,
+            queued_at: Instant::now(),
+            memory,
+            outcome: outcome.shared(),
+            teller,
         };
-        let batch =
-            Self { content, count: 1, is_batch, queued_at: Instant::now(), memory, outcome: outcome.shared(), teller };
         let receipt = Receipt { outcome: batch.outcome.clone(), index: 0 };
         (batch, receipt)
     }
@@ -64,59 +95,82 @@ impl Batch {
         matches!(self.content, Content::Growing(_)) && self.count < MESSAGES_MAX
     }
 
-    pub(super) fn has_room_for(&self, size: usize, limit: usize) -> bool {
-        self.can_grow() && matches!(&self.content, Content::Growing(content) if content.len() + size <= limit)
+    pub(super) fn takes(&self, message: &OutgoingMessage, size_max: usize) -> bool {
+        self.can_grow()
+            && self.sequence_ids.is_some() == message.sequence_id.is_some()
+            && matches!(&self.content, Content::Growing(content) if content.len() <= size_max)
     }
 
     pub(super) fn add(&mut self, message: &OutgoingMessage, memory: OwnedSemaphorePermit) -> Receipt {
         if let Content::Growing(content) = &mut self.content {
             push(content, message);
         }
+        self.sequence_ids = self.sequence_ids.map(|(lowest, _)| lowest).zip(message.sequence_id);
         self.memory.merge(memory);
         self.count += 1;
         Receipt { outcome: self.outcome.clone(), index: self.count - 1 }
     }
 
-    /// The frame's parts. The first call takes sequence ids from `next_sequence`; a resend repeats them.
-    pub(super) fn seal(&mut self, producer_name: &str, next_sequence: &mut u64) -> (Send, Bytes) {
-        let mut metadata = MessageMetadata {
-            producer_name: producer_name.into(),
-            sequence_id: *next_sequence,
-            ..MessageMetadata::default()
-        };
-        let highest = self.is_batch.then_some(*next_sequence + u64::from(self.count) - 1);
-        let content = match &mut self.content {
-            Content::Sealed(send, payload) => return (send.clone(), payload.clone()),
+    /// Fixes its frames and its sequence ids, unless that is done, so that a resend repeats them.
+    pub(super) fn seal(&mut self, sealer: &mut Sealer) {
+        let next = sealer.next_sequence;
+        let (sequence_id, highest) = self.sequence_ids.unwrap_or((next, next + u64::from(self.count) - 1));
+        let (mut metadata, highest_sequence_id) = (MessageMetadata::default(), self.is_batch.then_some(highest));
+        let mut content = match &mut self.content {
+            Content::Sealed(..) | Content::Chunks(..) => return,
             Content::Single(message) => {
-                let OutgoingMessage { payload, key, properties, event_time } = std::mem::take(message);
-                (metadata.partition_key, metadata.properties, metadata.event_time) = (key, properties, event_time);
-                payload
+                let message = std::mem::take(message);
+                let ForeignKeys { ordering_key, is_base64 } = message.foreign_keys.map(|keys| *keys).unwrap_or_default();
+                (metadata.ordering_key, metadata.partition_key_b64_encoded) = (ordering_key, is_base64);
+                (metadata.properties, metadata.event_time) = (message.properties, message.event_time);
+                metadata.deliver_at_time = message.deliver_at.map(|time| time as i64);
+                message.payload
             }
             Content::Growing(content) => {
-                (metadata.num_messages_in_batch, metadata.highest_sequence_id) = (Some(self.count as i32), highest);
+                metadata.num_messages_in_batch = Some(self.count as i32);
                 std::mem::take(content).into()
             }
         };
+        sealer.next_sequence = next.max(highest + 1);
+        (metadata.producer_name, metadata.partition_key) = (sealer.producer_name.clone(), self.key.take());
+        (metadata.sequence_id, metadata.highest_sequence_id) = (sequence_id, highest_sequence_id);
         (metadata.publish_time, metadata.uncompressed_size) = (SystemClock.now(), Some(content.len() as u32));
-        let send = Send {
-            producer_id: 0,
-            sequence_id: *next_sequence,
-            num_messages: Some(self.count as i32),
-            highest_sequence_id: highest,
-            ..Send::default()
+        if sealer.compression != Compression::None
+            && let Ok(compressed) = sealer.compression.compress(content.clone())
+            && compressed.len() < content.len()
+        {
+            (content, metadata.compression) = (compressed, Some(sealer.compression.into()));
+        }
+        let send = Send { sequence_id, num_messages: Some(self.count as i32), highest_sequence_id, ..Send::default() };
+        self.content = match sealer.chunk_above.filter(|_| !self.is_batch).and_then(|max| cut(&metadata, &content, max)) {
+            Some(chunks) => Content::Chunks(Send { is_chunk: Some(true), ..send }, chunks, None),
+            None => Content::Sealed(send, Payload::encode(&metadata, &content)),
         };
-        let payload = Payload::encode(&metadata, &content);
-        *next_sequence += u64::from(self.count);
-        self.content = Content::Sealed(send.clone(), payload.clone());
-        (send, payload)
     }
 
-    pub(super) fn sequence_id(&self) -> Option<u64> {
-        if let Content::Sealed(send, _) = &self.content { Some(send.sequence_id) } else { None }
+    /// Once it is sealed: the command, and the payloads that have no receipt.
+    pub(super) fn frames(&self) -> Option<(&Send, &[Bytes])> {
+        match &self.content {
+            Content::Sealed(send, payload) => Some((send, std::slice::from_ref(payload))),
+            Content::Chunks(send, chunks, _) => Some((send, chunks)),
+            _ => None,
+        }
     }
 
-    pub(super) fn finish(self, outcome: Result<Position>) {
-        let _ = self.teller.send(outcome.map(|position| (position, self.is_batch.then_some(self.count))));
+    /// Takes the receipt of its next frame. Returns the batch's id, if that was the last.
+    pub(super) fn confirm(&mut self, id: MessageId) -> Option<MessageId> {
+        match &mut self.content {
+            Content::Chunks(_, chunks, first) => {
+                let first_chunk = *first.get_or_insert(id.position);
+                chunks.remove(0);
+                chunks.is_empty().then_some(MessageId { first_chunk, ..id })
+            }
+            _ => Some(MessageId { batch: (self.is_batch && !id.is_duplicate()).then_some((0, self.count)), ..id }),
+        }
+    }
+
+    pub(super) fn finish(self, outcome: Result<MessageId>) {
+        let _ = self.teller.send(outcome);
     }
 }
 
@@ -126,7 +180,28 @@ fn push(content: &mut Vec<u8>, message: &OutgoingMessage) {
         partition_key: message.key.clone(),
         payload_size: message.payload.len() as i32,
         event_time: message.event_time,
+        sequence_id: message.sequence_id,
         ..SingleMessageMetadata::default()
     };
     push_to_batch(content, &metadata, &message.payload);
+}
+
+/// The payloads of a message's chunks, unless it fits one entry.
+fn cut(metadata: &MessageMetadata, content: &[u8], entry_bytes_max: usize) -> Option<Vec<Bytes>> {
+    let uuid = format!("{}-{}-{}", metadata.producer_name, metadata.sequence_id, metadata.publish_time);
+    let overhead = Payload::encode(metadata, &[]).len() + uuid.len() + CHUNK_FRAMING_BYTES;
+    let chunks = content.chunks(entry_bytes_max.saturating_sub(overhead).max(CHUNK_BYTES_MIN));
+    (chunks.len() > 1).then(|| {
+        let mut metadata = MessageMetadata {
+            uuid: Some(uuid),
+            num_chunks_from_msg: Some(chunks.len() as i32),
+            total_chunk_msg_size: Some(content.len() as i32),
+            ..metadata.clone()
+        };
+        let encode = |(index, chunk)| {
+            metadata.chunk_id = Some(index);
+            Payload::encode(&metadata, chunk)
+        };
+        (0..).zip(chunks).map(encode).collect()
+    })
 }

@@ -1,4 +1,4 @@
-//! The task behind a producer: sends batches, matches receipts, and connects again.
+//! The task behind each partition of a producer: sends batches, matches receipts, and connects again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,160 +7,136 @@ use std::time::Duration;
 
 use geminga_wire::TopicName;
 use geminga_wire::pulsar::Command;
-use geminga_wire::pulsar::commands::{self, CloseProducer, ServerError};
+use geminga_wire::pulsar::commands::{self, ProducerSuccess, SendReceipt, ServerError};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::batch::Batch;
-use super::{ProducerBuilder, Shared};
+use super::Shared;
+use super::batch::{Batch, Sealer};
+use super::queue::Queue;
 use crate::client::reconnect_backoff;
-use crate::connection::{Connection, Inbox, misfit};
-use crate::{Client, Error, ErrorKind, Result};
+use crate::connection::{Attached, Role, misfit};
+use crate::id::Origin;
+use crate::{Error, ErrorKind, MessageId, Result};
 
-/// With this many in flight, a batch that can still grow is left to do so.
-const EAGER_BATCHES: usize = 4;
 const TIMEOUT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Driver {
-    client: Client,
-    topic: TopicName,
-    name: Option<String>,
     shared: Arc<Shared>,
+    topic: TopicName,
+    origin: Origin,
+    /// Of its queue.
+    index: usize,
+    bell: Arc<Notify>,
+    sealer: Sealer,
     attached: Option<Attached>,
     attempts: u64,
-    next_sequence: u64,
-    pending: Pending,
-}
-
-struct Attached {
-    connection: Arc<Connection>,
-    id: u64,
-    inbox: Inbox,
-}
-
-/// However it ends, the broker frees the producer's name.
-impl Drop for Attached {
-    fn drop(&mut self) {
-        self.connection.outbox.send(CloseProducer {
-            producer_id: self.id,
-            request_id: self.connection.new_id(),
-            is_drained: None,
-        });
-    }
-}
-
-struct Pending {
-    shared: Arc<Shared>,
+    /// An exclusive producer's claim, by which the broker knows whether another has come between.
+    topic_epoch: Option<u64>,
     in_flight: VecDeque<Batch>,
     /// How many of those went out on a connection that was lost, and so may be stored.
     in_doubt: usize,
-    send_timeout: Option<Duration>,
-}
-
-impl Pending {
-    fn is_done(&self) -> bool {
-        let queue = self.shared.queue.lock();
-        queue.is_closing && queue.batches.is_empty() && self.in_flight.is_empty()
-    }
-
-    fn finish_first(&mut self, outcome: Result<geminga_wire::Position>) {
-        self.in_doubt = self.in_doubt.saturating_sub(1);
-        self.in_flight.pop_front().into_iter().for_each(|batch| batch.finish(outcome.clone()));
-    }
-
-    fn fail_all(&mut self, error: &Error) {
-        let queued = std::mem::take(&mut self.shared.queue.lock().batches);
-        let unknown = Error::new(ErrorKind::OutcomeUnknown, format!("the message may or may not be stored: {error}"));
-        for (index, batch) in self.in_flight.drain(..).chain(queued).enumerate() {
-            batch.finish(Err(if index < self.in_doubt { unknown.clone() } else { error.clone() }));
-        }
-        self.in_doubt = 0;
-    }
-
-    fn has_timed_out(&self) -> bool {
-        let oldest = self
-            .in_flight
-            .front()
-            .map(|batch| batch.queued_at)
-            .or_else(|| self.shared.queue.lock().batches.front().map(|batch| batch.queued_at));
-        oldest.zip(self.send_timeout).is_some_and(|(queued_at, timeout)| queued_at.elapsed() >= timeout)
-    }
 }
 
 fn timed_out() -> Error {
     Error::new(ErrorKind::Unavailable, "the broker gave no receipt within the send timeout")
 }
 
+fn unknown(error: &Error) -> Error {
+    Error::new(ErrorKind::OutcomeUnknown, format!("the message may or may not be stored: {error}"))
+}
+
 impl Driver {
-    pub(super) async fn connect(settings: ProducerBuilder, shared: Arc<Shared>) -> Result<Self> {
-        let ProducerBuilder { client, topic, name, send_timeout, .. } = settings;
-        let pending = Pending { shared: shared.clone(), in_flight: VecDeque::new(), in_doubt: 0, send_timeout };
+    pub(super) async fn connect(shared: Arc<Shared>, topic: TopicName, index: usize) -> Result<Self> {
+        let sealer = Sealer {
+            producer_name: shared.settings.name.clone().unwrap_or_default(),
+            next_sequence: 0,
+            compression: shared.settings.compression.to_wire(),
+            chunk_above: None,
+        };
         let mut driver = Self {
-            client,
-            topic: topic.parse()?,
-            name,
             shared,
+            origin: Origin::of(&topic),
+            topic,
+            index,
+            bell: Arc::default(),
+            sealer,
             attached: None,
             attempts: 0,
-            next_sequence: 0,
-            pending,
+            topic_epoch: None,
+            in_flight: VecDeque::new(),
+            in_doubt: 0,
         };
         let (began, mut backoff) = (Instant::now(), reconnect_backoff());
         loop {
             match driver.attach().await {
                 Ok(attached) => break driver.adopt(attached),
-                Err(error) if driver.client.may_retry(&error, began, &mut backoff).await => {}
+                Err(error) if driver.shared.settings.client.may_retry(&error, began, &mut backoff).await => {}
                 Err(error) => return Err(error),
             }
         }
         Ok(driver)
     }
 
-    fn attach(&mut self) -> impl Future<Output = Result<(Attached, String)>> + use<> {
-        let (client, topic, producer_name, epoch) =
-            (self.client.clone(), self.topic.clone(), self.name.clone(), self.attempts);
+    pub(super) fn next_sequence(&self) -> u64 {
+        self.sealer.next_sequence
+    }
+
+    pub(super) fn new_queue(&self) -> Queue {
+        Queue::new(self.bell.clone(), self.sealer.next_sequence)
+    }
+
+    fn attach(&mut self) -> impl Future<Output = Result<(Attached, ProducerSuccess)>> + use<> {
+        let (settings, topic) = (&self.shared.settings, self.topic.clone());
+        let create = commands::Producer {
+            topic: topic.to_string(),
+            producer_name: Some(self.sealer.producer_name.clone()).filter(|name| !name.is_empty()),
+            user_provided_producer_name: Some(settings.name.is_some()),
+            epoch: Some(self.attempts),
+            producer_access_mode: Some(settings.access_mode.to_wire().into()),
+            topic_epoch: self.topic_epoch,
+            initial_subscription_name: settings.initial_subscription.clone(),
+            ..Default::default()
+        };
+        let client = settings.client.clone();
         self.attempts += 1;
         async move {
-            let connection = client.connection_for(&topic).await?;
-            let (id, inbox) = connection.register();
-            let attached = Attached { connection, id, inbox };
-            let create = |request_id| commands::Producer {
-                topic: topic.to_string(),
-                producer_id: id,
-                request_id,
-                producer_name,
-                epoch: Some(epoch),
-                ..Default::default()
-            };
-            let Command::ProducerSuccess(success) = attached.connection.request(create).await? else {
-                return Err(misfit());
-            };
-            Ok((attached, success.producer_name))
+            let attached = Attached::new(client.connection_for(&topic).await?, Role::Producer);
+            let create = |request_id| commands::Producer { producer_id: attached.id, request_id, ..create };
+            match attached.connection.request(create).await? {
+                Command::ProducerSuccess(success) => Ok((attached, success)),
+                _ => Err(misfit()),
+            }
         }
     }
 
-    fn adopt(&mut self, (attached, name): (Attached, String)) {
-        self.shared.message_bytes_max.store(attached.connection.message_bytes_max, Ordering::Relaxed);
-        (self.attached, self.name) = (Some(attached), Some(name));
+    fn adopt(&mut self, (attached, success): (Attached, ProducerSuccess)) {
+        let (sealer, size_max) = (&mut self.sealer, attached.connection.message_bytes_max);
+        self.shared.message_bytes_max.store(size_max, Ordering::Relaxed);
+        let stored = success.last_sequence_id.and_then(|last| u64::try_from(last).ok());
+        sealer.next_sequence = sealer.next_sequence.max(stored.map_or(0, |last| last + 1));
+        (sealer.producer_name, sealer.chunk_above) =
+            (success.producer_name, self.shared.settings.chunking.then_some(size_max));
+        (self.attached, self.topic_epoch) = (Some(attached), success.topic_epoch.or(self.topic_epoch));
         self.send_from(0);
     }
 
     fn send_from(&mut self, first: usize) {
         let Some(Attached { connection, id, .. }) = &self.attached else { return };
-        for batch in self.pending.in_flight.range_mut(first..) {
-            let (send, payload) = batch.seal(self.name.as_deref().unwrap_or_default(), &mut self.next_sequence);
-            connection.outbox.push(|sink| sink.frame(&commands::Send { producer_id: *id, ..send }.into(), &payload));
+        for batch in self.in_flight.range_mut(first..) {
+            batch.seal(&mut self.sealer);
+            let Some((send, payloads)) = batch.frames() else { continue };
+            let send = commands::Send { producer_id: *id, ..send.clone() }.into();
+            connection.outbox.push(|sink| payloads.iter().for_each(|payload| sink.frame(&send, payload)));
         }
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
         loop {
             if self.serve().await
-                && let Some(Attached { connection, id, .. }) = &self.attached
+                && let Some(attached) = &self.attached
             {
-                return connection
-                    .request(|request_id| CloseProducer { producer_id: *id, request_id, is_drained: None })
-                    .await
-                    .map(drop);
+                return attached.close().await;
             }
             self.attached = None;
             if !self.reconnect().await {
@@ -174,45 +150,59 @@ impl Driver {
         let mut checks = tokio::time::interval(TIMEOUT_CHECK_INTERVAL);
         checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
-            let sent = self.pending.in_flight.len();
+            let sent = self.in_flight.len();
             {
-                let (queue, in_flight) = (&mut self.shared.queue.lock().batches, &mut self.pending.in_flight);
-                in_flight.extend(queue.drain(..queue.len().saturating_sub(1)));
-                if queue.front().is_some_and(|last| !last.can_grow() || in_flight.len() < EAGER_BATCHES) {
-                    in_flight.extend(queue.pop_front());
-                }
+                let queue = &mut self.shared.queues.lock().partitions[self.index];
+                queue.next_sequence = queue.next_sequence.max(self.sealer.next_sequence);
+                queue.release(&mut self.in_flight, self.shared.settings.batch_by_key);
             }
             self.send_from(sent);
-            if self.pending.is_done() {
+            if self.is_done() {
                 return true;
             }
             let Some(attached) = &mut self.attached else { return false };
-            let first = self.pending.in_flight.front().and_then(Batch::sequence_id);
+            let first = self.in_flight.front().and_then(Batch::frames).map(|(send, _)| send.sequence_id);
             tokio::select! {
                 biased;
                 word = attached.inbox.recv() => match word.map(|(command, _)| command) {
-                    Some(Command::SendReceipt(receipt)) if Some(receipt.sequence_id) == first => {
-                        self.pending.finish_first(receipt.message_id.and_then(|id| id.position()).ok_or_else(misfit));
-                    }
-                    Some(Command::SendError(error)) if Some(error.sequence_id) == first && error.error() == ServerError::NotAllowed => {
-                        self.pending.finish_first(Err(Error::refused(error.error(), &error.message)));
+                    Some(Command::SendReceipt(receipt)) if Some(receipt.sequence_id) == first => self.confirm(receipt),
+                    Some(Command::SendError(error)) if Some(error.sequence_id) == first && is_refusal(error.error()) => {
+                        let has_more_answers = self.in_flight[0].frames().is_some_and(|(_, rest)| rest.len() > 1);
+                        let error = Error::refused(error.error(), &error.message);
+                        self.finish_first(Err(if self.in_doubt > 0 { unknown(&error) } else { error }));
+                        if has_more_answers {
+                            break;
+                        }
                     }
                     Some(Command::CloseProducer(close)) if close.is_drained() => return false,
                     _ => break,
                 },
-                () = self.shared.bell.notified() => {}
-                _ = checks.tick(), if first.is_some() => if self.pending.has_timed_out() {
-                    self.pending.in_doubt = self.pending.in_flight.len();
-                    self.pending.fail_all(&timed_out());
+                () = self.bell.notified() => {}
+                _ = checks.tick(), if first.is_some() => if self.has_timed_out() {
+                    self.in_doubt = self.in_flight.len();
+                    self.fail_all(&timed_out());
                     return false;
                 }
             }
         }
-        self.pending.in_doubt = self.pending.in_flight.len();
+        self.in_doubt = self.in_flight.len();
         false
     }
 
-    /// Returns false if the producer was closed meanwhile, and has nothing left to send.
+    fn confirm(&mut self, receipt: SendReceipt) {
+        let id = match receipt.message_id.map(|id| id.position()) {
+            Some(Some(position)) => self.origin.id(position),
+            Some(None) if self.topic.is_persistent() => self.origin.duplicate(),
+            // There is no deduplication there, and no promise of delivery.
+            Some(None) => self.origin.id(Default::default()),
+            None => return self.finish_first(Err(unknown(&misfit()))),
+        };
+        if let Some(id) = self.in_flight.front_mut().and_then(|batch| batch.confirm(id)) {
+            self.finish_first(Ok(id));
+        }
+    }
+
+    /// Returns false if there will be nothing more to send.
     async fn reconnect(&mut self) -> bool {
         let (mut backoff, mut delay, mut reason) = (reconnect_backoff(), Duration::ZERO, timed_out());
         loop {
@@ -222,10 +212,10 @@ impl Driver {
                 attach.await
             });
             let outcome = loop {
-                if self.pending.has_timed_out() {
-                    self.pending.fail_all(&reason);
+                if self.has_timed_out() {
+                    self.fail_all(&reason);
                 }
-                if self.pending.is_done() {
+                if self.is_done() {
                     return false;
                 }
                 if let Ok(outcome) = tokio::time::timeout(TIMEOUT_CHECK_INTERVAL, &mut attempt).await {
@@ -237,16 +227,58 @@ impl Driver {
                     self.adopt(attached);
                     return true;
                 }
+                // Only what was sent is in doubt, and an attempt to connect sends nothing.
+                Err(error) if error.kind() == ErrorKind::OutcomeUnknown => {
+                    reason = Error::new(ErrorKind::Unavailable, error);
+                }
                 Err(error) => reason = error,
             }
             tracing::debug!(topic = %self.topic, error = %reason, "the producer cannot connect");
 
-            if reason.code == Some(ServerError::QuotaException)
+            if matches!(reason.code, Some(ServerError::ProducerFenced | ServerError::TopicTerminated)) {
+                self.shared.queues.lock().partitions[self.index].failure = Some(reason.clone());
+                self.fail_all(&reason);
+                return false;
+            } else if reason.code == Some(ServerError::QuotaException)
                 || matches!(reason.kind(), ErrorKind::Invalid | ErrorKind::NotFound)
             {
-                self.pending.fail_all(&reason);
+                self.fail_all(&reason);
             }
             delay = backoff.next_delay();
         }
     }
+
+    fn is_done(&self) -> bool {
+        self.in_flight.is_empty() && {
+            let queues = self.shared.queues.lock();
+            queues.is_closing && queues.partitions[self.index].batches.is_empty()
+        }
+    }
+
+    fn finish_first(&mut self, outcome: Result<MessageId>) {
+        self.in_doubt = self.in_doubt.saturating_sub(1);
+        if let Some(batch) = self.in_flight.pop_front() {
+            batch.finish(outcome);
+        }
+    }
+
+    fn fail_all(&mut self, error: &Error) {
+        let queued = std::mem::take(&mut self.shared.queues.lock().partitions[self.index].batches);
+        for (index, batch) in self.in_flight.drain(..).chain(queued).enumerate() {
+            batch.finish(Err(if index < self.in_doubt { unknown(error) } else { error.clone() }));
+        }
+        self.in_doubt = 0;
+    }
+
+    fn has_timed_out(&self) -> bool {
+        let queued_at = |batches: &VecDeque<Batch>| batches.front().map(|batch| batch.queued_at);
+        let oldest = queued_at(&self.in_flight)
+            .or_else(|| queued_at(&self.shared.queues.lock().partitions[self.index].batches));
+        oldest.zip(self.shared.settings.send_timeout).is_some_and(|(queued_at, timeout)| queued_at.elapsed() >= timeout)
+    }
+}
+
+/// After any other error, the send may yet be stored.
+fn is_refusal(error: ServerError) -> bool {
+    matches!(error, ServerError::NotAllowed | ServerError::TopicTerminated | ServerError::ProducerFenced)
 }

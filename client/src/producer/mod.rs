@@ -1,148 +1,205 @@
 mod batch;
 mod driver;
+mod queue;
+mod settings;
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use geminga_wire::TopicName;
 use geminga_wire::units::format_size;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 
-use self::batch::{Batch, Outcome};
+use self::batch::Outcome;
 use self::driver::Driver;
-use crate::{Client, Error, ErrorKind, MessageId, OutgoingMessage, Result};
+use self::queue::Queues;
+pub use self::settings::{AccessMode, Compression, KeyHash, ProducerBuilder};
+use crate::discovery::CONNECTING_MAX;
+use crate::{Error, ErrorKind, MessageId, OutgoingMessage, Result};
 
 /// What a message costs against the memory limit beyond its content.
 const MESSAGE_OVERHEAD_BYTES: usize = 64;
 
-/// The settings of a [`Producer`].
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct ProducerBuilder {
-    client: Client,
-    topic: String,
-    name: Option<String>,
-    batch_bytes: usize,
-    send_timeout: Option<Duration>,
-}
-
-impl ProducerBuilder {
-    pub(crate) fn new(client: Client, topic: &str) -> Self {
-        Self {
-            client,
-            topic: topic.into(),
-            name: None,
-            batch_bytes: 512 << 10,
-            send_timeout: Some(Duration::from_secs(30)),
-        }
-    }
-
-    /// A name that no other connected producer of the topic may have. By default the broker makes one up.
-    pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
-    }
-
-    /// How large a batch may grow: 512 KiB by default, and 0 for an entry a message.
-    ///
-    /// A batch holds what piled up while earlier ones were in flight. No message waits on a timer.
-    pub fn batch_bytes(self, batch_bytes: usize) -> Self {
-        Self { batch_bytes, ..self }
-    }
-
-    /// How long a message may go without a receipt, across reconnections: 30 s by default, and `None` for ever.
-    pub fn send_timeout(self, send_timeout: Option<Duration>) -> Self {
-        Self { send_timeout, ..self }
-    }
-
-    /// Connects the producer.
-    pub async fn create(self) -> Result<Producer> {
-        let shared = Arc::new(Shared::default());
-        let (client, batch_bytes) = (self.client.clone(), self.batch_bytes);
-        let driver = Driver::connect(self, shared.clone()).await?;
-        Ok(Producer { client, batch_bytes, shared, driver: Some(geminga_wire::spawn(driver.run())) })
-    }
-}
-
-#[derive(Default)]
 struct Shared {
-    queue: Mutex<Queue>,
-    /// Wakes the driver.
-    bell: Notify,
+    settings: ProducerBuilder,
+    queues: Mutex<Queues>,
+    closing: Notify,
     message_bytes_max: AtomicUsize,
 }
 
-#[derive(Default)]
-struct Queue {
-    /// Only the last may still grow.
-    batches: VecDeque<Batch>,
-    is_closing: bool,
-}
-
-/// Publishes to one topic, in order.
+/// Publishes to one topic, in order within each partition. Share it between tasks in an [`Arc`].
 ///
-/// After a lost connection it sends again what has no receipt, so a message may be stored twice. Dropping it closes
-/// it in the background.
+/// After a lost connection it sends again what has no receipt, so a message may be stored twice unless the topic has
+/// deduplication. Dropping it closes it in the background.
+///
+/// A message with a key goes to that key's partition. The others go to each partition in turn, a batch at a time.
+///
+/// ```no_run
+/// # async fn example(client: geminga_client::Client) -> geminga_client::Result<()> {
+/// use geminga_client::{Compression, OutgoingMessage};
+///
+/// let producer = client.producer("orders").compression(Compression::Lz4).create().await?;
+/// let mut receipts = Vec::new();
+/// for table in 0..100 {
+///     receipts.push(producer.send(OutgoingMessage::new("coffee").key(table.to_string())).await?);
+/// }
+/// for receipt in receipts {
+///     println!("stored as {}", receipt.await?);
+/// }
+/// producer.close().await
+/// # }
+/// ```
 pub struct Producer {
-    client: Client,
-    batch_bytes: usize,
     shared: Arc<Shared>,
-    driver: Option<JoinHandle<Result<()>>>,
+    last_sequence_id: Option<u64>,
+    supervisor: Option<JoinHandle<Result<()>>>,
 }
 
 impl Producer {
-    /// Queues a message, waiting only while the client's memory limit is reached.
+    async fn connect(settings: ProducerBuilder) -> Result<Self> {
+        let topic: TopicName = settings.topic.parse()?;
+        let partitions = settings.client.partitions_of(&topic).await?;
+        let growing = (partitions[0] != topic).then_some(topic);
+        let shared =
+            Arc::new(Shared { settings, queues: Mutex::default(), closing: Notify::new(), message_bytes_max: 0.into() });
+        let mut drivers = JoinSet::new();
+        let last_sequence_id = add_partitions(&shared, partitions, &mut drivers).await?.checked_sub(1);
+        let supervisor = geminga_wire::spawn(supervise(shared.clone(), growing, drivers));
+        Ok(Self { shared, last_sequence_id, supervisor: Some(supervisor) })
+    }
+
+    /// Queues a message, waiting only while the client's memory limit is reached. If it is cancelled, or fails, nothing
+    /// was queued.
     ///
     /// Await the [`Receipt`] at once for one message at a time, or keep many of them to pipeline.
     pub async fn send(&self, message: impl Into<OutgoingMessage>) -> Result<Receipt> {
-        let message = message.into();
+        let (message, settings) = (message.into(), &self.shared.settings);
         let (size, size_max) = (batch::size_of(&message), self.shared.message_bytes_max.load(Ordering::Relaxed));
         if size > size_max {
-            let reason =
-                format!("a message of {size} bytes is over the broker's limit of {}", format_size(size_max as u64));
-            return Err(Error::new(ErrorKind::Invalid, reason));
+            self.check_chunks(&message, size, size_max)?;
         }
-        let cost = (size + MESSAGE_OVERHEAD_BYTES).min(self.client.0.memory_limit) as u32;
-        let memory = self.client.0.memory.clone().acquire_many_owned(cost).await.map_err(|_| Error::closed())?;
+        if let Some(id) = message.sequence_id.filter(|id| *id >= i64::MAX as u64) {
+            return Err(Error::new(ErrorKind::Invalid, format!("the sequence id {id} is not below {}", i64::MAX)));
+        }
+        let client = &settings.client.0;
+        let cost = (size + MESSAGE_OVERHEAD_BYTES).min(client.memory_limit) as u32;
+        let memory = client.memory.clone().acquire_many_owned(cost).await.map_err(|_| Error::closed())?;
+        let room = settings.batch_bytes.min(size_max).checked_sub(size);
+        self.shared.queues.lock().push(message, memory, room, settings)
+    }
 
-        let (mut queue, limit) = (self.shared.queue.lock(), self.batch_bytes.min(size_max));
-        if let Some(batch) = queue.batches.back_mut().filter(|batch| batch.has_room_for(size, limit)) {
-            return Ok(batch.add(&message, memory));
-        }
-        let (batch, receipt) = Batch::starting_with(message, memory, size < limit);
-        queue.batches.push_back(batch);
-        self.shared.bell.notify_one();
-        Ok(receipt)
+    fn check_chunks(&self, message: &OutgoingMessage, size: usize, size_max: usize) -> Result<()> {
+        let settings = &self.shared.settings;
+        let (whose, limit) = match settings.client.0.max_message_bytes {
+            // Every chunk repeats the key and the properties.
+            _ if !settings.chunking || size - message.payload.len() > size_max / 2 => ("broker", size_max),
+            limit if size > limit => ("client", limit),
+            _ => return Ok(()),
+        };
+        let reason = format!("a message of {size} bytes is over the {whose}'s limit of {}", format_size(limit as u64));
+        Err(Error::new(ErrorKind::Invalid, reason))
+    }
+
+    /// The last sequence id that the broker had stored under this producer's name when it was created. `None` if there
+    /// was none, or the topic has no deduplication.
+    ///
+    /// An application that numbers its messages goes on after it. Of several partitions it is the lowest, so that none
+    /// misses a message; the others drop what they have.
+    ///
+    /// ```no_run
+    /// # async fn example(client: geminga_client::Client, lines: Vec<String>) -> geminga_client::Result<()> {
+    /// use geminga_client::OutgoingMessage;
+    ///
+    /// let producer = client.producer("imports").name("importer").send_timeout(None).create().await?;
+    /// let done = producer.last_sequence_id().map_or(0, |last| last + 1);
+    /// for (number, line) in (0..).zip(lines).skip(done as usize) {
+    ///     producer.send(OutgoingMessage::new(line).sequence_id(number)).await?.await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn last_sequence_id(&self) -> Option<u64> {
+        self.last_sequence_id
     }
 
     /// Waits until every queued message has its outcome, which is in its receipt, and disconnects.
     pub async fn close(mut self) -> Result<()> {
-        let driver = self.driver.take().ok_or_else(Error::closed)?;
+        let supervisor = self.supervisor.take().ok_or_else(Error::closed)?;
         drop(self);
-        driver.await.map_err(|_| Error::closed())?
+        supervisor.await.map_err(|_| Error::closed())?
     }
+}
+
+/// Connects to those of `partitions` that are new, and then routes to all of them at once. Returns the lowest of their
+/// next sequence ids.
+async fn add_partitions(
+    shared: &Arc<Shared>,
+    partitions: Vec<TopicName>,
+    drivers: &mut JoinSet<Result<()>>,
+) -> Result<u64> {
+    let known = shared.queues.lock().partitions.len();
+    let new = partitions.into_iter().enumerate().skip(known);
+    let mut connecting: Vec<_> = new.map(|(index, topic)| Driver::connect(shared.clone(), topic, index)).collect();
+    let mut connected = Vec::new();
+    // The first goes alone, or two exclusive producers could each win some partitions.
+    if !connecting.is_empty() {
+        connected.push(connecting.remove(0).await?);
+    }
+    connected.extend(stream::iter(connecting).buffered(CONNECTING_MAX).try_collect::<Vec<_>>().await?);
+    let lowest = connected.iter().map(Driver::next_sequence).min().unwrap_or(0);
+    shared.queues.lock().extend(connected.iter().map(Driver::new_queue));
+    connected.into_iter().for_each(|driver| geminga_wire::spawn_in(drivers, driver.run()));
+    Ok(lowest)
+}
+
+/// Adds the new partitions of a `growing` topic until the producer is closed, and waits for all of them to drain.
+async fn supervise(shared: Arc<Shared>, growing: Option<TopicName>, mut drivers: JoinSet<Result<()>>) -> Result<()> {
+    if let Some(topic) = growing {
+        let client = &shared.settings.client;
+        let grow = async {
+            loop {
+                tokio::time::sleep(client.0.discovery_interval).await;
+                let added = async { add_partitions(&shared, client.partitions_of(&topic).await?, &mut drivers).await };
+                if let Err(error) = added.await {
+                    tracing::debug!(%topic, %error, "the producer cannot look for new partitions");
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = shared.closing.notified() => {}
+            _ = grow => {}
+        }
+    }
+    let mut outcome = Ok(());
+    while let Some(ended) = drivers.join_next().await {
+        outcome = outcome.and(ended.unwrap_or_else(|_| Err(Error::closed())));
+    }
+    outcome
 }
 
 impl Drop for Producer {
     fn drop(&mut self) {
-        self.shared.queue.lock().is_closing = true;
-        self.shared.bell.notify_one();
+        self.shared.queues.lock().close();
+        self.shared.closing.notify_one();
     }
 }
 
 impl fmt::Debug for Producer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Producer").finish_non_exhaustive()
+        f.debug_struct("Producer").field("topic", &self.shared.settings.topic).finish_non_exhaustive()
     }
 }
 
 /// Resolves to a message's id once the message is on disk. Dropping it does not take the message back.
+///
+/// It fails with [`ErrorKind::OutcomeUnknown`] if the message may have been stored. After any other error it was not.
+/// A message that deduplication dropped has succeeded, with an id for which [`MessageId::is_duplicate`] holds.
 #[derive(Debug)]
 pub struct Receipt {
     outcome: Outcome,
@@ -155,9 +212,8 @@ impl Future for Receipt {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let index = self.index;
         self.outcome.poll_unpin(context).map(|outcome| {
-            let (position, size) =
-                outcome.map_err(|_| Error::new(ErrorKind::OutcomeUnknown, "the runtime has shut down"))??;
-            Ok(MessageId { position, batch: size.map(|size| (index, size)) })
+            let id = outcome.map_err(|_| Error::new(ErrorKind::OutcomeUnknown, "the runtime has shut down"))??;
+            Ok(MessageId { batch: id.batch.map(|(_, size)| (index, size)), ..id })
         })
     }
 }

@@ -1,39 +1,80 @@
-//! What consumers and readers share: a prefetch queue, and the task that keeps it filled.
+//! What consumers and readers share: a prefetch queue, and for each topic or partition a task that keeps it filled.
 
+mod chunks;
+mod dead_letter;
 mod decode;
 mod driver;
+mod intake;
+mod lane;
+mod state;
+mod window;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
+use std::time::Duration;
 
-use geminga_wire::pulsar::MessageIdData;
-use geminga_wire::pulsar::commands::{Ack, AckType, Flow, GapSeen, Redeliver, SubType};
-use geminga_wire::{Position, TopicName};
+use futures_util::future::join_all;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use geminga_wire::Task;
+use geminga_wire::pulsar::commands::SubType;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc, oneshot};
-use tokio::time::Instant;
+use tokio::sync::oneshot;
 
 use self::driver::Driver;
-use crate::connection::Connection;
-use crate::{Client, Error, Event, Gap, Message, MessageId, Result, Start};
-
-pub(crate) const PREFETCH_DEFAULT: u32 = 1000;
-/// Beyond this many while disconnected, acknowledgements are dropped, and their messages come again.
-const UNSENT_ACKS_MAX: usize = 100_000;
+use self::state::State;
+use crate::discovery::{CONNECTING_MAX, Found, Topics};
+use crate::id::Origin;
+use crate::{Client, DeadLetter, Error, ErrorKind, Event, MessageId, Result, Start};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) client: Client,
-    pub(crate) topic: String,
+    pub(crate) topics: Topics,
     /// `None` for a reader.
     pub(crate) subscription: Option<String>,
     pub(crate) name: Option<String>,
     pub(crate) kind: SubType,
+    pub(crate) key_ranges: Option<Vec<RangeInclusive<u16>>>,
+    pub(crate) priority: u16,
     pub(crate) start: Start,
+    pub(crate) read_compacted: bool,
     pub(crate) prefetch: u32,
+    pub(crate) prefetch_bytes: usize,
+    /// The first delay, and the longest.
+    pub(crate) nack_backoff: (Duration, Duration),
+    pub(crate) dead_letter: Option<DeadLetter>,
 }
 
+impl Settings {
+    pub(crate) fn new(client: Client, topics: Topics, subscription: Option<&str>, start: Start) -> Self {
+        Self {
+            client,
+            topics,
+            subscription: subscription.map(Into::into),
+            name: None,
+            kind: SubType::Exclusive,
+            key_ranges: None,
+            priority: 0,
+            start,
+            read_compacted: false,
+            prefetch: 1000,
+            prefetch_bytes: 64 << 20,
+            nack_backoff: (Duration::ZERO, Duration::ZERO),
+            dead_letter: None,
+        }
+    }
+
+    fn is_reader(&self) -> bool {
+        self.subscription.is_none()
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self.kind, SubType::Shared | SubType::KeyShared)
+    }
+}
+
+#[derive(Clone, Copy)]
 pub(crate) enum Order {
     Seek(Start),
     SeekTime(u64),
@@ -46,212 +87,124 @@ pub(crate) enum Order {
 
 type Orders = (Order, oneshot::Sender<Result<Option<MessageId>>>);
 
-enum Item {
-    /// With when its TTL runs out.
-    Message(Message, Option<Instant>),
-    Gap(Gap, u64),
-    Failure(Error),
-}
-
 struct Shared {
+    settings: Settings,
     state: Mutex<State>,
-    /// Tells the driver that acknowledgements wait.
-    bell: Notify,
-}
-
-#[derive(Default)]
-struct State {
-    queue: VecDeque<Item>,
-    waker: Option<Waker>,
-    is_over: bool,
-    /// The connection, and the consumer's id on it.
-    link: Option<(Arc<Connection>, u64)>,
-    prefetch: u32,
-    /// Messages that have left the queue since permits were last sent.
-    freed: u32,
-    /// Deliveries of an earlier epoch were sent before a rewind.
-    epoch: u64,
-    /// Each with its `ack_set`.
-    acks: BTreeMap<Position, Vec<i64>>,
-    cumulative_ack: Option<MessageId>,
-    /// Some were sent, and the broker has not confirmed that they are durable.
-    has_unconfirmed_acks: bool,
-    /// Some of those went with a connection, or were dropped.
-    may_have_lost_acks: bool,
-}
-
-/// A 1 for each message of the batch that is not in `acked`. Empty means the whole entry.
-fn ack_set(id: MessageId, acked: std::ops::RangeInclusive<u32>) -> Vec<i64> {
-    let Some((_, size)) = id.batch else { return Vec::new() };
-    let below = |count: u32, word: u32| u64::MAX.checked_shr(64 - count.saturating_sub(word * 64).min(64)).unwrap_or(0);
-    (0..size.div_ceil(64))
-        .map(|word| (below(size, word) & !(below(acked.end() + 1, word) & !below(*acked.start(), word))) as i64)
-        .collect()
-}
-
-fn ack_id(position: Position, ack_set: Vec<i64>) -> MessageIdData {
-    MessageIdData {
-        ack_set: if ack_set.iter().all(|word| *word == 0) { Vec::new() } else { ack_set },
-        ..position.into()
-    }
-}
-
-impl State {
-    fn push(&mut self, items: impl IntoIterator<Item = Item>) {
-        self.queue.extend(items);
-        self.waker.take().into_iter().for_each(Waker::wake);
-    }
-
-    fn free(&mut self, messages: u32) {
-        self.freed += messages;
-        if let Some((connection, consumer_id)) = self.link.as_ref().filter(|_| self.freed >= self.prefetch.div_ceil(2))
-        {
-            connection
-                .outbox
-                .send(Flow { consumer_id: *consumer_id, message_permits: std::mem::take(&mut self.freed) });
-        }
-    }
-
-    fn nack(&mut self, id: MessageId, is_shared: bool) {
-        self.send_acks();
-        // A new connection brings everything again anyway.
-        let Some((connection, consumer_id)) = self.link.clone() else { return };
-        if is_shared {
-            return connection.outbox.send(Redeliver {
-                consumer_id,
-                message_ids: vec![id.position.into()],
-                consumer_epoch: None,
-            });
-        }
-        let queued = self.queue.len();
-        self.queue.retain(|item| !matches!(item, Item::Message(..)));
-        self.epoch += 1;
-        connection.outbox.send(Redeliver { consumer_id, message_ids: Vec::new(), consumer_epoch: Some(self.epoch) });
-        let dropped = queued - self.queue.len();
-        self.free(dropped as u32);
-    }
-
-    fn has_unsent_acks(&self) -> bool {
-        !self.acks.is_empty() || self.cumulative_ack.is_some()
-    }
-
-    fn send_acks(&mut self) {
-        self.has_unconfirmed_acks |= self.link.is_some() && self.has_unsent_acks();
-        let Some((connection, consumer_id)) = &self.link else { return };
-        let send = |kind: AckType, message_id| {
-            connection.outbox.send(Ack {
-                consumer_id: *consumer_id,
-                ack_type: kind.into(),
-                message_id,
-                request_id: None,
-            })
-        };
-        while !self.acks.is_empty() {
-            // Few enough for any frame limit.
-            let ids =
-                std::iter::from_fn(|| self.acks.pop_first()).take(100).map(|(position, set)| ack_id(position, set));
-            send(AckType::Individual, ids.collect());
-        }
-        if let Some(id) = self.cumulative_ack.take() {
-            send(AckType::Cumulative, vec![ack_id(id.position, ack_set(id, 0..=id.batch_index().unwrap_or(0)))]);
-        }
-    }
 }
 
 pub(crate) struct Receiver {
     shared: Arc<Shared>,
-    /// Dropping it closes the driver.
-    orders: mpsc::Sender<Orders>,
-    kind: SubType,
+    discovery: Option<Task>,
+}
+
+fn invalid<T>(reason: &str) -> Result<T> {
+    Err(Error::new(ErrorKind::Invalid, reason))
 }
 
 impl Receiver {
     pub(crate) async fn connect(settings: Settings) -> Result<Self> {
-        let (topic, kind) = (settings.topic.parse::<TopicName>()?, settings.kind);
-        let state = State { prefetch: settings.prefetch, ..State::default() };
-        let (shared, (orders, queue)) =
-            (Arc::new(Shared { state: Mutex::new(state), bell: Notify::new() }), mpsc::channel(16));
-        geminga_wire::spawn(Driver::connect(settings, topic, shared.clone()).await?.run(queue));
-        Ok(Self { shared, orders, kind })
+        let (found, start) = (settings.topics.find(&settings.client).await?, settings.start);
+        match start.id() {
+            Some(id) if id.is_duplicate() => return invalid("a duplicate's receipt names no message to start from"),
+            Some(_) if found.len() > 1 => {
+                return invalid("a reader that starts from a message reads one partition; name it as TOPIC-partition-N");
+            }
+            _ => {}
+        }
+        let can_grow = settings.topics.can_grow(&found);
+        // Should one topic fail, dropping this closes the others.
+        let mut receiver = Self { shared: Arc::new(Shared { settings, state: Mutex::default() }), discovery: None };
+        open_lanes(&receiver.shared, found, start).try_collect::<()>().await?;
+        receiver.discovery = can_grow.then(|| Task::spawn(discover(receiver.shared.clone())));
+        Ok(receiver)
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.shared.settings
     }
 
     pub(crate) fn poll_event(&self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
+        self.shared.state.lock().poll_event(context, &self.shared.settings)
+    }
+
+    pub(crate) fn ack(&self, mut id: MessageId) {
+        match self.shared.state.lock().lane_of(&mut id) {
+            Some(lane) => lane.ack(&id),
+            None => tracing::warn!("an acknowledgement of {id} is ignored: {}", foreign()),
+        }
+    }
+
+    pub(crate) fn ack_cumulative(&self, mut id: MessageId) -> Result<()> {
+        self.shared.state.lock().lane_of(&mut id).map(|lane| lane.ack_cumulative(id)).ok_or_else(foreign)
+    }
+
+    pub(crate) fn nack(&self, mut id: MessageId) {
         let mut state = self.shared.state.lock();
-        loop {
-            return Poll::Ready(Some(match state.queue.pop_front() {
-                Some(Item::Message(message, expires_at)) => {
-                    state.free(1);
-                    // It goes back to the broker, which either records it as expired or, if the TTL has changed, sends it again.
-                    if expires_at.is_some_and(|at| at <= Instant::now()) {
-                        let is_of_entry = |item: &Item| matches!(item, Item::Message(next, _) if next.id.position == message.id.position);
-                        if !state.queue.front().is_some_and(is_of_entry) {
-                            state.nack(message.id, self.is_shared());
-                        }
-                        continue;
-                    }
-                    Ok(Event::Message(message))
-                }
-                Some(Item::Gap(gap, number)) => {
-                    if let Some((connection, consumer_id)) = &state.link {
-                        connection.outbox.send(GapSeen { consumer_id: *consumer_id, number });
-                    }
-                    Ok(Event::Gap(gap))
-                }
-                Some(Item::Failure(error)) => Err(error),
-                None if state.is_over => return Poll::Ready(None),
-                None => {
-                    state.waker = Some(context.waker().clone());
-                    return Poll::Pending;
-                }
-            }));
+        if state.lane_of(&mut id).is_some() {
+            state.nack(id, &self.shared.settings);
         }
     }
 
-    pub(crate) fn ack(&self, id: MessageId) {
-        let (index, mut state) = (id.batch_index().unwrap_or(0), self.shared.state.lock());
-        if let Some(earlier) = state.acks.get_mut(&id.position) {
-            match earlier.get_mut(index as usize / 64).filter(|_| id.batch.is_some()) {
-                Some(word) => *word &= !(1 << (index % 64)),
-                None => earlier.clear(),
-            }
-        } else if state.acks.len() < UNSENT_ACKS_MAX {
-            state.acks.insert(id.position, ack_set(id, index..=index));
-            self.shared.bell.notify_one();
-        } else {
-            state.may_have_lost_acks = true;
-        }
-    }
-
-    pub(crate) fn ack_cumulative(&self, id: MessageId) {
-        let earlier = &mut self.shared.state.lock().cumulative_ack;
-        if earlier.replace(earlier.map_or(id, |earlier| earlier.max(id))).is_none() {
-            self.shared.bell.notify_one();
-        }
-    }
-
-    pub(crate) fn is_shared(&self) -> bool {
-        self.kind == SubType::Shared
-    }
-
-    pub(crate) fn nack(&self, id: MessageId) {
-        self.shared.state.lock().nack(id, self.is_shared());
-    }
-
+    /// Has it carried out on every topic, or on the one that it names, and returns the first failure.
     pub(crate) async fn order(&self, order: Order) -> Result<Option<MessageId>> {
-        let (sender, outcome) = oneshot::channel();
-        self.orders.send((order, sender)).await.map_err(|_| Error::closed())?;
-        outcome.await.map_err(|_| Error::closed())?
+        if matches!(order, Order::Close | Order::Unsubscribe) {
+            self.discovery.iter().for_each(Task::stop);
+        }
+        let drivers: Vec<_> = {
+            let mut state = self.shared.state.lock();
+            match order {
+                Order::Seek(Start::At(mut id) | Start::After(mut id)) => {
+                    vec![state.lane_of(&mut id).ok_or_else(foreign)?.orders.clone().ok_or_else(Error::closed)?]
+                }
+                Order::LastMessageId if state.lanes.len() > 1 => {
+                    return invalid("each topic and partition has a last message of its own; ask a reader of one");
+                }
+                _ => state.lanes.values().filter_map(|lane| lane.orders.clone()).collect(),
+            }
+        };
+        let outcomes = join_all(drivers.into_iter().map(|driver| async move {
+            let (sender, outcome) = oneshot::channel();
+            driver.send((order, sender)).await.map_err(|_| Error::closed())?;
+            outcome.await.map_err(|_| Error::closed())?
+        }));
+        outcomes.await.into_iter().try_fold(None, |_, outcome| outcome)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        let mut state = self.shared.state.lock();
+        state.is_closed = true;
+        state.lanes.values_mut().for_each(|lane| lane.orders = None);
+    }
+}
 
-    #[test]
-    fn an_ack_set_clears_exactly_the_acknowledged_bits() {
-        let id = MessageId { position: Position::default(), batch: Some((65, 67)) };
-        assert_eq!(ack_set(id, 65..=65), [-1, 0b101]);
-        assert_eq!(ack_set(id, 0..=65), [0, 0b100]);
+fn foreign() -> Error {
+    Error::new(ErrorKind::Invalid, "the id names no message of the topics that are being read")
+}
+
+/// Connects to those of `found` that are new.
+fn open_lanes(shared: &Arc<Shared>, mut found: Vec<Found>, start: Start) -> impl Stream<Item = Result<()>> + use<> {
+    let settings = &shared.settings;
+    found.retain(|found| {
+        let is_new = !shared.state.lock().lanes.contains_key(&Origin::of(&found.topic));
+        is_new && !(found.is_match && dead_letter::is_destination(settings, &found.topic))
+    });
+    let opening: Vec<_> = found.into_iter().map(|found| Driver::start(shared.clone(), found, start)).collect();
+    stream::iter(opening).buffered(CONNECTING_MAX)
+}
+
+/// What appears later is read from its beginning, since it has had messages for up to an interval.
+async fn discover(shared: Arc<Shared>) {
+    let Settings { client, topics, .. } = &shared.settings;
+    loop {
+        tokio::time::sleep(client.0.discovery_interval).await;
+        let outcomes = match topics.find(client).await {
+            Ok(found) => open_lanes(&shared, found, Start::Earliest).collect().await,
+            Err(error) => vec![Err(error)],
+        };
+        for error in outcomes.into_iter().filter_map(Result::err) {
+            tracing::warn!(%error, "new topics or partitions cannot be read yet");
+        }
     }
 }

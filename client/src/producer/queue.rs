@@ -1,0 +1,138 @@
+//! The messages that wait to be sent: which partition each goes to, and which batch it joins.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tokio::sync::{Notify, OwnedSemaphorePermit};
+
+use super::batch::{Batch, Packing};
+use super::{ProducerBuilder, Receipt};
+use crate::{Error, OutgoingMessage, Result};
+
+/// With this many in flight, a batch that can still grow is left to do so.
+const EAGER_BATCHES: usize = 4;
+/// How many keys' batches may grow side by side.
+const KEYED_BATCHES_MAX: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Queues {
+    pub(super) partitions: Vec<Queue>,
+    /// The partition whose turn it is for messages without a key.
+    turn: usize,
+    pub(super) is_closing: bool,
+}
+
+impl Queues {
+    pub(super) fn extend(&mut self, queues: impl Iterator<Item = Queue>) {
+        let known = self.partitions.len();
+        self.partitions.extend(queues);
+        // Or producers that each send one message would all choose the same partition.
+        if known == 0 && self.partitions.len() > 1 {
+            self.turn = fastrand::usize(..self.partitions.len());
+        }
+    }
+
+    pub(super) fn close(&mut self) {
+        self.is_closing = true;
+        self.partitions.iter().for_each(|queue| queue.bell.notify_one());
+    }
+
+    /// `room` is how full a batch may be for the message to fit, if it fits any.
+    pub(super) fn push(
+        &mut self,
+        message: OutgoingMessage,
+        memory: OwnedSemaphorePermit,
+        room: Option<usize>,
+        settings: &ProducerBuilder,
+    ) -> Result<Receipt> {
+        let count = self.partitions.len();
+        let index = match (&message.key, message.sequence_id) {
+            _ if count == 1 => 0,
+            (Some(key), _) => settings.key_hash.of(key) as usize % count,
+            // A repeat has to meet its original.
+            (None, Some(id)) => (id % count as u64) as usize,
+            (None, None) => {
+                if self.partitions[self.turn].batch_for(&message, room, settings.batch_by_key).is_none() {
+                    self.turn = (self.turn + 1) % count;
+                }
+                self.turn
+            }
+        };
+        self.partitions[index].push(message, memory, room, settings.batch_by_key)
+    }
+}
+
+pub(super) struct Queue {
+    pub(super) batches: VecDeque<Batch>,
+    /// Wakes the driver.
+    bell: Arc<Notify>,
+    /// Lower ids may have been stored.
+    pub(super) next_sequence: u64,
+    /// Why it will never take another message.
+    pub(super) failure: Option<Error>,
+}
+
+impl Queue {
+    pub(super) fn new(bell: Arc<Notify>, next_sequence: u64) -> Self {
+        Self { batches: VecDeque::new(), bell, next_sequence, failure: None }
+    }
+
+    /// Brokers delay, route and deduplicate whole entries. So a possible repeat would take the rest of a batch with it.
+    fn may_batch(&self, message: &OutgoingMessage) -> bool {
+        message.deliver_at.is_none()
+            && message.foreign_keys.is_none()
+            && message.sequence_id.is_none_or(|id| id >= self.next_sequence)
+    }
+
+    fn batch_for(&mut self, message: &OutgoingMessage, room: Option<usize>, by_key: bool) -> Option<&mut Batch> {
+        let room = room.filter(|_| self.may_batch(message))?;
+        let batch = if by_key {
+            // One that is numbered must not overtake another.
+            let reach = if message.sequence_id.is_some() { 1 } else { KEYED_BATCHES_MAX };
+            self.batches.iter_mut().rev().take(reach).find(|batch| batch.key == message.key)
+        } else {
+            self.batches.back_mut()
+        };
+        batch.filter(|batch| batch.takes(message, room))
+    }
+
+    fn push(
+        &mut self,
+        message: OutgoingMessage,
+        memory: OwnedSemaphorePermit,
+        room: Option<usize>,
+        by_key: bool,
+    ) -> Result<Receipt> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        let next_sequence = message.sequence_id.map_or(0, |id| id + 1).max(self.next_sequence);
+        let receipt = if let Some(batch) = self.batch_for(&message, room, by_key) {
+            batch.add(&message, memory)
+        } else {
+            let packing = match room.filter(|room| *room > 0 && self.may_batch(&message)) {
+                None => Packing::Alone,
+                Some(_) if by_key => Packing::OneKey,
+                Some(_) => Packing::AnyKeys,
+            };
+            let (batch, receipt) = Batch::starting_with(message, memory, packing);
+            self.batches.push_back(batch);
+            self.bell.notify_one();
+            receipt
+        };
+        self.next_sequence = next_sequence;
+        Ok(receipt)
+    }
+
+    /// Moves the batches that should grow no further.
+    pub(super) fn release(&mut self, in_flight: &mut VecDeque<Batch>, by_key: bool) {
+        let (growing_max, was_idle) = (if by_key { KEYED_BATCHES_MAX } else { 1 }, in_flight.len() < EAGER_BATCHES);
+        while let Some(first) = self.batches.front() {
+            let is_idle = if by_key { was_idle } else { in_flight.len() < EAGER_BATCHES };
+            if first.can_grow() && !is_idle && self.batches.len() <= growing_max {
+                break;
+            }
+            in_flight.extend(self.batches.pop_front());
+        }
+    }
+}

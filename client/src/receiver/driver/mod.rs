@@ -1,0 +1,288 @@
+//! The task behind each topic of a consumer or reader: takes deliveries, sends acknowledgements, and subscribes again.
+
+mod orders;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use geminga_wire::TopicName;
+use geminga_wire::pulsar::commands::{
+    GetLastMessageId, GetLastMessageIdResponse, InitialPosition, IntRange, KeySharedMeta, KeySharedMode, SubType, Subscribe,
+};
+use geminga_wire::pulsar::{Command, MessageIdData};
+use tokio::sync::{Notify, mpsc};
+use tokio::time::{Instant, sleep_until};
+
+use super::chunks::Assembler;
+use super::intake::{CHUNK_CHECK_INTERVAL, Flooded, Intake};
+use super::lane::Lane;
+use super::state::Item;
+use super::{Order, Orders, Settings, Shared};
+use crate::client::reconnect_backoff;
+use crate::connection::{Attached, Connection, Role, misfit};
+use crate::discovery::Found;
+use crate::id::Origin;
+use crate::{Error, ErrorKind, Result, Start};
+
+pub(super) struct Driver {
+    shared: Arc<Shared>,
+    topic: TopicName,
+    origin: Origin,
+    /// Only a pattern asks for the topic.
+    is_match: bool,
+    has_started: bool,
+    initial_position: InitialPosition,
+    /// A reader's changes with each connection, so that a dead one's cursor is not in its way.
+    subscription: String,
+    intake: Intake,
+    attached: Option<Attached>,
+}
+
+/// A lane that is taken away can be discovered again.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let mut state = self.shared.state.lock();
+        if self.is_match || !self.has_started {
+            state.discard(self.origin, |_| true);
+            state.lanes.remove(&self.origin);
+        } else if let Some(lane) = state.lanes.get_mut(&self.origin) {
+            (lane.has_ended, lane.link) = (true, None);
+        }
+        state.push(self.origin, []);
+    }
+}
+
+async fn last_ids(connection: &Connection, consumer_id: u64) -> Result<GetLastMessageIdResponse> {
+    match connection.request(|request_id| GetLastMessageId { consumer_id, request_id }).await? {
+        Command::GetLastMessageIdResponse(response) => Ok(response),
+        _ => Err(misfit()),
+    }
+}
+
+fn key_sharing(settings: &Settings) -> KeySharedMeta {
+    let mode = if settings.key_ranges.is_some() { KeySharedMode::Sticky } else { KeySharedMode::AutoSplit };
+    let ranges = settings.key_ranges.iter().flatten();
+    let hash_ranges = ranges.map(|range| IntRange { start: (*range.start()).into(), end: (*range.end()).into() });
+    KeySharedMeta { mode: mode.into(), hash_ranges: hash_ranges.collect(), allow_out_of_order_delivery: None }
+}
+
+impl Driver {
+    /// Adds a lane, subscribes, and leaves a task to serve it.
+    pub(super) async fn start(shared: Arc<Shared>, Found { topic, is_match }: Found, start: Start) -> Result<()> {
+        let (origin, lane) = (Origin::of(&topic), Lane::new(shared.settings.prefetch, topic.is_persistent()));
+        let bell = lane.bell.clone();
+        shared.state.lock().lanes.insert(origin, lane);
+        let mut driver = Self {
+            intake: Intake::new(shared.clone(), &topic, start),
+            shared: shared.clone(),
+            topic,
+            origin,
+            is_match,
+            has_started: false,
+            initial_position: if start == Start::Earliest { InitialPosition::Earliest } else { InitialPosition::Latest },
+            subscription: String::new(),
+            attached: None,
+        };
+        match driver.attach_in_time(false).await {
+            Err(error) if is_match && error.kind() == ErrorKind::NotFound => return Ok(()),
+            outcome => outcome?,
+        }
+        let (orders, queue) = mpsc::channel(16);
+        {
+            let mut state = shared.state.lock();
+            let orders = (!state.is_closed).then_some(orders);
+            state.lanes.entry(origin).and_modify(|lane| lane.orders = orders);
+        }
+        driver.has_started = true;
+        geminga_wire::spawn(driver.run(queue, bell));
+        Ok(())
+    }
+
+    fn lane<T: Default>(&self, step: impl FnOnce(&mut Lane) -> T) -> T {
+        self.shared.state.lock().lanes.get_mut(&self.origin).map(step).unwrap_or_default()
+    }
+
+    async fn attach_in_time(&mut self, follows_seek: bool) -> Result<()> {
+        let (began, mut backoff) = (Instant::now(), reconnect_backoff());
+        loop {
+            match self.attach(follows_seek).await {
+                Err(error) if self.shared.settings.client.may_retry(&error, began, &mut backoff).await => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// After a seek, the broker has kept the reader's cursor under its name.
+    async fn attach(&mut self, follows_seek: bool) -> Result<()> {
+        let settings = &self.shared.settings;
+        if !follows_seek {
+            self.subscription =
+                settings.subscription.clone().unwrap_or_else(|| format!("reader-{:016x}", fastrand::u64(..)));
+        }
+        let attached = Attached::new(settings.client.connection_for(&self.topic).await?, Role::Consumer);
+        let ((start, start_is_read), epoch) = (self.intake.resume.to_wire(), self.lane(|lane| lane.epoch));
+        let subscribe = |request_id| Subscribe {
+            topic: self.topic.to_string(),
+            subscription: self.subscription.clone(),
+            sub_type: settings.kind.into(),
+            consumer_id: attached.id,
+            request_id,
+            consumer_name: settings.name.clone(),
+            priority_level: Some(settings.priority.into()),
+            durable: Some(!settings.is_reader()),
+            start_message_id: settings.is_reader().then_some(start),
+            read_compacted: settings.read_compacted.then_some(true),
+            initial_position: Some(self.initial_position.into()),
+            force_topic_creation: self.is_match.then_some(false),
+            key_shared_meta: (settings.kind == SubType::KeyShared).then(|| key_sharing(settings)),
+            consumer_epoch: Some(epoch),
+            start_is_read: (start_is_read && attached.connection.is_geminga).then_some(true),
+            ..Subscribe::default()
+        };
+        attached.connection.request(subscribe).await?;
+        // Either would mean something else on the next connection, and hide a gap. But a compacted view begins before
+        // the earliest entry.
+        let is_vague = match self.intake.resume {
+            Start::Earliest => !settings.read_compacted,
+            resume => resume == Start::Latest,
+        };
+        if settings.is_reader() && self.topic.is_persistent() && is_vague {
+            let mark = last_ids(&attached.connection, attached.id).await?.consumer_mark_delete_position;
+            let mark = mark.unwrap_or_else(MessageIdData::earliest);
+            let before_first = Start::At(mark.start().unwrap_or_default().into());
+            self.intake.resume = mark.position().map_or(before_first, |last| Start::After(last.into()));
+        }
+        let mut state = self.shared.state.lock();
+        let share = settings.prefetch_bytes / state.lanes.len().max(1);
+        if let Some(lane) = state.lanes.get_mut(&self.origin) {
+            (lane.link, lane.has_ended) = (Some((attached.connection.clone(), attached.id)), false);
+            lane.window.reopen(share);
+            lane.send_acks();
+            lane.send_permits();
+        }
+        self.attached = Some(attached);
+        Ok(())
+    }
+
+    fn detach(&mut self) {
+        self.attached = None;
+        self.lane(|lane| {
+            lane.link = None;
+            lane.may_have_lost_acks |= std::mem::take(&mut lane.has_unconfirmed_acks);
+            lane.forget_nacks();
+        });
+        // The broker sends a subscription's again, from wherever that now is.
+        if !self.shared.settings.is_reader() && self.topic.is_persistent() {
+            self.start_over(Start::Earliest);
+        }
+    }
+
+    fn start_over(&mut self, resume: Start) {
+        self.shared.state.lock().discard(self.origin, |_| true);
+        (self.intake.resume, self.intake.chunks) = (resume, Assembler::default());
+    }
+
+    async fn run(mut self, mut orders: mpsc::Receiver<Orders>, bell: Arc<Notify>) {
+        let (mut backoff, mut was_unauthorized) = (reconnect_backoff(), false);
+        let (mut next_nack, mut next_chunk_check) = (None, Instant::now());
+        loop {
+            let order = match &mut self.attached {
+                Some(attached) => tokio::select! {
+                    order = orders.recv() => order,
+                    () = bell.notified() => {
+                        next_nack = self.send_what_is_due();
+                        continue;
+                    }
+                    () = until(next_nack) => {
+                        next_nack = self.send_what_is_due();
+                        continue;
+                    }
+                    () = until((!self.intake.chunks.is_empty()).then_some(next_chunk_check)) => {
+                        self.intake.drop_abandoned_chunks();
+                        next_chunk_check = Instant::now() + CHUNK_CHECK_INTERVAL;
+                        continue;
+                    }
+                    word = attached.inbox.recv() => {
+                        backoff.reset();
+                        was_unauthorized = false;
+                        self.take(word).await;
+                        continue;
+                    }
+                },
+                None => tokio::select! {
+                    order = orders.recv() => order,
+                    attached = async { backoff.wait().await; self.attach(false).await } => match attached {
+                        Err(error) if error.kind() == ErrorKind::NotFound && self.is_match => return,
+                        Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::NotFound) => {
+                            return self.report(error);
+                        }
+                        // A fresh token may mend it, but the application should know why nothing comes.
+                        Err(error) if error.kind() == ErrorKind::Unauthorized && !was_unauthorized => {
+                            was_unauthorized = true;
+                            self.report(error);
+                            continue;
+                        }
+                        _ => continue,
+                    },
+                },
+            };
+            self.lane(Lane::send_acks);
+            let Some((order, caller)) = order else {
+                // It was dropped. Waiting for the answer keeps the connection open for its last acknowledgements.
+                if let Some(attached) = &self.attached {
+                    let _ = attached.close().await;
+                }
+                return;
+            };
+            let _ = caller.send(self.carry_out(order).await);
+            if matches!(order, Order::Close | Order::Unsubscribe) {
+                return;
+            }
+        }
+    }
+
+    fn report(&self, error: Error) {
+        self.shared.state.lock().push(self.origin, [Item::Failure(self.origin, error)]);
+    }
+
+    /// Returns when the next nack is due.
+    fn send_what_is_due(&self) -> Option<Instant> {
+        let mut state = self.shared.state.lock();
+        loop {
+            let lane = state.lanes.get_mut(&self.origin)?;
+            lane.send_acks();
+            match lane.next_nack().and_then(|_| lane.take_due_nack(Instant::now())) {
+                Some(position) => state.ask_again(self.origin, position, &self.shared.settings),
+                None => return lane.next_nack(),
+            }
+        }
+    }
+
+    async fn take(&mut self, word: Option<(Command, Bytes)>) {
+        match word {
+            Some((Command::Delivery(delivery), payload)) => {
+                // Permits cannot be taken back, but a new subscription begins without any.
+                if let Err(Flooded) = self.intake.take_delivery(&delivery, payload)
+                    && let Some(attached) = &mut self.attached
+                {
+                    attached.inbox.close();
+                    let _ = self.close().await;
+                    self.detach();
+                }
+            }
+            Some((Command::GapNotice(notice), _)) => self.intake.take_gap(&notice),
+            Some((Command::ReachedEndOfTopic(_), _)) => {
+                self.lane(|lane| lane.has_ended = true);
+                self.shared.state.lock().push(self.origin, []);
+            }
+            _ => self.detach(),
+        }
+    }
+}
+
+async fn until(due: Option<Instant>) {
+    match due {
+        Some(due) => sleep_until(due).await,
+        None => std::future::pending().await,
+    }
+}

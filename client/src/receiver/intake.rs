@@ -1,0 +1,124 @@
+//! From a delivery to the prefetch queue.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use geminga_wire::TopicName;
+use geminga_wire::pulsar::commands::{Delivery, GapNotice};
+use tokio::time::Instant;
+
+use super::Shared;
+use super::chunks::Assembler;
+use super::dead_letter::DeadLetters;
+use super::decode::{self, Entry, Unpacked};
+use super::state::Item;
+use crate::Start;
+use crate::id::Origin;
+
+pub(super) const CHUNK_CHECK_INTERVAL: Duration = Duration::from_secs(10);
+const IDLE_CHUNK_CHECKS_MAX: u32 = 6;
+/// A broker sends whole batches, and Pulsar several at a time, whatever the permits.
+const OVERSHOOT_BYTES_MIN: usize = 16 << 20;
+
+pub(super) struct Intake {
+    shared: Arc<Shared>,
+    topic: Arc<str>,
+    origin: Origin,
+    /// Where a reader goes on. For a consumer, the start of its last seek, until that is reached.
+    pub(super) resume: Start,
+    pub(super) chunks: Assembler,
+    dead_letters: Option<DeadLetters>,
+}
+
+/// Messages have become so much larger that the permits already given would take too much memory.
+pub(super) struct Flooded;
+
+impl Intake {
+    pub(super) fn new(shared: Arc<Shared>, topic: &TopicName, resume: Start) -> Self {
+        let (dead_letters, origin) = (DeadLetters::start(&shared, topic), Origin::of(topic));
+        Self { shared, topic: topic.as_str().into(), origin, resume, chunks: Assembler::default(), dead_letters }
+    }
+
+    pub(super) fn take_gap(&mut self, notice: &GapNotice) {
+        let gap = decode::gap_of(&self.topic, notice);
+        if self.shared.settings.is_reader() {
+            self.resume = Start::After(gap.last.into());
+        }
+        self.shared.state.lock().push(self.origin, [Item::Gap(self.origin, gap, notice.number)]);
+    }
+
+    pub(super) fn take_delivery(&mut self, delivery: &Delivery, payload: Bytes) -> Result<(), Flooded> {
+        let (settings, origin, frame_bytes) = (&self.shared.settings, self.origin, payload.len());
+        let mut entry_id = origin.id(delivery.message_id.position().unwrap_or_default());
+        entry_id.redelivery_count = delivery.redelivery_count();
+        let (entry, bytes_max) = (Entry::parse(entry_id, payload), settings.client.0.max_message_bytes);
+        let permits = entry.as_ref().map_or(1, |entry| entry.permits(&delivery.ack_set));
+        let assembled = match entry {
+            Ok(entry) if entry.metadata.num_chunks_from_msg() > 1 => self.chunks.add(entry, bytes_max),
+            entry => Some((entry, Vec::new())),
+        };
+        let (unpacked, other_chunks) = assembled.map_or((Ok(Unpacked::default()), Vec::new()), |(entry, others)| {
+            (entry.and_then(|entry| entry.unpack(&delivery.ack_set, &self.topic, bytes_max)), others)
+        });
+        let (Unpacked { mut messages, compacted_out, bytes }, failure) =
+            unpacked.map_or_else(|error| (Unpacked::default(), Some(error)), |unpacked| (unpacked, None));
+        let bytes = bytes.max(frame_bytes) / messages.len().max(1) + size_of::<Item>();
+        let expires_at =
+            delivery.expires_in_ms.and_then(|left| Instant::now().checked_add(Duration::from_millis(left)));
+
+        let mut state = self.shared.state.lock();
+        let (share, limit) = (settings.prefetch_bytes / state.lanes.len().max(1), settings.prefetch_bytes);
+        let Some(lane) = state.lanes.get_mut(&origin) else { return Ok(()) };
+        lane.window.arrived(permits, bytes, share);
+        if delivery.consumer_epoch.is_some_and(|epoch| epoch < lane.epoch) {
+            lane.send_permits();
+            return Ok(());
+        }
+        let is_over_share = lane.window.held_bytes > share;
+        let whole_id = messages.first().map(|message| message.id).or_else(|| failure.as_ref()?.message_id());
+        if let Some(id) = whole_id.filter(|_| !other_chunks.is_empty() && !settings.is_reader()) {
+            lane.remember_chunks(id.position, other_chunks);
+        }
+        // A consumer acknowledges what it passes over within an entry, or the entry would never be done.
+        let passed = messages.iter().take_while(|message| lane.is_persistent && !self.resume.admits(&message.id)).count();
+        let passed = messages.drain(..passed).map(|message| message.id).chain(compacted_out);
+        passed.filter(|_| !settings.is_reader()).for_each(|id| lane.ack(&id));
+        if settings.is_reader() && messages.is_empty() && lane.window.is_empty() {
+            lane.ack_cumulative(entry_id);
+        }
+        if is_over_share {
+            let held: usize = state.lanes.values().map(|lane| lane.window.held_bytes).sum();
+            if held.saturating_sub(limit) > limit.max(OVERSHOOT_BYTES_MIN) {
+                return Err(Flooded);
+            }
+        }
+        if let Some(last) = messages.last() {
+            self.resume = if settings.is_reader() { Start::After(last.id) } else { Start::Earliest };
+        }
+        if let Some(letters) = self.dead_letters.as_ref().filter(|to| entry_id.redelivery_count > to.redeliveries_max)
+            && let Some(lane) = state.lanes.get_mut(&origin)
+        {
+            for message in messages.drain(..) {
+                lane.window.hold(bytes);
+                letters.push(message, bytes);
+            }
+        }
+        let count = messages.len();
+        let item = |(number, message)| Item::Message { message, bytes, expires_at, ends_entry: number == count };
+        state.push(origin, (1..).zip(messages).map(item).chain(failure.map(|error| Item::Failure(origin, error))));
+        Ok(())
+    }
+
+    /// Acknowledges chunks whose message will never be whole, or they would hold the backlog for ever. Time counts
+    /// only while the broker has permits and sends none of them.
+    pub(super) fn drop_abandoned_chunks(&mut self) {
+        let mut state = self.shared.state.lock();
+        let Some(lane) = state.lanes.get_mut(&self.origin).filter(|lane| lane.window.is_empty()) else { return };
+        let abandoned = self.chunks.take_abandoned(IDLE_CHUNK_CHECKS_MAX);
+        if let Some(first) = abandoned.first().filter(|_| !self.shared.settings.is_reader()) {
+            tracing::warn!(topic = %self.topic, %first, "chunks are dropped, since the rest of their message has not come");
+            abandoned.into_iter().for_each(|position| lane.ack(&position.into()));
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The prefetch queue, which the drivers of all a consumer's topics fill and the application empties.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::task::{Context, Poll, Waker};
+
+use geminga_wire::Position;
+use geminga_wire::pulsar::commands::GapSeen;
+use tokio::time::Instant;
+
+use super::Settings;
+use super::lane::Lane;
+use crate::id::Origin;
+use crate::{Error, Event, Gap, Message, MessageId, Result};
+
+pub(super) enum Item {
+    Message { message: Message, bytes: usize, expires_at: Option<Instant>, ends_entry: bool },
+    Gap(Origin, Gap, u64),
+    Failure(Origin, Error),
+}
+
+impl Item {
+    fn weight(&self) -> (Origin, usize) {
+        match self {
+            Self::Message { message, bytes, .. } => (message.id.origin, *bytes),
+            Self::Gap(origin, ..) | Self::Failure(origin, _) => (*origin, 0),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    queue: VecDeque<Item>,
+    waker: Option<Waker>,
+    pub(super) lanes: BTreeMap<Origin, Lane>,
+    /// It waits for the application to be through with the rest of its batch, which would come twice otherwise.
+    held_nack: Option<MessageId>,
+    pub(super) is_closed: bool,
+}
+
+impl State {
+    pub(super) fn push(&mut self, origin: Origin, items: impl IntoIterator<Item = Item>) {
+        if let Some(lane) = self.lanes.get_mut(&origin) {
+            self.queue.extend(items.into_iter().inspect(|item| lane.window.hold(item.weight().1)));
+            lane.send_permits();
+        }
+        self.waker.take().into_iter().for_each(Waker::wake);
+    }
+
+    /// Drops those of a lane's items that `is_dropped` picks.
+    pub(super) fn discard(&mut self, origin: Origin, is_dropped: impl Fn(&Item) -> bool) {
+        let Some(lane) = self.lanes.get_mut(&origin) else { return };
+        self.held_nack.take_if(|id| id.origin == origin);
+        self.queue.retain(|item| {
+            let (from, bytes) = item.weight();
+            let is_dropped = from == origin && is_dropped(item);
+            if is_dropped {
+                lane.window.release(bytes);
+            }
+            !is_dropped
+        });
+        lane.send_permits();
+    }
+
+    /// The lane that an id from the application belongs to.
+    pub(super) fn lane_of(&mut self, id: &mut MessageId) -> Option<&mut Lane> {
+        if id.origin == Origin::default() && self.lanes.len() == 1 {
+            id.origin = *self.lanes.keys().next()?;
+        }
+        self.lanes.get_mut(&id.origin).filter(|_| !id.is_duplicate())
+    }
+
+    fn is_next_of_entry(&self, id: &MessageId) -> bool {
+        matches!(self.queue.front(), Some(Item::Message { message: next, .. })
+            if (next.id.origin, next.id.position) == (id.origin, id.position))
+    }
+
+    pub(super) fn nack(&mut self, id: MessageId, settings: &Settings) {
+        if settings.is_shared() && self.is_next_of_entry(&id) {
+            self.held_nack = Some(id);
+            return;
+        }
+        self.held_nack.take_if(|held| (held.origin, held.position) == (id.origin, id.position));
+        let Some(lane) = self.lanes.get_mut(&id.origin).filter(|lane| lane.link.is_some()) else { return };
+        let (first, longest) = settings.nack_backoff;
+        let delay = first.saturating_mul(1 << id.redelivery_count.min(31)).min(longest);
+        if delay.is_zero() || !lane.nack_at(id.position, Instant::now() + delay) {
+            self.ask_again(id.origin, id.position, settings);
+        }
+    }
+
+    pub(super) fn ask_again(&mut self, origin: Origin, position: Position, settings: &Settings) {
+        // A new connection brings everything again anyway.
+        match self.lanes.get_mut(&origin).filter(|lane| lane.link.is_some() && lane.is_persistent) {
+            Some(lane) if settings.is_shared() => lane.redeliver(position),
+            Some(lane) => {
+                lane.rewind();
+                self.discard(origin, |item| matches!(item, Item::Message { .. }));
+            }
+            None => {}
+        }
+    }
+
+    pub(super) fn poll_event(&mut self, context: &mut Context<'_>, settings: &Settings) -> Poll<Option<Result<Event>>> {
+        loop {
+            if let Some(id) = self.held_nack.filter(|id| !self.is_next_of_entry(id)) {
+                self.nack(id, settings);
+            }
+            let Some(item) = self.queue.pop_front() else {
+                if settings.topics.pattern.is_none() && self.lanes.values().all(|lane| lane.has_ended) {
+                    return Poll::Ready(None);
+                }
+                self.waker = Some(context.waker().clone());
+                return Poll::Pending;
+            };
+            let (origin, bytes) = item.weight();
+            let Some(lane) = self.lanes.get_mut(&origin) else { continue };
+            lane.window.release(bytes);
+            lane.send_permits();
+            return Poll::Ready(Some(match item {
+                // It goes back to the broker, which records it as expired or, if the TTL has changed, sends it again.
+                Item::Message { message, expires_at: Some(at), ends_entry, .. } if at <= Instant::now() => {
+                    if ends_entry {
+                        self.ask_again(origin, message.id.position, settings);
+                    }
+                    continue;
+                }
+                Item::Message { message, ends_entry, .. } => {
+                    // This tells the broker that it need not hold the entry any longer.
+                    if ends_entry && settings.is_reader() {
+                        lane.ack_cumulative(origin.id(message.id.position));
+                    }
+                    Ok(Event::Message(message))
+                }
+                Item::Gap(_, gap, number) => {
+                    lane.send(|consumer_id| GapSeen { consumer_id, number });
+                    Ok(Event::Gap(gap))
+                }
+                Item::Failure(_, error) => Err(error),
+            }));
+        }
+    }
+}
