@@ -193,7 +193,8 @@ impl Client {
     }
 
     async fn own_connection(&self, address: &str) -> Result<Arc<Connection>> {
-        Connection::open(&*self.0.dialer, address, self.0.directory.clone(), self.0.tokens.clone(), self.0.timeout).await
+        Connection::open(&*self.0.dialer, address, self.0.directory.clone(), self.0.tokens.clone(), self.0.timeout)
+            .await
     }
 
     async fn shared_connection(&self, address: &str) -> Result<Arc<Connection>> {
@@ -242,7 +243,11 @@ impl Client {
     }
 
     /// It keeps asking while an answer is outstanding, since that may have been redirected to a frozen broker.
-    async fn ask_around<T, F: Future<Output = Result<T>>>(&self, subject: &str, ask: impl Fn(String) -> F) -> Result<T> {
+    async fn ask_around<T, F: Future<Output = Result<T>>>(
+        &self,
+        subject: &str,
+        ask: impl Fn(String) -> F,
+    ) -> Result<T> {
         let first = self.0.lookups.lock().as_ref().map(|(address, _)| address.clone());
         let brokers = self.0.directory.starting_at(first.as_deref());
         let attempts = (0..).map(|turn: usize| ask(brokers[turn % brokers.len()].clone()));

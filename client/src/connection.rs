@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use geminga_wire::pulsar::commands::{AuthData, AuthResponse, CloseConsumer, CloseProducer, Connect, FeatureFlags, Pong};
+use geminga_wire::pulsar::commands::{
+    AuthData, AuthResponse, CloseConsumer, CloseProducer, Connect, FeatureFlags, Pong,
+};
 use geminga_wire::pulsar::{self, Command, FRAME_PADDING_BYTES, MESSAGE_BYTES_DEFAULT, PROTOCOL_VERSION};
 use geminga_wire::transport::Dialer;
 use geminga_wire::{FrameError, FrameReader, Outbox, Task};

@@ -15,7 +15,10 @@ use super::output::{self, amount, remark, say};
 #[value(rename_all = "verbatim")]
 enum Sharing {
     Exclusive,
+    Failover,
     Shared,
+    #[value(name = "Key_Shared", alias = "key-shared", alias = "KeyShared")]
+    KeyShared,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -26,16 +29,26 @@ enum Beginning {
 }
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  geminga consume orders -n 10
+  geminga consume orders -s billing -t Key_Shared --json
+  geminga consume 'orders-.*' --regex -s audit")]
 pub struct Consume {
     /// persistent://tenant/namespace/topic, or a short name in public/default
     topic: String,
     /// The subscription to consume and acknowledge on [default: none; only read]
     #[arg(short, long, visible_alias = "subscription", value_name = "NAME")]
     subscription_name: Option<String>,
-    /// Whether other consumers may share the subscription
+    /// How the subscription divides its messages among consumers
     #[arg(short = 't', long, value_name = "TYPE", default_value = "Exclusive")]
     #[arg(ignore_case = true, requires = "subscription_name")]
     subscription_type: Sharing,
+    /// Take TOPIC's last part as a regular expression, and consume every topic that it matches
+    #[arg(long, requires = "subscription_name")]
+    regex: bool,
+    /// Where the topic has been compacted, get only each key's last message
+    #[arg(long)]
+    read_compacted: bool,
     /// Where a reader or a new subscription starts
     #[arg(short = 'p', long, value_name = "POSITION", default_value = "Earliest", ignore_case = true)]
     subscription_position: Beginning,
@@ -45,7 +58,7 @@ pub struct Consume {
     /// Print only a count at the end
     #[arg(short, long)]
     quiet: bool,
-    /// Print one JSON object a line, with each message's id, time, key and properties
+    /// Print one JSON object a line, with each message's topic, id, time, key and properties
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -88,14 +101,19 @@ impl Consume {
         let from_earliest = self.subscription_position == Beginning::Earliest;
         let Some(name) = &self.subscription_name else {
             let start = if from_earliest { Start::Earliest } else { Start::Latest };
-            return Ok(Source::Reader(client.reader(&self.topic).start(start).create().await?));
+            let builder = client.reader(&self.topic).start(start).read_compacted(self.read_compacted);
+            return Ok(Source::Reader(builder.create().await?));
         };
         let kind = match self.subscription_type {
             Sharing::Exclusive => SubscriptionType::Exclusive,
+            Sharing::Failover => SubscriptionType::Failover,
             Sharing::Shared => SubscriptionType::Shared,
+            Sharing::KeyShared => SubscriptionType::KeyShared,
         };
         let position = if from_earliest { InitialPosition::Earliest } else { InitialPosition::Latest };
-        let builder = client.consumer(&self.topic, name).subscription_type(kind).initial_position(position);
+        let builder =
+            if self.regex { client.pattern_consumer(&self.topic, name) } else { client.consumer(&self.topic, name) };
+        let builder = builder.subscription_type(kind).initial_position(position).read_compacted(self.read_compacted);
         Ok(Source::Subscription(builder.subscribe().await?))
     }
 
@@ -120,7 +138,7 @@ impl Consume {
                     messages += 1;
                     bytes += message.payload().len() as u64;
                 }
-                Some(Event::Gap(gap)) => remark(format_args!("gap: {gap}")),
+                Some(Event::Gap(gap)) => remark(format_args!("gap: {gap}, in {}", gap.topic)),
                 Some(_) => {}
             }
         }
@@ -148,6 +166,7 @@ fn to_json(message: &Message) -> serde_json::Value {
     let properties: serde_json::Map<_, _> =
         message.properties().map(|(name, value)| (name.to_string(), json!(value))).collect();
     let mut object = json!({
+        "topic": message.topic(),
         "id": message.id().to_string(),
         "publish_time": output::time(message.publish_time()),
         "key": message.key(),

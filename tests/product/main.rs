@@ -1,5 +1,6 @@
 //! The product, through real processes, sockets and disks.
 
+mod applications;
 mod backup;
 mod bookies;
 mod cluster;
@@ -12,3 +13,4 @@ mod input;
 mod messaging;
 mod policies;
 mod reclaim;
+mod sdk;

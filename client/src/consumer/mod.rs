@@ -51,7 +51,10 @@ impl Consumer {
     /// Acknowledges a message and all before it in its topic or partition. Shared and Key_Shared subscriptions cannot.
     pub fn ack_cumulative(&self, id: MessageId) -> Result<()> {
         if self.0.settings().is_shared() {
-            return Err(Error::new(ErrorKind::Invalid, "a Shared or Key_Shared subscription takes no cumulative acknowledgement"));
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "a Shared or Key_Shared subscription takes no cumulative acknowledgement",
+            ));
         }
         self.0.ack_cumulative(id)
     }

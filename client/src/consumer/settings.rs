@@ -4,10 +4,11 @@ use std::time::Duration;
 use geminga_wire::pulsar::commands::SubType;
 use geminga_wire::{TopicName, check_subscription_name};
 
+use super::Consumer;
 use crate::client::WAIT_MAX;
 use crate::discovery::Topics;
 use crate::receiver::{Receiver, Settings};
-use crate::{Client, Consumer, Error, ErrorKind, Result, Start};
+use crate::{Client, Error, ErrorKind, Result, Start};
 
 /// How a subscription's messages are divided among its consumers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -120,7 +120,8 @@ impl Batch {
             Content::Sealed(..) | Content::Chunks(..) => return,
             Content::Single(message) => {
                 let message = std::mem::take(message);
-                let ForeignKeys { ordering_key, is_base64 } = message.foreign_keys.map(|keys| *keys).unwrap_or_default();
+                let ForeignKeys { ordering_key, is_base64 } =
+                    message.foreign_keys.map(|keys| *keys).unwrap_or_default();
                 (metadata.ordering_key, metadata.partition_key_b64_encoded) = (ordering_key, is_base64);
                 (metadata.properties, metadata.event_time) = (message.properties, message.event_time);
                 metadata.deliver_at_time = message.deliver_at.map(|time| time as i64);
@@ -142,7 +143,8 @@ impl Batch {
             (content, metadata.compression) = (compressed, Some(sealer.compression.into()));
         }
         let send = Send { sequence_id, num_messages: Some(self.count as i32), highest_sequence_id, ..Send::default() };
-        self.content = match sealer.chunk_above.filter(|_| !self.is_batch).and_then(|max| cut(&metadata, &content, max)) {
+        self.content = match sealer.chunk_above.filter(|_| !self.is_batch).and_then(|max| cut(&metadata, &content, max))
+        {
             Some(chunks) => Content::Chunks(Send { is_chunk: Some(true), ..send }, chunks, None),
             None => Content::Sealed(send, Payload::encode(&metadata, &content)),
         };

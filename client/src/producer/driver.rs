@@ -272,8 +272,8 @@ impl Driver {
 
     fn has_timed_out(&self) -> bool {
         let queued_at = |batches: &VecDeque<Batch>| batches.front().map(|batch| batch.queued_at);
-        let oldest = queued_at(&self.in_flight)
-            .or_else(|| queued_at(&self.shared.queues.lock().partitions[self.index].batches));
+        let oldest =
+            queued_at(&self.in_flight).or_else(|| queued_at(&self.shared.queues.lock().partitions[self.index].batches));
         oldest.zip(self.shared.settings.send_timeout).is_some_and(|(queued_at, timeout)| queued_at.elapsed() >= timeout)
     }
 }

@@ -66,8 +66,12 @@ impl Producer {
         let topic: TopicName = settings.topic.parse()?;
         let partitions = settings.client.partitions_of(&topic).await?;
         let growing = (partitions[0] != topic).then_some(topic);
-        let shared =
-            Arc::new(Shared { settings, queues: Mutex::default(), closing: Notify::new(), message_bytes_max: 0.into() });
+        let shared = Arc::new(Shared {
+            settings,
+            queues: Mutex::default(),
+            closing: Notify::new(),
+            message_bytes_max: 0.into(),
+        });
         let mut drivers = JoinSet::new();
         let last_sequence_id = add_partitions(&shared, partitions, &mut drivers).await?.checked_sub(1);
         let supervisor = geminga_wire::spawn(supervise(shared.clone(), growing, drivers));

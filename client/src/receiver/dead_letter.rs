@@ -107,7 +107,11 @@ impl Forwarder {
 
     fn settle(&self, id: &MessageId, bytes: usize, is_stored: bool) {
         if let Some(lane) = self.shared.state.lock().lanes.get_mut(&id.origin) {
-            if is_stored { lane.ack(id) } else { lane.redeliver(id.position) }
+            if is_stored {
+                lane.ack(id)
+            } else {
+                lane.redeliver(id.position)
+            }
             lane.window.release(bytes);
             lane.send_permits();
         }

@@ -38,7 +38,11 @@ impl Entry {
 
     /// What the broker took for it.
     pub(super) fn permits(&self, ack_set: &[i64]) -> u32 {
-        if ack_set.is_empty() { self.batch_size().unwrap_or(1) } else { ack_set.iter().map(|word| word.count_ones()).sum() }
+        if ack_set.is_empty() {
+            self.batch_size().unwrap_or(1)
+        } else {
+            ack_set.iter().map(|word| word.count_ones()).sum()
+        }
     }
 
     fn plain_content(&mut self, bytes_max: usize) -> Result<Bytes, String> {
@@ -70,8 +74,8 @@ impl Entry {
         for index in 0..size {
             let (single, payload) = next_in_batch(&mut content).map_err(|error| Error::unreadable(id, error))?;
             let id = MessageId { batch: Some((index, size)), ..id };
-            let is_unacked =
-                ack_set.is_empty() || ack_set.get(index as usize / 64).is_some_and(|word| word >> (index % 64) & 1 == 1);
+            let is_unacked = ack_set.is_empty()
+                || ack_set.get(index as usize / 64).is_some_and(|word| word >> (index % 64) & 1 == 1);
             if is_unacked && single.compacted_out() {
                 unpacked.compacted_out.push(id);
             } else if is_unacked {

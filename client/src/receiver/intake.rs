@@ -75,23 +75,18 @@ impl Intake {
             lane.send_permits();
             return Ok(());
         }
-        let is_over_share = lane.window.held_bytes > share;
+        let is_overdrawn = lane.window.is_overdrawn();
         let whole_id = messages.first().map(|message| message.id).or_else(|| failure.as_ref()?.message_id());
         if let Some(id) = whole_id.filter(|_| !other_chunks.is_empty() && !settings.is_reader()) {
             lane.remember_chunks(id.position, other_chunks);
         }
         // A consumer acknowledges what it passes over within an entry, or the entry would never be done.
-        let passed = messages.iter().take_while(|message| lane.is_persistent && !self.resume.admits(&message.id)).count();
+        let passed =
+            messages.iter().take_while(|message| lane.is_persistent && !self.resume.admits(&message.id)).count();
         let passed = messages.drain(..passed).map(|message| message.id).chain(compacted_out);
         passed.filter(|_| !settings.is_reader()).for_each(|id| lane.ack(&id));
         if settings.is_reader() && messages.is_empty() && lane.window.is_empty() {
             lane.ack_cumulative(entry_id);
-        }
-        if is_over_share {
-            let held: usize = state.lanes.values().map(|lane| lane.window.held_bytes).sum();
-            if held.saturating_sub(limit) > limit.max(OVERSHOOT_BYTES_MIN) {
-                return Err(Flooded);
-            }
         }
         if let Some(last) = messages.last() {
             self.resume = if settings.is_reader() { Start::After(last.id) } else { Start::Earliest };
@@ -107,7 +102,12 @@ impl Intake {
         let count = messages.len();
         let item = |(number, message)| Item::Message { message, bytes, expires_at, ends_entry: number == count };
         state.push(origin, (1..).zip(messages).map(item).chain(failure.map(|error| Item::Failure(origin, error))));
-        Ok(())
+        let held = || state.lanes.values().map(|lane| lane.window.held_bytes).sum::<usize>();
+        if is_overdrawn && held().saturating_sub(limit) > limit.max(OVERSHOOT_BYTES_MIN) {
+            Err(Flooded)
+        } else {
+            Ok(())
+        }
     }
 
     /// Acknowledges chunks whose message will never be whole, or they would hold the backlog for ever. Time counts

@@ -107,7 +107,9 @@ impl Receiver {
         match start.id() {
             Some(id) if id.is_duplicate() => return invalid("a duplicate's receipt names no message to start from"),
             Some(_) if found.len() > 1 => {
-                return invalid("a reader that starts from a message reads one partition; name it as TOPIC-partition-N");
+                return invalid(
+                    "a reader that starts from a message reads one partition; name it as TOPIC-partition-N",
+                );
             }
             _ => {}
         }

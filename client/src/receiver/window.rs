@@ -50,6 +50,11 @@ impl Window {
         self.held == 0
     }
 
+    /// Whether it is full, and more permits are out than it would give now.
+    pub(super) fn is_overdrawn(&self) -> bool {
+        self.held_bytes > self.bytes_max && self.permits > i64::from(self.size)
+    }
+
     /// The permits to send, once they are half a window.
     pub(super) fn grant(&mut self) -> Option<u32> {
         let room = i64::from(self.size) - i64::from(self.held) - self.permits;

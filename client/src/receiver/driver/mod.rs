@@ -7,7 +7,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use geminga_wire::TopicName;
 use geminga_wire::pulsar::commands::{
-    GetLastMessageId, GetLastMessageIdResponse, InitialPosition, IntRange, KeySharedMeta, KeySharedMode, SubType, Subscribe,
+    GetLastMessageId, GetLastMessageIdResponse, InitialPosition, IntRange, KeySharedMeta, KeySharedMode, SubType,
+    Subscribe,
 };
 use geminga_wire::pulsar::{Command, MessageIdData};
 use tokio::sync::{Notify, mpsc};
@@ -79,7 +80,11 @@ impl Driver {
             origin,
             is_match,
             has_started: false,
-            initial_position: if start == Start::Earliest { InitialPosition::Earliest } else { InitialPosition::Latest },
+            initial_position: if start == Start::Earliest {
+                InitialPosition::Earliest
+            } else {
+                InitialPosition::Latest
+            },
             subscription: String::new(),
             attached: None,
         };

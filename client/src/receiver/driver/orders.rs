@@ -59,7 +59,9 @@ impl Driver {
         let (consumer_id, ack_type) = (attached.id, AckType::Individual.into());
         let ack = |id| Ack { consumer_id, ack_type, message_id: Vec::new(), request_id: Some(id) };
         let outcome = attached.connection.request(ack).await.and_then(|answer| match answer {
-            Command::AckResponse(answer) if answer.error.is_some() => Err(Error::refused(answer.error(), answer.message())),
+            Command::AckResponse(answer) if answer.error.is_some() => {
+                Err(Error::refused(answer.error(), answer.message()))
+            }
             _ => Ok(()),
         });
         outcome.inspect_err(|_| self.lane(|lane| lane.has_unconfirmed_acks |= were_unconfirmed))
