@@ -156,7 +156,9 @@ async fn a_full_etcd_says_so_and_still_reads_and_deletes() {
         assert!(matches!(&refusal, Err(Error::Unavailable(text)) if text.contains("alarm disarm")), "{refusal:?}");
     }
     store.renew(lease).await.unwrap();
-    store.commit(Txn::default().delete("/a")).await.unwrap();
+    // Early releases carry it out and yet answer that they are full, which must not read as "nothing was done".
+    let deleted = store.commit(Txn::default().delete("/a")).await;
+    assert!(matches!(deleted, Ok(_) | Err(Error::Unavailable(_))), "{deleted:?}");
     assert_eq!(store.get("/a").await, Ok(None));
 }
 
