@@ -79,13 +79,12 @@ pub struct Progress {
 /// Asks every bookie. Only the topics in `progress` have their open segments split exactly.
 pub async fn of_bookies(context: &Context, progress: &BTreeMap<String, Progress>) -> Result<Vec<BookieUsage>, Error> {
     let roster = context.bookies.roster();
-    let answers = join_all(roster.0.keys().filter(|id| !roster.is_gone(id)).cloned().map(|bookie| async {
+    let answers = join_all(roster.0.keys().filter(|id| !roster.is_gone(id)).map(|bookie| async {
         let answer = async {
-            let client = context.bookies.client(&bookie)?;
+            let client = context.bookies.client(bookie)?;
             Ok::<_, geminga_bookie::BookieError>((client.status().await?, client.usage().await?))
         };
-        let answer = answer.await;
-        (bookie, answer)
+        (bookie.clone(), answer.await)
     }));
     let answers = answers.await;
     let files = answers.iter().filter_map(|(_, answer)| answer.as_ref().ok()).flat_map(|(_, usage)| &usage.segments);
