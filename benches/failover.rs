@@ -23,7 +23,6 @@ use self::harness::{Server, next};
 use self::traffic::{Pace, Traffic};
 
 const TOPICS: usize = 4;
-const STEADY: Pace = Pace { interval: Duration::from_millis(2), messages: 2, message_bytes: 1024 };
 const HEAVY: Pace = Pace { interval: Duration::from_millis(5), messages: 200, message_bytes: 1024 };
 const WARM_UP: Duration = Duration::from_secs(2);
 const BEFORE_FREEZE: Duration = Duration::from_secs(10);
@@ -36,6 +35,9 @@ struct Options {
     /// How often each fault is measured; the long freeze runs once
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
+    /// Messages a second on each topic, except in the long freeze
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(10..=100_000))]
+    rate: u32,
     /// Keep metadata in an etcd of three members
     #[arg(long)]
     etcd: bool,
@@ -114,7 +116,10 @@ impl Stage {
 /// The longest pause of any producer's receipts, from the fault until traffic has flowed again for a while.
 async fn measure(options: &Options, fault: Fault, run: u32) -> Duration {
     let mut stage = Stage::set(options).await;
-    let traffic = Traffic::start(std::slice::from_ref(&stage.client), TOPICS, STEADY).await;
+    let messages = options.rate.div_ceil(500);
+    let pace =
+        Pace { interval: Duration::from_secs(messages.into()) / options.rate, messages: messages.into(), ..HEAVY };
+    let traffic = Traffic::start(std::slice::from_ref(&stage.client), TOPICS, pace).await;
     // The runs meet leases and heartbeats at different points of their cycles.
     sleep(WARM_UP + Duration::from_millis(500) * run / options.runs).await;
     traffic.take_longest_pause();
