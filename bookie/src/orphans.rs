@@ -14,7 +14,7 @@ const INTERVAL_MAX: Duration = Duration::from_secs(3600);
 const RETRY_DELAY: Duration = Duration::from_secs(5);
 /// Bounds what a sweep asks of metadata.
 const FILES_PER_SECOND: usize = 500;
-const NAMED_IN_LOG_MAX: u64 = 20;
+const NAMED_IN_LOG_MAX: u64 = 1000;
 
 impl Shared {
     pub(crate) async fn keep_sweeping(self: Arc<Self>, scrub_interval: Duration) {
@@ -49,7 +49,7 @@ impl Shared {
             } else {
                 kept = Orphans { files: kept.files + 1, bytes: kept.bytes + bytes };
                 if kept.files <= NAMED_IN_LOG_MAX {
-                    tracing::warn!(segment = %key, bytes, "metadata does not know this file, so it is kept");
+                    tracing::warn!(file = format!("{key}.segment"), bytes, "an orphan is kept, for lack of proof");
                 }
             }
         }

@@ -240,6 +240,9 @@ impl Shared {
             if record.tenure().is_over() {
                 (member.prober, member.health, member.agrees, member.is_awaited) = (None, Health::Lost, None, false);
             } else if member.prober.is_none() {
+                if member.record.tenure().is_over() {
+                    (member.health, member.failing_since) = (Health::Failing, None);
+                }
                 member.prober = Some(Task::spawn(probe(Arc::downgrade(self), id, member.client.clone())));
             }
             (member.record, member.is_live) = (record, is_live);

@@ -122,7 +122,7 @@ impl Keeper {
                         Err(error @ Error::Unfit(_)) => {
                             return tracing::error!(node = self.key, "{error}; restart it once the store is in order");
                         }
-                        outcome => outcome.ok(),
+                        outcome => outcome.inspect(|_| tracing::info!(node = self.key, "joined again")).ok(),
                     }
                 }
             };

@@ -99,7 +99,7 @@ impl BookiesCommand {
                 let has_settled =
                     !waiting.no_wait && follow_while_moving(&admin, |status| left_on(status, &bookie)).await?;
                 let rest = if has_settled {
-                    "Its copies have been made anew."
+                    "No segment needs it any more."
                 } else {
                     "`geminga cluster status` shows what is left to repair."
                 };

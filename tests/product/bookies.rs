@@ -159,6 +159,9 @@ async fn deletion_is_overdue_until_a_dead_bookie_is_retired() {
     assert!(server.run("topics deletions t").contains("bookie-2 is gone, and never confirmed"));
     server.start_node(server.bookie(2)).await;
     eventually("its orphans are gone", async || server.segment_files(server.bookie(2)).is_empty()).await;
+    eventually("it is listed again", async || server.status().await.bookies.get(2).is_some_and(|bookie| bookie.is_up))
+        .await;
+    assert_eq!(server.status().await.bookies[2].state, BookieState::Decommissioned);
 }
 
 #[tokio::test]
