@@ -17,7 +17,7 @@ pub mod store;
 
 pub use client::BookieClient;
 pub use protocol::{
-    BookieError, BookieProtocol, Entry, Fence, Found, Holding, Inventory, Missing, Origin, Orphans, ReadRange,
-    SegmentKey, Status, Usage,
+    BookieError, BookieProtocol, Entry, Fence, Found, Holding, Inventory, Missing, Operation, Origin, Orphans,
+    ReadRange, SegmentKey, Status, Usage,
 };
 pub use service::{Bookie, BookieConfig, StartError};

@@ -17,7 +17,7 @@ pub mod record;
 mod store;
 
 pub use backup::{Backup, FileError};
-pub use engine::{Engine, OpenError};
+pub use engine::{Engine, MemoryStorage, OpenError};
 pub use etcd::{AddressError, Credentials, EtcdAddress, EtcdConfig};
 pub use identity::{join_cluster, serve_cluster};
 pub use membership::Membership;

@@ -13,6 +13,10 @@ pub struct SystemClock;
 
 impl Clock for SystemClock {
     fn now(&self) -> Millis {
+        #[cfg(feature = "simulation")]
+        if let Some(host) = crate::simulation::current_host() {
+            return host.now();
+        }
         SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |span| span.as_millis() as Millis)
     }
 }

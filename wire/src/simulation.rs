@@ -1,20 +1,25 @@
 //! The seam through which a simulation runs many nodes on one runtime.
 //!
-//! A task belongs to the host of the task that spawned it. It runs only while that host does, and it dials through it.
+//! A task belongs to the host of the task that spawned it. It runs only while that host does, dials through it,
+//! and reads its clock.
 
 use std::cell::RefCell;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_util::future::Either;
 
+use crate::clock::Clock;
 use crate::transport::Dialer;
 
 /// One run of a simulated process.
-pub trait Host: Dialer {
+pub trait Host: Dialer + Clock {
     /// Pending while the process is paused, and for ever once it has crashed.
     fn poll_running(&self, context: &mut Context<'_>) -> Poll<()>;
+    /// How long the next piece of blocking work waits for its turn, or for its caller to hear of it.
+    fn disk_latency(&self) -> Duration;
 }
 
 thread_local! {
@@ -23,6 +28,12 @@ thread_local! {
 
 pub(crate) fn current_host() -> Option<Arc<dyn Host>> {
     CURRENT.with_borrow(Clone::clone)
+}
+
+pub(crate) async fn wait_for_disk() {
+    if let Some(latency) = current_host().map(|host| host.disk_latency()).filter(|latency| !latency.is_zero()) {
+        tokio::time::sleep(latency).await;
+    }
 }
 
 /// Makes `work`, and every task that descends from it, a part of `host`.

@@ -20,7 +20,8 @@ use tokio::time::Instant;
 use self::history::History;
 use self::leases::Leases;
 use self::state::State;
-use self::storage::{MemoryStorage, SLED_DIRECTORY, SledStorage, Storage};
+pub use self::storage::MemoryStorage;
+use self::storage::{SLED_DIRECTORY, SledStorage, Storage};
 use crate::protocol::{Request, Response};
 use crate::{Error, MetadataProtocol};
 
@@ -67,7 +68,12 @@ impl Engine {
 
     /// Keeps nothing on disk and starts no thread, for simulations.
     pub fn in_memory() -> Self {
-        Self::start(Box::new(MemoryStorage::default()), Runner::Inline).expect("memory does not fail")
+        Self::in_memory_on(MemoryStorage::default())
+    }
+
+    /// Takes up what an earlier engine left in `storage`.
+    pub fn in_memory_on(storage: MemoryStorage) -> Self {
+        Self::start(Box::new(storage), Runner::Inline).expect("memory does not fail")
     }
 
     fn start(storage: Box<dyn Storage>, runner: Runner) -> io::Result<Self> {

@@ -3,9 +3,11 @@ use std::fs::{self, File};
 use std::io;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use geminga_wire::clock::{Clock, SystemClock};
 use geminga_wire::cluster::DirectoryLock;
+use parking_lot::Mutex;
 
 use crate::LeaseId;
 
@@ -33,24 +35,30 @@ fn range(prefix: &[u8], after: &[u8]) -> (Bound<Vec<u8>>, Bound<Vec<u8>>) {
     (if after >= prefix { Bound::Excluded(after.into()) } else { Bound::Included(prefix.into()) }, Bound::Unbounded)
 }
 
-#[derive(Default)]
-pub(super) struct MemoryStorage(BTreeMap<Vec<u8>, Vec<u8>>);
+/// Clones share their content, so it can outlive an engine as a disk would.
+#[derive(Clone, Default)]
+pub struct MemoryStorage(Arc<Mutex<BTreeMap<Vec<u8>, Vec<u8>>>>);
 
 impl Storage for MemoryStorage {
     fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        Ok(self.0.get(key).cloned())
+        Ok(self.0.lock().get(key).cloned())
     }
 
     fn scan<'a>(&'a self, prefix: &'a [u8], after: &[u8]) -> Rows<'a> {
-        let rows = self.0.range(range(prefix, after)).take_while(|(key, _)| key.starts_with(prefix));
-        Box::new(rows.map(|(key, value)| Ok((key.clone(), value.clone()))))
+        let next = move |after: &[u8]| {
+            let stored = self.0.lock();
+            let (key, value) = stored.range(range(prefix, after)).next()?;
+            key.starts_with(prefix).then(|| (key.clone(), value.clone()))
+        };
+        Box::new(std::iter::successors(next(after), move |(key, _)| next(key)).map(Ok))
     }
 
     fn apply(&mut self, writes: Vec<Write>) -> io::Result<()> {
+        let mut stored = self.0.lock();
         for (key, value) in writes {
             match value {
-                Some(value) => self.0.insert(key, value),
-                None => self.0.remove(&key),
+                Some(value) => stored.insert(key, value),
+                None => stored.remove(&key),
             };
         }
         Ok(())

@@ -2,6 +2,12 @@ use std::io;
 
 use tokio::sync::mpsc;
 
+#[cfg(feature = "simulation")]
+use crate::simulation::wait_for_disk;
+
+#[cfg(not(feature = "simulation"))]
+async fn wait_for_disk() {}
+
 /// Where work that blocks on a disk is done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runner {
@@ -15,7 +21,12 @@ impl Runner {
     /// Dropping the future does not stop work that has begun.
     pub async fn run<T: Send + 'static>(self, work: impl FnOnce() -> T + Send + 'static) -> T {
         match self {
-            Self::Inline => work(),
+            Self::Inline => {
+                wait_for_disk().await;
+                let output = work();
+                wait_for_disk().await;
+                output
+            }
             Self::Threads => match tokio::task::spawn_blocking(work).await {
                 Ok(output) => output,
                 Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
@@ -42,6 +53,7 @@ impl Runner {
             })?),
             Self::Inline => drop(crate::spawn(async move {
                 while queue.recv_many(&mut jobs, BATCH_MAX).await > 0 {
+                    wait_for_disk().await;
                     handle(std::mem::take(&mut jobs));
                 }
             })),

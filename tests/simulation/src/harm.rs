@@ -1,0 +1,79 @@
+//! The faults that destroy data. They stay within what the quorums promise to survive, until repair has caught up.
+
+use std::collections::BTreeSet;
+
+use crate::chance::{one_in, spread};
+use crate::drive::Drive;
+use crate::faults::{duration, outage};
+use crate::machine::Machine;
+use crate::trace;
+use crate::world::world;
+
+/// A checkpoint has emptied the journal by then, so its damage either shows in the files or is harmless.
+const JOURNAL_LIFE: u64 = 13_000;
+
+#[derive(Default)]
+pub struct Harm {
+    pub has_happened: bool,
+    /// No bookie will start under one of these again.
+    pub abandoned_names: BTreeSet<String>,
+    /// The machines whose losses may not be mended yet.
+    victims: BTreeSet<&'static str>,
+    /// The segments that were open at the latest loss, and when that was.
+    exposed: Vec<u64>,
+    at: u64,
+}
+
+/// If so, the bookie counts as harmed from now on.
+pub fn may_harm(bookie: &Machine) -> bool {
+    let (mut harm, oracle) = (world().harm.lock(), world().oracle());
+    let open = oracle.open_segments();
+    let are_sealed = harm.exposed.iter().all(|segment| !open.contains(segment));
+    if are_sealed && trace::now() > harm.at + JOURNAL_LIFE && oracle.under_replicated().is_none() {
+        harm.victims.clear();
+    }
+    if !harm.victims.contains(bookie.name) && harm.victims.len() >= world().plan.losses_survived() {
+        return false;
+    }
+    harm.victims.insert(bookie.name);
+    (harm.has_happened, harm.exposed, harm.at) = (true, open, trace::now());
+    true
+}
+
+/// Spoils a byte or a few, under a running bookie or one that is down.
+pub async fn damage(bookie: &'static Machine) {
+    let spoil = || {
+        let drive = world().drive_of(bookie);
+        for _ in 0..spread(1, 4) {
+            // With both of its slots spoilt, a bookie rightly refuses to start.
+            let may_go = |name: &String| name != "identity" || !drive.is_damaged(name, 0..u64::MAX);
+            let Some(name) = fastrand::choice(drive.files()).filter(|name| may_go(name) && may_harm(bookie)) else {
+                return;
+            };
+            if let Some(offset) = drive.damage(&name) {
+                note!(info, "byte {offset} of {name} on {} is damaged", bookie.name);
+                trace::count("damaged bytes");
+            }
+        }
+    };
+    if one_in(3) { spoil() } else { outage(bookie, true, spread(10, 4000), spoil).await }
+}
+
+/// The bookie comes back empty: under its name, or under another, which leaves an operator to retire the old one.
+pub async fn wipe(bookie: &'static Machine) {
+    let replace = || {
+        if !may_harm(bookie) {
+            return;
+        }
+        let (old, is_renamed) = (world().drive_of(bookie), one_in(3));
+        let name = if is_renamed { format!("{}.{}", bookie.name, trace::now()) } else { old.name.clone() };
+        note!(info, "{} gets an empty disk, and the name {name}", bookie.name);
+        trace::count("wiped disks");
+        if is_renamed {
+            world().harm.lock().abandoned_names.insert(old.name.clone());
+        }
+        world().oracle().drive_destroyed(&old);
+        world().drives.lock().insert(bookie.name, Drive::new(&name));
+    };
+    outage(bookie, true, duration(), replace).await;
+}

@@ -1,0 +1,82 @@
+//! Runs the production code of a whole cluster and its clients under faults, in simulated time. See `docs/testing.md`.
+
+#![cfg(target_os = "linux")]
+
+#[macro_use]
+mod trace;
+
+mod chance;
+mod clients;
+mod drive;
+mod faults;
+mod harm;
+mod machine;
+mod network;
+mod nodes;
+mod operator;
+mod oracle;
+mod plan;
+mod run;
+mod seeds;
+mod segment_file;
+mod taps;
+mod world;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const QUICK_SEEDS: std::ops::Range<u64> = 0..40;
+
+/// A run that met none of these would prove little.
+const EXERCISED: &[&str] = &[
+    "receipts",
+    "messages consumed",
+    "messages read",
+    "gaps told to consumers",
+    "gaps told to readers",
+    "takeovers",
+    "recoveries",
+    "rolls",
+    "fence moves",
+    "trims",
+    "segments reclaimed",
+    "topic deletions",
+    "aimed faults",
+    "kills",
+    "power losses",
+    "deaths in a write",
+    "pauses",
+    "partitions",
+    "resets",
+    "clock jumps",
+    "leases ended early",
+    "full disks",
+    "failing disks",
+    "damaged bytes",
+    "wiped disks",
+    "copies mended",
+    "copies moved",
+];
+
+#[test]
+fn invariants_hold_under_faults() {
+    let summary = seeds::run_all(seeds::asked_for().unwrap_or(QUICK_SEEDS));
+    summary.counts.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
+    if seeds::asked_for().is_none() {
+        let missed: Vec<_> = EXERCISED.iter().filter(|what| !summary.counts.contains_key(**what)).collect();
+        assert!(missed.is_empty(), "the quick set has no {missed:?}");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let [first, second] = [(); 2].map(|()| seeds::run_all(1000..1004).hashes);
+    assert_eq!(first, second);
+    assert_ne!(first[&1000], first[&1001]);
+}
+
+#[test]
+#[ignore = "the other tests run it, and so does a replay"]
+fn one_seed() {
+    seeds::run_here();
+}

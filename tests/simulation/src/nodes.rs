@@ -1,0 +1,135 @@
+//! Starts the three services, put together as the binary does it.
+
+use std::convert::identity;
+use std::sync::Arc;
+use std::time::Duration;
+
+use geminga_bookie::store::{Fsync, Identity};
+use geminga_bookie::{Bookie, BookieConfig, BookieProtocol};
+use geminga_broker::{Addresses, Broker, BrokerConfig, router, serve_clients};
+use geminga_ledger::{Connector, Context};
+use geminga_metadata::{Engine, Metadata, MetadataProtocol, join_cluster};
+use geminga_wire::clock::SystemClock;
+use geminga_wire::cluster::{Runner, serve};
+use geminga_wire::spawn;
+use geminga_wire::transport::{Listener, TcpDialer};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+
+use crate::machine::{Machine, Process, Role};
+use crate::taps::{self, Tap};
+use crate::trace;
+use crate::world::world;
+
+const CLUSTER: &str = "simulated";
+const NODE_PORT: u16 = 3181;
+pub const CLIENT_PORT: u16 = 6650;
+pub const HTTP_PORT: u16 = 8080;
+pub const RESERVE_BYTES: u64 = 64 << 10;
+const RESTART_DELAY: u64 = 500;
+
+/// Starts the machine's service, and again whenever that fails to start, as systemd would.
+pub fn boot(machine: &'static Machine) {
+    let process = machine.new_process();
+    world().network.boot(machine);
+    let started = process.spawn(start(process.clone()));
+    tokio::spawn(async move {
+        let Ok(Err(error)) = started.await else { return };
+        note!(info, "{} does not start: {error}", machine.name);
+        process.kill(false);
+        trace::sleep(RESTART_DELAY).await;
+        let is_left_alone = {
+            let state = machine.state.lock();
+            !state.is_taken && state.process.as_ref().is_some_and(|latest| Arc::ptr_eq(latest, &process))
+        };
+        if is_left_alone {
+            boot(machine);
+        }
+    });
+}
+
+async fn start(process: Arc<Process>) -> anyhow::Result<()> {
+    match process.machine.role {
+        Role::Metadata => start_metadata(process).await,
+        Role::Bookie => start_bookie(process).await,
+        Role::Broker => start_broker(process).await,
+        Role::Client => Ok(()),
+    }
+}
+
+async fn join(machine: &'static Machine) -> anyhow::Result<Metadata> {
+    let metadata = Metadata::served_by(Tap::<MetadataProtocol>::new(machine, &format!("metadata:{NODE_PORT}")));
+    join_cluster(&metadata, CLUSTER).await?;
+    Ok(metadata)
+}
+
+async fn start_metadata(process: Arc<Process>) -> anyhow::Result<()> {
+    let engine = Arc::new(Engine::in_memory_on(world().metadata_storage.clone()));
+    taps::watch_metadata(Metadata::served_by(engine.clone())).await?;
+    spawn(serve(world().network.listen(&process, NODE_PORT, identity), engine));
+    Ok(())
+}
+
+async fn start_bookie(process: Arc<Process>) -> anyhow::Result<()> {
+    let (machine, listener) = (process.machine, world().network.listen(&process, NODE_PORT, identity));
+    let drive = world().drive_of(machine);
+    let config = BookieConfig {
+        identity: Identity { cluster_id: CLUSTER.into(), bookie_id: drive.name.clone(), instance: drive.serial },
+        address: format!("{}:{NODE_PORT}", machine.name),
+        rack: world().plan.racks.map_or(String::new(), |racks| format!("rack-{}", drive.serial % racks)),
+        scrub_interval: world().plan.scrub_interval,
+        scrub_rate: 1 << 20,
+        fsync: Fsync::Always,
+        reserve_bytes: Some(RESERVE_BYTES),
+        is_unsafe: false,
+        runner: Runner::Inline,
+        clock: Arc::new(SystemClock),
+    };
+    let bookie = Arc::new(Bookie::start(drive.mount(&process), join(machine).await?, config).await?);
+    world().oracle().bookie_started(bookie.id(), &drive);
+    spawn(serve(listener, bookie.clone()));
+    process.on_terminate(async move { bookie.stop().await });
+    Ok(())
+}
+
+async fn start_broker(process: Arc<Process>) -> anyhow::Result<()> {
+    let (machine, network, sender) = (process.machine, &world().network, process.clone());
+    let clients = network.listen(&process, CLIENT_PORT, move |stream| taps::watch_deliveries(&sender, stream));
+    let http = network.listen(&process, HTTP_PORT, identity);
+    let connector: Connector = Arc::new(move |_, address| Tap::<BookieProtocol>::new(machine, address));
+    let context =
+        Context::start(join(machine).await?, connector, Arc::new(SystemClock), world().plan.ledger.clone()).await?;
+    let address = |port| format!("{}:{port}", machine.name);
+    let config = BrokerConfig {
+        id: machine.name.into(),
+        cluster_name: CLUSTER.into(),
+        addresses: Addresses { tcp: address(CLIENT_PORT), tls: None, http: address(HTTP_PORT) },
+        is_standalone: false,
+        default_copies: 1,
+        message_bytes_max: 1 << 20,
+        keep_alive: Duration::from_secs(30),
+        balances_load: true,
+        topics_per_round: 16,
+        http_dialer: Arc::new(TcpDialer::default()),
+    };
+    let broker = Broker::start(context, config).await?;
+    spawn(serve_clients(broker.clone(), clients));
+    spawn(serve_http(http, router(broker.clone(), no_metrics())));
+    process.on_terminate(async move { broker.stop().await });
+    Ok(())
+}
+
+fn no_metrics() -> PrometheusHandle {
+    thread_local!(static HANDLE: PrometheusHandle = PrometheusBuilder::new().build_recorder().handle());
+    HANDLE.with(Clone::clone)
+}
+
+/// `axum::serve` would spawn tasks that belong to no machine, and put the real date in its answers.
+async fn serve_http(mut listener: Listener, routes: axum::Router) {
+    while let Some(stream) = listener.accept().await {
+        let (io, service) =
+            (TokioIo::new(tokio::io::join(stream.read, stream.write)), TowerToHyperService::new(routes.clone()));
+        spawn(hyper::server::conn::http1::Builder::new().auto_date_header(false).serve_connection(io, service));
+    }
+}

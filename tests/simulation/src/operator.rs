@@ -1,0 +1,188 @@
+//! An operator who uses the admin API while the faults go on.
+
+use std::time::Duration;
+
+use geminga_bookie::records::{BookieRecord, KNOWN_BOOKIES, Tenure};
+use geminga_client::{Admin, Result};
+use geminga_wire::admin::{BookieAction, Policy, Scope, Target, TopicAction};
+
+use crate::chance::{pick, spread};
+use crate::machine::Role;
+use crate::nodes::HTTP_PORT;
+use crate::plan::{self, TopicPlan};
+use crate::trace::sleep;
+use crate::world::world;
+use crate::{faults, harm, trace};
+
+const PATIENCE: Duration = Duration::from_secs(8);
+const RECOVERY_PATIENCE: u64 = 40_000;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    Unload,
+    Inspect,
+    Trim,
+    Skip,
+    DeleteTopic,
+    SetRetention,
+    SetQuorum,
+    PauseDeletion,
+    DrainBroker,
+    Decommission,
+    /// Of a bookie that is only down for now.
+    Retire,
+    Rebalance,
+}
+
+impl Action {
+    pub const ALL: &[Self] = &[
+        Self::Unload,
+        Self::Inspect,
+        Self::Trim,
+        Self::Skip,
+        Self::DeleteTopic,
+        Self::SetRetention,
+        Self::SetQuorum,
+        Self::PauseDeletion,
+        Self::DrainBroker,
+        Self::Decommission,
+        Self::Retire,
+        Self::Rebalance,
+    ];
+
+    async fn take(self, admin: &Admin, topic: usize) -> Result<()> {
+        let TopicPlan { name, namespace, subscriptions, .. } = &world().plan.topics[topic];
+        let set = |policy| admin.set_policy(Scope::Namespace(namespace), policy);
+        let act = async |action| admin.act_on_topic(name, &action).await.map(drop);
+        match self {
+            Self::Unload => admin.unload_topic(name).await,
+            Self::Inspect => match fastrand::u8(..6) {
+                0 => admin.stats(name).await.map(drop),
+                1 => admin.explain_topic(name).await.map(drop),
+                2 => admin.bookie_usage().await.map(drop),
+                3 => admin.cluster_status().await.map(drop),
+                4 => admin.recover_topic(name).await.map(drop),
+                _ => admin.preview_on_topic(name, &TopicAction::Trim { before: Target::Latest }).await.map(drop),
+            },
+            Self::Trim => {
+                let Some(position) = world().oracle().any_position(topic) else { return Ok(()) };
+                let earlier = world().oracle().permits[topic].trim_before;
+                world().oracle().permits[topic].trim_before = earlier.max(Some(position));
+                act(TopicAction::Trim { before: Target::At(position) }).await
+            }
+            Self::Skip => {
+                let Some(subscription) = fastrand::choice(subscriptions) else { return Ok(()) };
+                world().oracle().permits[topic].has_skipped = true;
+                act(TopicAction::Skip { subscription: subscription.name.clone(), entries: spread(1, 30) }).await
+            }
+            Self::DeleteTopic => {
+                world().oracle().permits[topic].deletions += 1;
+                act(TopicAction::Delete { force: true }).await
+            }
+            Self::SetRetention => {
+                let retention = plan::retention();
+                world().oracle().permits[topic].retentions.push(retention);
+                set(Policy::Retention(retention)).await
+            }
+            Self::SetQuorum => set(Policy::Persistence(pick(&world().plan.quorums))).await,
+            Self::DrainBroker if fastrand::bool() => admin.drain_broker(world().any(Role::Broker).name).await.map(drop),
+            Self::DrainBroker => admin.resume_broker(world().any(Role::Broker).name).await.map(drop),
+            Self::Decommission | Self::Retire => {
+                let bookie = world().any(Role::Bookie);
+                let Some(id) = world().oracle().bookie_on(&world().drive_of(bookie)) else { return Ok(()) };
+                let action = match self {
+                    Self::Retire if bookie.process().is_none() && harm::may_harm(bookie) => BookieAction::Retire,
+                    Self::Decommission if fastrand::bool() => BookieAction::Decommission,
+                    _ => BookieAction::Recommission,
+                };
+                note!(info, "{action:?} {id}");
+                admin.act_on_bookie(&id, action).await
+            }
+            Self::Rebalance => admin.rebalance_bookies().await.map(drop),
+            Self::PauseDeletion => set(Policy::DeletionPaused(fastrand::bool())).await,
+        }
+    }
+}
+
+pub fn admin() -> Admin {
+    Admin::new(&format!("http://{}:{HTTP_PORT}", world().any(Role::Broker).name)).unwrap()
+}
+
+/// Calls until it succeeds.
+pub async fn insist<F: Future<Output = Result<()>>>(call: impl Fn(Admin) -> F) {
+    while let Err(error) = call(admin()).await {
+        tracing::debug!(%error, "the operator tries again");
+        sleep(200).await;
+    }
+}
+
+pub async fn set_policy(topic: &TopicPlan, policy: Policy) {
+    insist(|admin| async move { admin.set_policy(Scope::Namespace(&topic.namespace), policy).await }).await;
+}
+
+pub async fn set_up() {
+    for topic in &world().plan.topics {
+        insist(|admin| async move { admin.create_namespace(&topic.namespace).await }).await;
+        for policy in &topic.policies {
+            set_policy(topic, *policy).await;
+        }
+    }
+}
+
+/// Ends with the storm.
+pub async fn meddle() {
+    loop {
+        sleep(spread(500, 8000)).await;
+        let Some(action) = fastrand::choice(&world().plan.actions).filter(|_| !world().is_calm()) else { return };
+        let topic = fastrand::usize(..world().plan.topics.len());
+        note!(info, "the operator begins {action:?} on topic {topic}");
+        let outcome = tokio::time::timeout(PATIENCE, action.take(&admin(), topic)).await;
+        note!(info, "{action:?} ends with {outcome:?}");
+    }
+}
+
+/// Takes back into service the bookies that have their disks, and retires those whose names are abandoned.
+pub async fn tidy_up() {
+    loop {
+        let metadata = world().oracle().metadata.clone().unwrap();
+        let mut is_tidy = true;
+        for item in metadata.list_all(KNOWN_BOOKIES).await.unwrap().items {
+            let (id, record) = (&item.key[KNOWN_BOOKIES.len()..], item.decode::<BookieRecord>().unwrap());
+            let home =
+                world().all(Role::Bookie).into_iter().find(|bookie| world().drive_of(bookie).serial == record.instance);
+            let is_abandoned = world().harm.lock().abandoned_names.contains(&record.name);
+            let outcome = match (home, record.tenure()) {
+                (Some(_), Tenure::Leaving) => admin().act_on_bookie(id, BookieAction::Recommission).await,
+                (Some(machine), Tenure::Retired) => {
+                    tokio::spawn(faults::restart(machine)).await.unwrap();
+                    Ok(())
+                }
+                (None, Tenure::Serving | Tenure::Leaving) if is_abandoned => {
+                    admin().act_on_bookie(id, BookieAction::Retire).await
+                }
+                _ => continue,
+            };
+            note!(info, "the operator sees to {id}, which is {:?}: {outcome:?}", record.tenure());
+            is_tidy = false;
+        }
+        if is_tidy {
+            return;
+        }
+        sleep(1000).await;
+    }
+}
+
+/// With one copy destroyed and another's tail torn, recovery rightly cannot decide. No receipted message may go even so.
+pub async fn unblock_recoveries() {
+    while world().harm.lock().has_happened {
+        let earlier = world().oracle().recovering_topics();
+        sleep(RECOVERY_PATIENCE).await;
+        let stuck = &earlier & &world().oracle().recovering_topics();
+        for topic in stuck {
+            trace::count("recoveries that needed an operator");
+            world().oracle().permits[topic].accepts_loss = true;
+            let outcome = admin().accept_loss(&world().plan.topics[topic].name).await;
+            note!(info, "the operator accepts loss on topic {topic}: {outcome:?}");
+        }
+    }
+}

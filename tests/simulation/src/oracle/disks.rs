@@ -1,0 +1,187 @@
+//! What bookies keep on their drives, and what they erase.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use geminga_bookie::SegmentKey;
+use geminga_bookie::records::SegmentState;
+use geminga_ledger::Head;
+use prost::Message;
+
+use super::{MARKER, Oracle, Segment};
+use crate::drive::Drive;
+use crate::segment_file::{self, Header, RUNS_START};
+use crate::trace;
+
+#[derive(Default)]
+pub(super) struct Disks {
+    /// By the id of the bookie that runs on each, less those that are destroyed.
+    drives: BTreeMap<String, Arc<Drive>>,
+    /// These two are by the drive's serial number and the segment's id.
+    headers: BTreeMap<(u64, u64), Header>,
+    deleted: BTreeSet<(u64, u64)>,
+}
+
+impl Oracle {
+    pub fn bookie_started(&mut self, id: &str, drive: &Arc<Drive>) {
+        self.disks.drives.insert(id.into(), drive.clone());
+    }
+
+    pub fn drive_destroyed(&mut self, drive: &Drive) {
+        self.disks.drives.retain(|_, known| known.serial != drive.serial);
+    }
+
+    pub fn bookie_on(&self, drive: &Drive) -> Option<String> {
+        self.disks.drives.iter().find(|(_, known)| known.serial == drive.serial).map(|(id, _)| id.clone())
+    }
+
+    /// Whether the segment is sealed, which makes this a repair.
+    pub fn appending<'a>(&mut self, key: SegmentKey, heads: impl Iterator<Item = &'a Bytes>) -> bool {
+        let totals = heads.map(|head| Head::decode(&head[1..]).expect("a head is sound").stamp.bytes);
+        let log = self.log(key.log);
+        log.bytes_appended = totals.fold(log.bytes_appended, u64::max);
+        self.segment(key).record.last.is_some()
+    }
+
+    fn segment(&self, key: SegmentKey) -> &Segment {
+        let segment = self.segments.get(&key.segment);
+        segment.unwrap_or_else(|| violated!("a segment is recorded before its first write", "{key} is not"))
+    }
+
+    pub fn creating_file(&mut self, drive: &Drive, key: SegmentKey) {
+        note!(trace, "{:?} creates {key}", self.bookie_on(drive));
+        self.segment(key);
+        let was_deleted = self.disks.deleted.contains(&(drive.serial, key.segment));
+        ensure!(!was_deleted, "a deleted segment never comes back", "{:?} makes {key} again", self.bookie_on(drive));
+    }
+
+    pub fn removing_file(&mut self, drive: &Drive, key: SegmentKey) {
+        note!(trace, "{:?} removes {key}", self.bookie_on(drive));
+        self.disks.headers.remove(&(drive.serial, key.segment));
+        let segment = self.segment(key);
+        if segment.is_spent(self.fence_of(key.log)) {
+            self.disks.deleted.insert((drive.serial, key.segment));
+        } else {
+            // Entries that only the journal holds go with the file, so its content is no guide.
+            self.check_may_lose(drive, key, 0..segment.sealed_length().unwrap_or(segment.committed + 5));
+        }
+    }
+
+    pub fn destroying_bytes(&mut self, drive: &Drive, key: SegmentKey, range: Range<u64>) {
+        let hit = drive
+            .sound_entries(key)
+            .into_iter()
+            .filter(|entry| entry.body.start < range.end && range.start < entry.body.end);
+        let hit: Vec<_> = hit.map(|entry| entry.id).collect();
+        if !hit.is_empty() {
+            trace::count("trims");
+            self.check_may_lose(drive, key, hit.into_iter());
+        }
+    }
+
+    fn check_may_lose(&self, drive: &Drive, key: SegmentKey, mut entries: impl Iterator<Item = u64>) {
+        let (segment, fence, bookie) = (self.segment(key), self.fence_of(key.log), self.bookie_on(drive));
+        let is_needed = |entry: &u64| {
+            segment.sequence_of(*entry) > fence
+                && segment.sealed_length().is_none_or(|length| *entry < length)
+                && segment.write_set(*entry).any(|holder| Some(holder) == bookie.as_ref())
+        };
+        if let Some(entry) = entries.find(is_needed) {
+            let sequence = segment.sequence_of(entry);
+            violated!(
+                "nothing goes before its fence",
+                "{bookie:?} erases #{sequence} in {key}, with the fence at #{fence}"
+            );
+        }
+    }
+
+    pub fn synced_header(&mut self, drive: &Drive, key: SegmentKey, slots: &[u8]) {
+        if drive.is_damaged(&segment_file::name_of(key), 0..RUNS_START) {
+            return;
+        }
+        let header = segment_file::header(slots).expect("the oracle knows the header's format");
+        let earlier = self.disks.headers.insert((drive.serial, key.segment), header).unwrap_or_default();
+        let holds =
+            header.fence.first_live >= earlier.fence.first_live && header.is_sealed_off >= earlier.is_sealed_off;
+        ensure!(holds, "marks never go back", "the header of {key} goes from {earlier:?} to {header:?}");
+        let (before, fence) = (self.segment(key).record.before.sequence, self.fence_of(key.log));
+        let is_covered = header.fence.first_live <= fence.saturating_sub(before);
+        ensure!(is_covered, "nothing goes before its fence", "{key} adopts {header:?}, with the fence at #{fence}");
+    }
+
+    /// Those that are not sealed.
+    pub fn open_segments(&self) -> Vec<u64> {
+        self.segments.iter().filter(|(_, segment)| segment.record.last.is_none()).map(|(id, _)| *id).collect()
+    }
+
+    /// The topics that have a segment in recovery.
+    pub fn recovering_topics(&self) -> BTreeSet<usize> {
+        let recovering = self.segments.values().filter(|segment| segment.record.state() == SegmentState::Recovering);
+        recovering.map(|segment| self.logs[&segment.log].topic).collect()
+    }
+
+    /// A readable entry that some member of its write set has no sound copy of.
+    pub fn under_replicated(&self) -> Option<String> {
+        self.segments.iter().filter(|(_, segment)| !segment.is_gone).find_map(|(id, segment)| {
+            let (key, mut held) = (SegmentKey { log: segment.log, segment: *id }, BTreeMap::new());
+            let first = self.fence_of(segment.log).saturating_sub(segment.record.before.sequence);
+            (first..segment.sealed_length().unwrap_or(segment.committed))
+                .filter(|entry| !segment.has_written_off(*entry))
+                .find_map(|entry| {
+                    let copies: BTreeSet<_> = segment
+                        .write_set(entry)
+                        .filter(|bookie| {
+                            let on_drive =
+                                || self.disks.drives.get(*bookie).map_or(Vec::new(), |drive| drive.sound_entries(key));
+                            held.entry(*bookie).or_insert_with(on_drive).iter().any(|stored| stored.id == entry)
+                        })
+                        .collect();
+                    (copies.len() < segment.record.write_quorum as usize)
+                        .then(|| format!("entry {entry} is only on {copies:?}, of {:?}", segment.record))
+                })
+        })
+    }
+
+    /// Something behind a fence, or of a deleted topic, that is still on a drive or in metadata.
+    pub fn unreclaimed(&self) -> Option<String> {
+        let in_files = || {
+            self.disks.drives.iter().find_map(|(bookie, drive)| {
+                drive
+                    .files()
+                    .iter()
+                    .find_map(|name| Some(format!("{bookie} keeps {name}: {}", self.leftover_in(bookie, drive, name)?)))
+            })
+        };
+        let log = self.logs.iter().find(|(_, log)| log.is_deleted && !log.is_gone);
+        let segment =
+            self.segments.values().find(|segment| !segment.is_gone && segment.is_spent(self.fence_of(segment.log)));
+        (log.map(|(id, _)| format!("metadata keeps the deleted log {id}")))
+            .or_else(|| segment.map(|segment| format!("metadata keeps {:?}", segment.record)))
+            .or_else(in_files)
+    }
+
+    fn leftover_in(&self, bookie: &String, drive: &Drive, name: &str) -> Option<&'static str> {
+        let Some(key) = segment_file::key_of(name) else {
+            let has_payload = drive.content(name).windows(MARKER.len()).any(|bytes| bytes == MARKER);
+            return has_payload.then_some("it has payloads, though it is idle");
+        };
+        let (segment, fence) = (self.segment(key), self.fence_of(key.log));
+        if segment.is_gone {
+            return Some("the segment is deleted");
+        } else if !segment.record.holders().contains(&bookie.as_str()) {
+            return Some("metadata lists no copy there");
+        }
+        let is_fenced = drive.sound_entries(key).iter().any(|entry| segment.sequence_of(entry.id) <= fence);
+        is_fenced.then_some("it has an entry from behind the fence")
+    }
+
+    /// A segment that has a record.
+    pub fn any_segment(&self) -> Option<String> {
+        self.segments
+            .values()
+            .find(|segment| !segment.is_gone)
+            .map(|segment| format!("metadata keeps {:?}", segment.record))
+    }
+}

@@ -1,0 +1,117 @@
+//! Knows what was sent, ordered and stored, and ends the run when an invariant breaks. It asks no node anything.
+
+mod disks;
+mod messages;
+mod permits;
+mod records;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use geminga_bookie::records::SegmentRecord;
+use geminga_metadata::Metadata;
+use geminga_wire::Position;
+pub use messages::{MARKER, ReaderPlace};
+pub use permits::Permits;
+
+use self::records::Mark;
+use crate::plan::Plan;
+
+#[derive(Default)]
+pub struct Oracle {
+    /// Reaches the running store past the network.
+    pub metadata: Option<Metadata>,
+    /// By the topic's place in the plan.
+    pub permits: Vec<Permits>,
+    logs: BTreeMap<u64, Log>,
+    /// Every segment there ever was.
+    segments: BTreeMap<u64, Segment>,
+    /// By the number in their payloads.
+    messages: Vec<messages::Sent>,
+    disks: disks::Disks,
+}
+
+#[derive(Default)]
+struct Log {
+    topic: usize,
+    epoch: u64,
+    is_deleted: bool,
+    /// Its records have been removed.
+    is_gone: bool,
+    end: Mark,
+    fence: Mark,
+    newest_segment: u64,
+    /// The highest byte total of any entry that was sent to a bookie.
+    bytes_appended: u64,
+    /// The messages that a receipt or a delivery has shown to be stored.
+    committed: BTreeMap<Place, u32>,
+    subscriptions: BTreeMap<String, Subscription>,
+}
+
+/// A message's place in its log: its entry's sequence number, and its index in the entry.
+type Place = (u64, u32);
+
+#[derive(Default)]
+struct Subscription {
+    /// It is owed every entry after this one.
+    start: u64,
+    delivered: BTreeSet<Place>,
+    acknowledged: BTreeSet<Place>,
+    /// The first and last entry of each gap that it was told of.
+    gaps: Vec<(u64, u64)>,
+}
+
+struct Segment {
+    log: u64,
+    /// The latest, even if it has been removed.
+    record: SegmentRecord,
+    is_gone: bool,
+    /// How many entries it is known to have committed.
+    committed: u64,
+}
+
+impl Segment {
+    fn sequence_of(&self, entry: u64) -> u64 {
+        self.record.before.sequence + entry + 1
+    }
+
+    fn sealed_length(&self) -> Option<u64> {
+        self.record.last.map(|last| last.sequence - self.record.before.sequence)
+    }
+
+    fn is_spent(&self, fence: u64) -> bool {
+        self.record.last.is_some_and(|last| last.sequence <= fence.max(self.record.before.sequence))
+    }
+
+    fn has_written_off(&self, entry: u64) -> bool {
+        let sequence = self.sequence_of(entry);
+        self.record.losses.iter().any(|loss| (loss.before.sequence + 1..=loss.last.sequence).contains(&sequence))
+    }
+
+    fn write_set(&self, entry: u64) -> impl Iterator<Item = &String> {
+        let ensemble = self.record.ensembles.iter().rfind(|ensemble| ensemble.first_entry <= entry).unwrap();
+        let first = entry as usize % ensemble.bookies.len();
+        ensemble.bookies.iter().cycle().skip(first).take(self.record.write_quorum as usize)
+    }
+}
+
+impl Oracle {
+    pub fn new(plan: &Plan) -> Self {
+        Self { permits: plan.topics.iter().map(|topic| Permits::new(topic, &plan.ledger)).collect(), ..Self::default() }
+    }
+
+    /// The log and the sequence number of an entry that a broker has named.
+    fn locate(&self, position: Position) -> (u64, u64) {
+        let Some(segment) = self.segments.get(&position.segment) else {
+            violated!("a segment is recorded before its first write", "a broker names {position}")
+        };
+        (segment.log, segment.sequence_of(position.entry))
+    }
+
+    fn log(&mut self, id: u64) -> &mut Log {
+        self.logs.entry(id).or_default()
+    }
+
+    fn fence_of(&self, log: u64) -> u64 {
+        self.logs.get(&log).map_or(0, |log| log.fence.stamp.sequence)
+    }
+}

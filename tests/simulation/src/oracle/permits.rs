@@ -1,0 +1,114 @@
+//! Whether a policy or an order allows a message to be deleted or skipped.
+//!
+//! A late request may land at any time, so whatever was once asked for counts from then on.
+
+use geminga_ledger::LedgerConfig;
+use geminga_wire::Position;
+use geminga_wire::admin::{Cause, Policy, QuotaAction, Retention};
+
+use super::records::Mark;
+use super::{Oracle, Place, Subscription};
+use crate::faults::SKEW_MAX;
+use crate::plan::TopicPlan;
+use crate::trace;
+
+#[derive(Default)]
+pub struct Permits {
+    pub retentions: Vec<Retention>,
+    pub trim_before: Option<Position>,
+    pub has_skipped: bool,
+    pub accepts_loss: bool,
+    /// How many deletions of the topic were ordered and have not happened.
+    pub deletions: u32,
+    /// By how much clocks that peers accept can have shortened an age.
+    pub clock_slack: u64,
+    ttl: Option<u64>,
+    evicts_by_size: bool,
+    evicts_by_age: bool,
+}
+
+impl Permits {
+    pub(super) fn new(topic: &TopicPlan, ledger: &LedgerConfig) -> Self {
+        let (mut permits, mut retention) = (Self::default(), Retention::UNLIMITED);
+        (retention.time_ms, retention.size_bytes) =
+            (Some(ledger.allowances.grace_time), Some(ledger.allowances.grace_bytes));
+        let evict = QuotaAction::ConsumerBacklogEviction;
+        for policy in &topic.policies {
+            match *policy {
+                Policy::Retention(set) => retention = set,
+                Policy::MessageTtl(ttl) => permits.ttl = Some(ttl),
+                Policy::SizeQuota(quota) => permits.evicts_by_size = quota.action == evict,
+                Policy::AgeQuota(quota) => permits.evicts_by_age = quota.action == evict,
+                _ => {}
+            }
+        }
+        Self { retentions: vec![retention], ..permits }
+    }
+
+    pub fn allow_for_skew(&mut self) {
+        self.clock_slack = 2 * SKEW_MAX as u64;
+    }
+
+    fn is_older(&self, sent_at: u64, limit: Option<u64>) -> bool {
+        limit.is_some_and(|limit| trace::now() - sent_at + self.clock_slack >= limit)
+    }
+
+    /// Whether a subscription may have been moved past the message.
+    pub(super) fn may_skip(&self, sent_at: u64) -> bool {
+        self.has_skipped || self.evicts_by_size || self.evicts_by_age || self.is_older(sent_at, self.ttl)
+    }
+
+    pub(super) fn may_skip_for(&self, cause: Cause, sent_at: u64) -> bool {
+        let mut hard = self.retentions.iter().filter(|retention| retention.hard);
+        match cause {
+            Cause::Ttl => self.is_older(sent_at, self.ttl),
+            Cause::SizeQuota => self.evicts_by_size,
+            Cause::AgeQuota => self.evicts_by_age,
+            Cause::HardRetentionTime => hard.any(|retention| self.is_older(sent_at, retention.time_ms)),
+            Cause::HardRetentionSize => hard.any(|retention| retention.size_bytes.is_some()),
+            Cause::Trim => self.trim_before.is_some(),
+            Cause::Operator => self.has_skipped,
+            _ => false,
+        }
+    }
+
+    pub(super) fn moves_cursors(&self) -> bool {
+        self.may_skip(0) || self.trim_before.is_some() || self.retentions.iter().any(|retention| retention.hard)
+    }
+}
+
+impl Oracle {
+    pub(super) fn check_fence_move(&self, id: u64, fence: &Mark) {
+        let log = &self.logs[&id];
+        let permits = &self.permits[log.topic];
+        if log.is_deleted || permits.trim_before.is_some_and(|before| fence.position() < before) {
+            return;
+        }
+        let bytes_left = log.bytes_appended - fence.stamp.bytes;
+        for (place, message) in log.committed.range((log.fence.stamp.sequence + 1, 0)..(fence.stamp.sequence + 1, 0)) {
+            let sent_at = self.messages[*message as usize].at;
+            let is_passed = |subscription: &Subscription| {
+                place.0 <= subscription.start || subscription.acknowledged.contains(place) || permits.may_skip(sent_at)
+            };
+            let lets_go = |retention: &Retention| {
+                (permits.is_older(sent_at, retention.time_ms)
+                    || retention.size_bytes.is_some_and(|size| bytes_left >= size))
+                    && (retention.hard || log.subscriptions.values().all(is_passed) || self.may_be_forced(id, *place))
+            };
+            ensure!(
+                permits.retentions.iter().any(lets_go),
+                "no unexpired message is deleted",
+                "the fence of log {id} passes {place:?}, sent at {sent_at} ms, and leaves {bytes_left} bytes"
+            );
+        }
+    }
+
+    /// A trim or hard retention moves subscriptions first, and its fence may then come by a softer rule.
+    fn may_be_forced(&self, id: u64, place: Place) -> bool {
+        let log = &self.logs[&id];
+        let (permits, sent_at) = (&self.permits[log.topic], self.messages[log.committed[&place] as usize].at);
+        [Cause::Trim, Cause::HardRetentionTime, Cause::HardRetentionSize]
+            .iter()
+            .any(|cause| permits.may_skip_for(*cause, sent_at))
+    }
+}

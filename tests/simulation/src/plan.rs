@@ -1,0 +1,148 @@
+//! What a seed draws before anything runs: the cluster, its topics and policies, and the kinds of fault.
+
+use std::time::Duration;
+
+use geminga_ledger::{Allowances, LedgerConfig};
+use geminga_wire::admin::{BacklogQuota, Persistence, Policy, QuotaAction, Retention};
+
+use crate::chance::{one_in, pick, spread};
+use crate::faults::Fault;
+use crate::operator::Action;
+
+#[derive(Debug)]
+pub struct Plan {
+    pub brokers: usize,
+    pub bookies: usize,
+    pub racks: Option<u64>,
+    pub scrub_interval: Duration,
+    pub ledger: LedgerConfig,
+    /// Every topic has one of these at any time.
+    pub quorums: Vec<Persistence>,
+    pub topics: Vec<TopicPlan>,
+    pub latency_max: u64,
+    pub disk_latency_max: u64,
+    /// One poll of a task in this many is put off.
+    pub preemption: Option<u32>,
+    /// For how many milliseconds faults begin.
+    pub storm: u64,
+    /// How many faults may be under way at once.
+    pub saboteurs: usize,
+    /// One fault in this many may outlast leases and time limits.
+    pub long_fault_odds: u32,
+    pub faults: Vec<Fault>,
+    pub actions: Vec<Action>,
+}
+
+#[derive(Debug)]
+pub struct TopicPlan {
+    pub namespace: String,
+    pub name: String,
+    pub policies: Vec<Policy>,
+    pub producers: usize,
+    pub subscriptions: Vec<SubscriptionPlan>,
+    pub has_reader: bool,
+}
+
+#[derive(Debug)]
+pub struct SubscriptionPlan {
+    pub name: String,
+    pub is_shared: bool,
+}
+
+fn subset<T: Copy>(all: &[T]) -> Vec<T> {
+    let odds = pick(&[1, 2, 2, 3]);
+    all.iter().copied().filter(|_| one_in(odds)).collect()
+}
+
+fn quorum(bookies: u32) -> Persistence {
+    let usual = [(3, 3, 2), (3, 3, 2), (2, 2, 2), (3, 2, 2), (5, 3, 2), (4, 3, 3)];
+    let (ensemble, write, ack) = pick(&usual);
+    if ensemble <= bookies && !one_in(4) {
+        return Persistence::new(ensemble, write, ack);
+    }
+    let ensemble = fastrand::u32(1..=bookies);
+    let write = fastrand::u32(1..=ensemble).max(fastrand::u32(1..=ensemble));
+    Persistence::new(ensemble, write, fastrand::u32(1..=write).max(fastrand::u32(1..=write)))
+}
+
+/// Its size is above any quota's, as the validator demands.
+pub fn retention() -> Retention {
+    let (time, size) = (Some(Duration::from_millis(spread(500, 30_000))), Some(spread(4100, 40_000)));
+    match fastrand::u8(..8) {
+        0 => Retention::NONE,
+        1 | 2 => Retention::UNLIMITED,
+        _ => pick(&[Retention::new(time, None), Retention::new(None, size), Retention::new(time, size)])
+            .with_hard(one_in(3)),
+    }
+}
+
+impl TopicPlan {
+    fn draw(number: usize, quorum: Persistence) -> Self {
+        let evict = QuotaAction::ConsumerBacklogEviction;
+        let action = pick(&[evict, evict, QuotaAction::ProducerRequestHold, QuotaAction::ProducerException]);
+        let policies = [
+            Some(Policy::Persistence(quorum)),
+            (!one_in(6)).then(|| Policy::Retention(retention())),
+            one_in(4).then(|| Policy::MessageTtl(spread(500, 10_000))),
+            one_in(6).then(|| {
+                Policy::SizeQuota(BacklogQuota { size_bytes: Some(spread(1000, 4000)), age_ms: None, action })
+            }),
+            one_in(8).then(|| {
+                Policy::AgeQuota(BacklogQuota { size_bytes: None, age_ms: Some(spread(2000, 10_000)), action })
+            }),
+        ];
+        let subscription = |number| SubscriptionPlan { name: format!("sub-{number}"), is_shared: one_in(3) };
+        Self {
+            namespace: format!("public/ns-{number}"),
+            name: format!("persistent://public/ns-{number}/topic"),
+            policies: policies.into_iter().flatten().collect(),
+            producers: pick(&[1, 1, 2]),
+            subscriptions: (0..pick(&[0, 1, 1, 2])).map(subscription).collect(),
+            has_reader: fastrand::bool(),
+        }
+    }
+}
+
+impl Plan {
+    pub fn draw() -> Self {
+        let bookies = pick(&[1, 2, 3, 3, 3, 4, 4, 5, 5]);
+        let quorums: Vec<_> = (0..pick(&[1, 1, 2])).map(|_| quorum(bookies as u32)).collect();
+        let allowances = Allowances {
+            grace_time: spread(1000, 20_000),
+            grace_bytes: spread(4000, 100_000),
+            reader_hold: spread(100, 10_000),
+        };
+        Self {
+            brokers: pick(&[1, 2, 2, 3]),
+            bookies,
+            racks: pick(&[None, None, Some(2), Some(3)]),
+            scrub_interval: Duration::from_secs(pick(&[10, 30])),
+            ledger: LedgerConfig {
+                segment_bytes: spread(1024, 100_000),
+                segment_age: pick(&[2000, 10_000, 3_600_000, 3_600_000]),
+                delete_delay: pick(&[0, 0, 0, 3000]),
+                cache_bytes: pick(&[0, 4000, 1 << 20]),
+                segments_per_round: pick(&[1, 64]),
+                repair_delay: Duration::from_secs(pick(&[1, 3, 10])),
+                repair_rate: pick(&[100_000, 1 << 25]),
+                allowances,
+                ..LedgerConfig::default()
+            },
+            topics: (0..pick(&[1, 1, 2, 3])).map(|number| TopicPlan::draw(number, pick(&quorums))).collect(),
+            quorums,
+            latency_max: pick(&[1, 3, 3, 20]),
+            disk_latency_max: pick(&[0, 4, 4, 64]),
+            preemption: pick(&[None, Some(30), Some(4)]),
+            storm: fastrand::u64(10_000..40_000),
+            saboteurs: pick(&[1, 2, 3, 5]),
+            long_fault_odds: pick(&[2, 5, 20]),
+            faults: subset(Fault::ALL),
+            actions: subset(Action::ALL),
+        }
+    }
+
+    /// How many bookies may lose data before repair has caught up. A receipt promises only Qa copies.
+    pub fn losses_survived(&self) -> usize {
+        self.quorums.iter().map(|quorum| quorum.ack_quorum as usize - 1).min().unwrap_or(0)
+    }
+}
