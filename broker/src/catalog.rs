@@ -3,17 +3,22 @@
 use std::time::Duration;
 
 use geminga_ledger::policy::{CLUSTER_POLICIES, NAMESPACE_POLICIES, PolicyRecord, Rules, Subject};
-use geminga_ledger::records::{Summons, TOPICS, TopicRecord, due_key, topic_key, topics_prefix};
+use geminga_ledger::records::{Summons, TOPICS, TopicRecord, annotations_prefix, due_key, topic_key, topics_prefix};
 use geminga_metadata::{ABSENT, Error, Metadata, Revision, Txn};
-use geminga_wire::admin::{PolicyChange, PolicyKind, Tenant};
+use geminga_wire::admin::{Policy, PolicyChange, PolicyKind, Tenant};
+use geminga_wire::pulsar::commands::TopicsMode;
 use geminga_wire::{Backoff, NamespaceName, TopicName};
 use prost::Message;
 
+use crate::annotations::Annotations;
+use crate::partitions::{exists_already, partitioned_key, partitioned_prefix, partitions_prefix};
 use crate::scheduler::start_walk;
 use crate::{Broker, BrokerError};
 
 const TENANTS: &str = "/tenants/";
-const ATTEMPTS_MAX: usize = 20;
+/// Then `tenant/namespace/topic`, while that non-persistent topic is open.
+const VOLATILE: &str = "/volatile/";
+pub(crate) const ATTEMPTS_MAX: usize = 20;
 const DELETION_TIMEOUT: Duration = Duration::from_secs(50);
 
 #[derive(Clone, PartialEq, Message)]
@@ -28,7 +33,7 @@ fn tenant_key(name: &str) -> String {
     format!("{TENANTS}{name}")
 }
 
-fn contended() -> BrokerError {
+pub(crate) fn contended() -> BrokerError {
     BrokerError::Conflict("others keep changing it; try again".into())
 }
 
@@ -59,11 +64,12 @@ impl Broker {
     /// `revision` is [`ABSENT`] for a new tenant.
     pub(crate) async fn store_tenant(&self, name: &str, tenant: Tenant, revision: Revision) -> Result<(), BrokerError> {
         geminga_wire::check_tenant_name(name)?;
-        let cluster = &self.config.cluster_name;
-        if tenant.allowed_clusters.is_empty() || tenant.allowed_clusters.iter().any(|allowed| allowed != cluster) {
+        let known = self.clusters().await?;
+        if tenant.allowed_clusters.is_empty() || tenant.allowed_clusters.iter().any(|allowed| !known.contains(allowed))
+        {
             let given = &tenant.allowed_clusters;
             return Err(BrokerError::Precondition(format!(
-                "the allowed clusters {given:?} are invalid; the only cluster is {cluster:?}"
+                "the allowed clusters {given:?} are invalid; name one or more of {known:?}"
             )));
         }
         let record = TenantRecord { admin_roles: tenant.admin_roles, allowed_clusters: tenant.allowed_clusters };
@@ -98,14 +104,22 @@ impl Broker {
         &self,
         name: &NamespaceName,
         policies: &[PolicyChange],
+        annotations: &Annotations,
     ) -> Result<(), BrokerError> {
-        let (tenant_revision, subject) = (self.tenant(name.tenant()).await?.1, Subject::Namespace(name.clone()));
+        let ((tenant, tenant_revision), subject) =
+            (self.tenant(name.tenant()).await?, Subject::Namespace(name.clone()));
+        if !tenant.allowed_clusters.contains(&self.config.cluster_name) {
+            let reason = format!("tenant {} is not allowed in the cluster {}", name.tenant(), self.config.cluster_name);
+            return Err(BrokerError::Relayed { status: 403, reason });
+        }
+        annotations.check_size()?;
         let exists = || BrokerError::Conflict(format!("namespace {name} already exists"));
         let rules = self.fresh_rules(&subject).await?;
         if rules.namespace().is_some() {
             return Err(exists());
         }
-        match self.metadata().commit(rules.change(policies)?.guard(tenant_key(name.tenant()), tenant_revision)).await {
+        let txn = rules.change(policies)?.put(annotations_prefix(name), annotations);
+        match self.metadata().commit(txn.guard(tenant_key(name.tenant()), tenant_revision)).await {
             Err(Error::Conflict) => Err(exists()),
             outcome => Ok(outcome.map(drop)?),
         }
@@ -117,7 +131,8 @@ impl Broker {
         let rules = self.current_rules(&subject).await?;
         let marked = rules.namespace().map(PolicyRecord::marked_as_deleting).unwrap_or_default();
         let txn = start_walk(rules.guard(Txn::default()).put(subject.key(), &marked), &subject);
-        match self.metadata().commit(if force { txn } else { txn.guard_empty(topics_prefix(name)) }).await {
+        let contents = [topics_prefix(name), partitioned_prefix(name), format!("{VOLATILE}{name}/")];
+        match self.metadata().commit(contents.into_iter().filter(|_| !force).fold(txn, Txn::guard_empty)).await {
             Err(Error::Conflict) if !force => return Err(not_empty(name)),
             outcome => outcome?,
         };
@@ -134,41 +149,83 @@ impl Broker {
         Ok(())
     }
 
-    /// The topics of a namespace, or of the whole cluster.
+    /// The persistent topics of the whole cluster or a namespace, or the partitions of a topic, or else that topic.
     pub(crate) async fn topics_of(&self, subject: &Subject) -> Result<Vec<TopicName>, BrokerError> {
         self.current_rules(subject).await?;
         let prefix = match subject {
             Subject::Cluster => TOPICS.into(),
             Subject::Namespace(namespace) => topics_prefix(namespace),
-            Subject::Topic(topic) => return Ok(vec![topic.clone()]),
+            Subject::Topic(topic) if self.partitioning(topic).await?.is_none() => return Ok(vec![topic.clone()]),
+            Subject::Topic(topic) => partitions_prefix(topic),
         };
-        Ok(self
-            .metadata()
-            .list_all(&prefix)
-            .await?
-            .items
-            .iter()
-            .filter_map(|item| item.key[TOPICS.len()..].parse().ok())
-            .collect())
+        let items = self.metadata().list_all(&prefix).await?.items;
+        let names = items.iter().filter_map(|item| item.key[TOPICS.len()..].parse::<TopicName>().ok());
+        Ok(names.filter(|name| !matches!(subject, Subject::Topic(topic) if name.whole() != *topic)).collect())
+    }
+
+    /// Partitions are listed one by one. A non-persistent topic is there while it is open.
+    pub(crate) async fn list_topics(
+        &self,
+        namespace: &NamespaceName,
+        mode: TopicsMode,
+    ) -> Result<Vec<TopicName>, BrokerError> {
+        let mut topics = self.topics_of(&Subject::Namespace(namespace.clone())).await?;
+        topics.retain(|_| mode != TopicsMode::NonPersistent);
+        if mode != TopicsMode::Persistent {
+            let open = self.metadata().names(&format!("{VOLATILE}{namespace}/")).await?;
+            topics.extend(open.iter().filter_map(|name| format!("non-persistent://{namespace}/{name}").parse().ok()));
+        }
+        Ok(topics)
+    }
+
+    /// The key that is there as long as a plain topic or a partition is.
+    pub(crate) fn presence_key(&self, topic: &TopicName) -> String {
+        if topic.is_persistent() { topic_key(topic) } else { format!("{VOLATILE}{}", topic.path()) }
+    }
+
+    pub(crate) async fn has_topic(&self, topic: &TopicName) -> Result<bool, Error> {
+        Ok(self.metadata().get(&self.presence_key(topic)).await?.is_some())
+    }
+
+    /// Guards a write that goes with the topic, so that it does not outlive it.
+    pub(crate) async fn guard_topic(&self, txn: Txn, topic: &TopicName) -> Result<Txn, BrokerError> {
+        match self.partitioning(topic).await? {
+            Some((_, revision)) => Ok(txn.guard(partitioned_key(topic), revision)),
+            None if topic.is_persistent() => Ok(txn.guard(topic_key(topic), self.log_of(topic).await?.1)),
+            None => Err(BrokerError::NotAllowed(format!(
+                "{topic} lasts only while it is in use, and keeps no settings; use its namespace's, or give it partitions"
+            ))),
+        }
     }
 
     pub(crate) async fn log_of(&self, topic: &TopicName) -> Result<(u64, Revision), BrokerError> {
-        let found = self.metadata().read::<TopicRecord>(&topic_key(topic)).await?;
+        let found = self.metadata().read::<TopicRecord>(&topic_key(topic)).await?.filter(|_| topic.is_persistent());
         found.map(|(record, revision)| (record.log, revision)).ok_or_else(|| BrokerError::NoTopic(topic.clone()))
     }
 
-    /// Returns the topic's log, and whether this call made it.
+    /// Returns the log of a topic that a client wants, and whether this call made it.
     pub(crate) async fn ensure_topic(&self, topic: &TopicName) -> Result<(u64, bool), BrokerError> {
+        self.find_or_make(topic, true).await
+    }
+
+    /// For an operator, whom the policy on automatic creation does not bind.
+    pub(crate) async fn create_topic(&self, topic: &TopicName) -> Result<(), BrokerError> {
+        match self.find_or_make(topic, false).await {
+            Err(BrokerError::NoTopic(_)) => Err(BrokerError::Precondition(format!(
+                "{topic} is named as a partition, but no partitioned topic has it"
+            ))),
+            Ok((_, false)) => Err(exists_already(topic)),
+            made => made.map(drop),
+        }
+    }
+
+    async fn find_or_make(&self, topic: &TopicName, is_automatic: bool) -> Result<(u64, bool), BrokerError> {
         for _ in 0..ATTEMPTS_MAX {
             match self.log_of(topic).await {
                 Err(BrokerError::NoTopic(_)) => {}
                 found => return found.map(|(log, _)| (log, false)),
             }
-            let rules = self.current_rules(&Subject::Namespace(topic.namespace().clone())).await?;
-            if rules.namespace().is_some_and(PolicyRecord::is_deleting) {
-                return Err(BrokerError::NoNamespace(topic.namespace().clone()));
-            }
-            match self.context.create_log(topic, rules.guard(Txn::default())).await {
+            match self.context.create_log(topic, self.admit(topic, is_automatic).await?).await {
                 Err(Error::Conflict) => {}
                 created => return Ok((created?, true)),
             }
@@ -196,7 +253,9 @@ impl Broker {
             Subject::Topic(topic) if rules.namespace().is_none() => {
                 Err(BrokerError::NoNamespace(topic.namespace().clone()))
             }
-            Subject::Topic(topic) => self.log_of(topic).await.map(|_| rules),
+            Subject::Topic(topic) if !self.has_topic(topic).await? && self.partitioning(topic).await?.is_none() => {
+                Err(BrokerError::NoTopic(topic.clone()))
+            }
             _ => Ok(rules),
         }
     }
@@ -227,16 +286,49 @@ impl Broker {
         Err(contended().into())
     }
 
+    /// The transaction that makes a valid change.
+    pub(crate) fn check_change(
+        &self,
+        subject: &Subject,
+        rules: &Rules,
+        change: PolicyChange,
+    ) -> Result<Txn, BrokerError> {
+        let limit = self.config.message_bytes_max as u64;
+        match (subject, change) {
+            (Subject::Topic(topic), _) if topic.as_partition().is_some() => Err(no_partition_policies(topic)),
+            (_, PolicyChange::Set(Policy::MaxMessageSize(bytes))) if bytes > limit => {
+                Err(BrokerError::Precondition(format!(
+                    "the maximum message size {bytes} is above the broker's, {limit}; raise --max-message-size first"
+                )))
+            }
+            _ => Ok(rules.change(&[change])?),
+        }
+    }
+
     async fn store_policy(&self, subject: &Subject, rules: &Rules, change: PolicyChange) -> Result<(), BrokerError> {
-        let mut txn = rules.change(&[change])?;
+        let mut txn = self.check_change(subject, rules, change)?;
         if rules.with_change(subject.level(), change).own() == rules.own() {
             return Ok(());
         }
+        let mut log = None;
         if let Subject::Topic(topic) = subject {
-            let (log, revision) = self.log_of(topic).await?;
-            txn =
-                txn.guard(topic_key(topic), revision).put(due_key(0, log), &Summons { log, topic: topic.to_string() });
-        } else if !matches!(change.kind(), PolicyKind::Persistence | PolicyKind::Rollover) {
+            txn = self.guard_topic(txn, topic).await?;
+            log = self
+                .log_of(topic)
+                .await
+                .map(Some)
+                .or_else(|error| if error.status() == 404 { Ok(None) } else { Err(error) })?;
+        }
+        if let Some((log, _)) = log {
+            txn = txn.put(due_key(0, log), &Summons { log, topic: subject.to_string() });
+        } else if !matches!(
+            change.kind(),
+            PolicyKind::Persistence
+                | PolicyKind::Rollover
+                | PolicyKind::SchemaCompatibility
+                | PolicyKind::MaxMessageSize
+                | PolicyKind::AutoTopicCreation
+        ) {
             txn = start_walk(txn, subject);
         }
         self.metadata().commit(txn).await?;
@@ -249,6 +341,10 @@ impl Broker {
         self.scheduler_bell.notify_one();
         Ok(())
     }
+}
+
+pub(crate) fn no_partition_policies(partition: &TopicName) -> BrokerError {
+    BrokerError::Precondition(format!("a partition has no policies of its own; name the topic {}", partition.whole()))
 }
 
 pub(crate) fn not_empty(name: &NamespaceName) -> BrokerError {

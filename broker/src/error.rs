@@ -54,7 +54,7 @@ pub enum BrokerError {
     Ledger(#[from] LedgerError),
     #[error(transparent)]
     Metadata(#[from] geminga_metadata::Error),
-    /// Another broker's answer.
+    /// Another broker's answer, or a refusal to which Pulsar gives a status of its own.
     #[error("{reason}")]
     Relayed { status: u16, reason: String },
 }
@@ -90,6 +90,7 @@ impl BrokerError {
             Self::Ledger(LedgerError::TooFewBookies { .. } | LedgerError::Unreadable { .. }) => {
                 ServerError::Persistence
             }
+            Self::Relayed { status: 400..500, .. } => ServerError::NotAllowed,
             Self::NotOwner
             | Self::Unloaded
             | Self::NotReady(_)

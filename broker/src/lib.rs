@@ -5,11 +5,15 @@
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod admin;
+mod annotations;
 mod broker;
 mod catalog;
+mod clusters;
 mod connection;
 mod error;
+mod fan_out;
 mod ownership;
+mod partitions;
 mod queries;
 mod salvage;
 mod scheduler;

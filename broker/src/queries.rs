@@ -8,10 +8,11 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 use geminga_ledger::policy::Subject;
 use geminga_ledger::usage::{self, Progress};
 use geminga_wire::admin::{
-    BookieUsage, Explanation, Level, NamespaceAction, NamespaceExplanation, PolicyChange, Preview, TopicAction,
+    BookieUsage, Explanation, Level, NamespaceAction, NamespaceExplanation, PolicyChange, Preview, Target, TopicAction,
     TopicPreview, TopicSummary,
 };
 use geminga_wire::http::{self, HttpError, Method};
+use geminga_wire::pulsar::commands::TopicsMode;
 use geminga_wire::{NamespaceName, TopicName};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -19,12 +20,14 @@ use serde_json::{Value, json};
 
 use crate::broker::Access;
 use crate::ownership::Location;
+use crate::partitions::partitioned_prefix;
+use crate::topic::{Halt, Topic};
 use crate::{Broker, BrokerError, catalog};
 
 /// Where one broker asks another. It is no part of the admin API.
 pub(crate) const RELAY_PATH: &str = "/admin/geminga/internal";
 const RELAY_TIMEOUT: Duration = Duration::from_secs(40);
-const TOPICS_AT_ONCE: usize = 32;
+pub(crate) const TOPICS_AT_ONCE: usize = 32;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Query {
@@ -40,6 +43,17 @@ pub(crate) enum Query {
         is_dry_run: bool,
     },
     Unload,
+    /// Runs the policies now.
+    Urge,
+    Stats,
+    InternalStats,
+    Subscriptions {
+        durable_only: bool,
+    },
+    Subscribe {
+        name: String,
+        start: Target,
+    },
 }
 
 impl Broker {
@@ -71,13 +85,50 @@ impl Broker {
                 json!(preview)
             }
             Query::Unload => {
-                self.log_of(name).await?;
+                if !self.has_topic(name).await? {
+                    return Err(BrokerError::NoTopic(name.clone()));
+                }
                 if let Some(handle) = self.topics.get(name).map(|handle| handle.clone()) {
                     handle.unload().await?;
                 }
                 Value::Null
             }
+            Query::Urge => {
+                let urge = |topic: &mut Topic| {
+                    topic.log.urge_round();
+                    Ok(Value::Null)
+                };
+                self.inspect(name, urge).await?
+            }
+            Query::Stats => json!(self.inspect(name, Topic::stats).await?),
+            Query::InternalStats => self.inspect(name, Topic::internal_stats).await?,
+            Query::Subscriptions { durable_only: false } => {
+                json!(self.inspect(name, |topic| Ok(topic.subscription_names())).await?)
+            }
+            Query::Subscriptions { durable_only: true } => {
+                let mut all = self.inspect(name, Topic::stats).await?.subscriptions;
+                all.retain(|_, subscription| subscription.is_durable);
+                all.into_keys().collect()
+            }
+            Query::Subscribe { name: subscription, start } => {
+                let create = move |topic: &mut Topic| topic.create_subscription(&subscription, start);
+                let (ticket, topic) = self.with_topic(name, Access::Create, create).await?;
+                json!(topic.durable(vec![ticket]).await?)
+            }
         })
+    }
+
+    /// Looks at a topic that this broker owns, and keeps it open for the operator's next call.
+    pub(crate) async fn inspect<T: Send + 'static>(
+        self: &Arc<Self>,
+        name: &TopicName,
+        job: impl Fn(&mut Topic) -> Result<T, Halt> + Clone + Send + 'static,
+    ) -> Result<T, BrokerError> {
+        let job = move |topic: &mut Topic| {
+            topic.stay_for_admin();
+            job(topic)
+        };
+        Ok(self.with_topic(name, Access::Look, job).await?.0)
     }
 
     pub(crate) async fn ask<T: DeserializeOwned>(
@@ -121,13 +172,21 @@ impl Broker {
         answer.map_err(|error| BrokerError::NotReady(format!("the owner of {name} gave a malformed answer: {error}")))
     }
 
-    /// Topics that have gone meanwhile, or lack the subscription in question, are left out.
     pub(crate) async fn ask_all<T: DeserializeOwned>(
         self: &Arc<Self>,
         subject: &Subject,
         query: Query,
     ) -> Result<Vec<T>, BrokerError> {
-        let answers = stream::iter(self.topics_of(subject).await?).map(|name| {
+        self.ask_each(self.topics_of(subject).await?, query).await
+    }
+
+    /// Topics that have gone meanwhile, or lack the subscription in question, are left out.
+    pub(crate) async fn ask_each<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        topics: Vec<TopicName>,
+        query: Query,
+    ) -> Result<Vec<T>, BrokerError> {
+        let answers = stream::iter(topics).map(|name| {
             let query = query.clone();
             async move {
                 match self.ask(&name, query).await {
@@ -148,7 +207,7 @@ impl Broker {
         subject: &Subject,
         change: PolicyChange,
     ) -> Result<Preview, BrokerError> {
-        drop(self.current_rules(subject).await?.change(&[change])?);
+        drop(self.check_change(subject, &self.current_rules(subject).await?, change)?);
         Ok(self
             .ask_all::<TopicPreview>(subject, Query::PreviewPolicy { level: subject.level(), change })
             .await?
@@ -167,7 +226,7 @@ impl Broker {
             NamespaceAction::ClearBacklog { subscription } => {
                 (Query::Act { action: TopicAction::ClearBacklog { subscription }, is_dry_run }, None)
             }
-            NamespaceAction::Delete { force: false } if !self.topics_of(&subject).await?.is_empty() => {
+            NamespaceAction::Delete { force: false } if self.has_topics(name).await? => {
                 return Err(catalog::not_empty(name));
             }
             NamespaceAction::Delete { force } => {
@@ -179,6 +238,11 @@ impl Broker {
             self.delete_namespace(name, force).await?;
         }
         Ok(preview)
+    }
+
+    async fn has_topics(&self, namespace: &NamespaceName) -> Result<bool, BrokerError> {
+        Ok(!self.list_topics(namespace, TopicsMode::All).await?.is_empty()
+            || !self.metadata().list(&partitioned_prefix(namespace), "", 1).await?.items.is_empty())
     }
 
     async fn usage_given(&self, explained: &[(Explanation, u64)]) -> Result<Vec<BookieUsage>, BrokerError> {

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use geminga_ledger::policy::{PolicyRecord, Subject};
+use geminga_ledger::policy::{PolicyRecord, Subject, TOPIC_POLICIES};
+use geminga_ledger::records::annotations_prefix;
 use geminga_ledger::records::{ACTIVE, DOOMED, DUE, Summons, TOPICS, TopicRecord, due_key, topics_prefix};
 use geminga_ledger::{ManagedLog, history};
 use geminga_metadata::{Item, Txn};
@@ -18,9 +19,10 @@ use tokio::time::Instant;
 
 use crate::broker::Access;
 use crate::ownership::bundles_prefix;
+use crate::partitions::{partitioned_prefix, partitions_prefix};
 use crate::{Broker, BrokerError};
 
-/// Then a namespace, or nothing for the whole cluster: a [`Walk`].
+/// Then a namespace, a partitioned topic, or nothing for the whole cluster: a [`Walk`].
 const WALKS: &str = "/walks/";
 const ROUND_INTERVAL: Duration = Duration::from_millis(400);
 /// A topic is opened this early, so that its own timer meets the deadline.
@@ -39,10 +41,14 @@ struct Walk {
     after: String,
 }
 
-/// Starts, or starts over, the walk of a namespace or of the cluster.
+/// Starts, or starts over, the walk of the cluster, a namespace or a partitioned topic.
 pub(crate) fn start_walk(txn: Txn, subject: &Subject) -> Txn {
-    let namespace = if let Subject::Namespace(namespace) = subject { namespace.as_str() } else { "" };
-    txn.put(format!("{WALKS}{namespace}"), &Walk::default())
+    let path = match subject {
+        Subject::Cluster => "",
+        Subject::Namespace(namespace) => namespace.as_str(),
+        Subject::Topic(topic) => topic.path(),
+    };
+    txn.put(format!("{WALKS}{path}"), &Walk::default())
 }
 
 struct Scheduler {
@@ -148,7 +154,8 @@ impl Scheduler {
             metadata.list_all(WALKS).await?.items.iter().filter(|item| self.broker.ownership.is_chosen_for(&item.key))
         {
             let namespace = item.key[WALKS.len()..].parse::<NamespaceName>().ok();
-            let prefix = namespace.as_ref().map_or(TOPICS.into(), topics_prefix);
+            let partitions = item.key[WALKS.len()..].parse().ok().map(|topic| partitions_prefix(&topic));
+            let prefix = namespace.as_ref().map(topics_prefix).or(partitions).unwrap_or(TOPICS.into());
             let page = metadata.list(&prefix, &item.decode::<Walk>()?.after, WALK_STEP_TOPICS).await?;
             let mut txn = Txn::default().guard(&item.key, item.revision);
             for topic in &page.items {
@@ -175,6 +182,10 @@ impl Scheduler {
             Some((record, revision)) if record.is_deleting() => txn
                 .guard(&key, revision)
                 .guard_empty(topics_prefix(namespace))
+                .delete_prefix(partitioned_prefix(namespace))
+                .delete_prefix(annotations_prefix(namespace))
+                .delete_prefix(format!("{TOPIC_POLICIES}{namespace}/"))
+                .delete_prefix(format!("{TOPIC_POLICIES}non-persistent://{namespace}/"))
                 .delete(key)
                 .delete_prefix(bundles_prefix(namespace)),
             _ => txn,

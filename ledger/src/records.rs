@@ -30,6 +30,15 @@ pub fn due_key(time: Millis, log: u64) -> String {
     format!("{DUE}{time:020}/{log:016x}")
 }
 
+/// A namespace's properties and permissions are at this very key, and its topics' under it.
+pub fn annotations_prefix(namespace: &NamespaceName) -> String {
+    format!("/annotations/{namespace}/")
+}
+
+pub fn annotations_key(topic: &TopicName) -> String {
+    format!("{}{}/{}", annotations_prefix(topic.namespace()), topic.domain(), topic.local())
+}
+
 pub(crate) fn active_key(log: u64) -> String {
     format!("{ACTIVE}{log:016x}")
 }

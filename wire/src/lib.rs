@@ -23,7 +23,7 @@ pub mod units;
 
 pub use backoff::Backoff;
 pub use frames::{FrameError, FrameReader};
-pub use names::{NameError, NamespaceName, TopicName, check_subscription_name, check_tenant_name};
+pub use names::{NameError, NamespaceName, TopicName, check_cluster_name, check_subscription_name, check_tenant_name};
 pub use outbox::{Outbox, Sink};
 pub use position::Position;
 pub use task::{Task, spawn, spawn_in};

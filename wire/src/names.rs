@@ -38,6 +38,10 @@ pub fn check_tenant_name(name: &str) -> Result<(), NameError> {
     is_plain(name).then_some(()).ok_or_else(|| refuse(name, "tenant", "use 1 to 255 letters, digits and - _ = : ."))
 }
 
+pub fn check_cluster_name(name: &str) -> Result<(), NameError> {
+    check_tenant_name(name).map_err(|error| NameError { kind: "cluster", ..error })
+}
+
 pub fn check_subscription_name(name: &str) -> Result<(), NameError> {
     is_printable(name).then_some(()).ok_or_else(|| refuse(name, "subscription", "use 1 to 255 bytes of printable text"))
 }

@@ -5,32 +5,43 @@ use axum::extract::State;
 use axum::routing::{get, post, put};
 use geminga_ledger::policy::Subject;
 use geminga_metadata::ABSENT;
-use geminga_wire::admin::{NamespaceAction, Tenant};
+use geminga_wire::admin::{Cluster, NamespaceAction, Tenant};
+use geminga_wire::pulsar::commands::TopicsMode;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::extract::{Body, Params};
-use super::{Done, Outcome, Routes, Shared, policy_bodies};
+use super::extract::{Body, Params, malformed};
+use super::{ApiError, DOMAINS, Done, NAMESPACE, Outcome, Routes, Shared, absent, policy_bodies};
 use crate::BrokerError;
+use crate::annotations::{Annotations, Permissions};
+use crate::ownership::BUNDLES;
 use crate::queries::Query;
 
-pub(super) const NAMESPACE: &str = "/admin/v2/namespaces/{tenant}/{namespace}";
-
 pub(super) fn routes() -> Routes {
-    Routes::new()
+    let lists = DOMAINS.into_iter().fold(Routes::new(), |routes, domain| {
+        let list = format!("/admin/v2/{domain}/{{tenant}}/{{namespace}}");
+        routes.route(&format!("{list}/partitioned"), get(partitioned_topics)).route(&list, get(topics))
+    });
+    lists
+        .route("/admin/v2/brokers", get(brokers))
         .route("/admin/v2/brokers/health", get(health))
         .route("/admin/v2/brokers/ready", get(health))
         .route("/admin/v2/brokers/version", get(env!("CARGO_PKG_VERSION")))
         .route("/admin/v2/brokers/{cluster}", get(brokers))
-        .route("/admin/v2/clusters", get(async |State(broker): Shared| Json([broker.config.cluster_name.clone()])))
+        .route("/admin/v2/clusters", get(clusters))
+        .route(
+            "/admin/v2/clusters/{cluster}",
+            get(cluster)
+                .put(|broker, params, body| store_cluster(broker, params, body, true))
+                .post(|broker, params, body| store_cluster(broker, params, body, false))
+                .delete(delete_cluster),
+        )
         .route("/admin/v2/tenants", get(tenants))
         .route("/admin/v2/tenants/{tenant}", get(tenant).put(create_tenant).post(update_tenant).delete(delete_tenant))
         .route("/admin/v2/namespaces/{tenant}", get(namespaces))
         .route(NAMESPACE, get(namespace).put(create_namespace).delete(delete_namespace))
         .route(&format!("{NAMESPACE}/topics"), get(topics))
-        .route("/admin/v2/persistent/{tenant}/{namespace}", get(topics))
-        .route("/admin/v2/non-persistent/{tenant}/{namespace}", get(no_topics))
-        .route("/admin/v2/persistent/{tenant}/{namespace}/partitioned", get(no_topics))
-        .route("/admin/v2/non-persistent/{tenant}/{namespace}/partitioned", get(no_topics))
+        .route(&format!("{NAMESPACE}/bundles"), get(bundles))
         .route(&format!("{NAMESPACE}/unload"), put(unload))
         .route(&format!("{NAMESPACE}/clearBacklog"), post(clear_backlog))
         .route(&format!("{NAMESPACE}/clearBacklog/{{subscription}}"), post(clear_backlog))
@@ -47,14 +58,32 @@ async fn health(State(broker): Shared) -> Outcome<&'static str> {
 }
 
 async fn brokers(State(broker): Shared, params: Params) -> Outcome<Json<Vec<String>>> {
-    if params.text("cluster") != broker.config.cluster_name {
-        return Err(BrokerError::Relayed {
-            status: 404,
-            reason: format!("cluster {} does not exist", params.text("cluster")),
-        }
-        .into());
+    if let Some(name) = params.get::<String>("cluster")?.filter(|name| *name != broker.config.cluster_name) {
+        return Err(BrokerError::Relayed { status: 404, reason: format!("this cluster is not {name}") }.into());
     }
     Ok(Json(broker.ownership.live_brokers().into_iter().map(|addresses| addresses.http).collect()))
+}
+
+async fn clusters(State(broker): Shared) -> Outcome<Json<Vec<String>>> {
+    Ok(Json(broker.clusters().await?))
+}
+
+async fn cluster(State(broker): Shared, params: Params) -> Outcome<Json<Cluster>> {
+    Ok(Json(broker.cluster(params.text("cluster")).await?.0))
+}
+
+async fn store_cluster(
+    State(broker): Shared,
+    params: Params,
+    Body(cluster): Body<Option<Cluster>>,
+    is_new: bool,
+) -> Outcome<()> {
+    let missing = || BrokerError::Relayed { status: 400, reason: "the body must give the cluster's URLs".into() };
+    Ok(broker.store_cluster(params.text("cluster"), cluster.ok_or_else(missing)?, is_new).await?)
+}
+
+async fn delete_cluster(State(broker): Shared, params: Params) -> Outcome {
+    Ok(broker.delete_cluster(params.text("cluster")).await.map(|()| Done)?)
 }
 
 async fn tenants(State(broker): Shared) -> Outcome<Json<Vec<String>>> {
@@ -69,9 +98,9 @@ async fn create_tenant(State(broker): Shared, params: Params, Body(tenant): Body
     Ok(broker.store_tenant(params.text("tenant"), tenant.unwrap_or_default(), ABSENT).await.map(|()| Done)?)
 }
 
-async fn update_tenant(State(broker): Shared, params: Params, Body(tenant): Body<Tenant>) -> Outcome {
+async fn update_tenant(State(broker): Shared, params: Params, Body(tenant): Body<Option<Tenant>>) -> Outcome {
     let name = params.text("tenant");
-    Ok(broker.store_tenant(name, tenant, broker.tenant(name).await?.1).await.map(|()| Done)?)
+    Ok(broker.store_tenant(name, tenant.unwrap_or_default(), broker.tenant(name).await?.1).await.map(|()| Done)?)
 }
 
 async fn delete_tenant(State(broker): Shared, params: Params) -> Outcome {
@@ -88,13 +117,38 @@ async fn namespaces(State(broker): Shared, params: Params) -> Outcome<Json<Vec<S
 }
 
 async fn namespace(State(broker): Shared, params: Params) -> Outcome<Json<Value>> {
-    let mut body = policy_bodies::show_namespace(broker.current_rules(&params.subject()?).await?.own());
+    let subject = params.subject()?;
+    let mut body = policy_bodies::show_namespace(broker.current_rules(&subject).await?.own());
+    let annotations = broker.annotations(&subject).await?;
+    body["auth_policies"] = json!({
+        "namespace_auth": annotations.permissions(),
+        "destination_auth": broker.topic_permissions(&params.namespace()?).await?,
+        "subscription_auth_roles": {},
+    });
+    (body["properties"], body["bundles"]) = (json!(annotations.properties), show_bundles());
     body["replication_clusters"] = json!([broker.config.cluster_name]);
     Ok(Json(body))
 }
 
+/// In Pulsar's form: equal parts of a 32-bit hash.
+fn show_bundles() -> Value {
+    let boundaries = (0..=BUNDLES).map(|bundle| format!("{:#010x}", ((bundle << 32) / BUNDLES).min(u32::MAX.into())));
+    json!({"numBundles": BUNDLES, "boundaries": boundaries.collect::<Vec<_>>()})
+}
+
+async fn bundles(State(broker): Shared, params: Params) -> Outcome<Json<Value>> {
+    Ok(broker.current_rules(&params.subject()?).await.map(|_| Json(show_bundles()))?)
+}
+
 async fn create_namespace(State(broker): Shared, params: Params, Body(body): Body<Value>) -> Outcome {
-    Ok(broker.create_namespace(&params.namespace()?, &policy_bodies::read_namespace(&body)?).await.map(|()| Done)?)
+    absent::check_namespace_body(&broker, &body).await?;
+    let mut annotations = Annotations::default();
+    annotations.properties = Option::deserialize(&body["properties"]).map_err(malformed)?.unwrap_or_default();
+    let permissions =
+        Option::<Permissions>::deserialize(&body["auth_policies"]["namespace_auth"]).map_err(malformed)?;
+    permissions.iter().flatten().for_each(|(role, granted)| annotations.grant(role, granted));
+    let policies = policy_bodies::read_namespace(&body)?;
+    Ok(broker.create_namespace(&params.namespace()?, &policies, &annotations).await.map(|()| Done)?)
 }
 
 async fn delete_namespace(State(broker): Shared, params: Params) -> Outcome {
@@ -102,18 +156,25 @@ async fn delete_namespace(State(broker): Shared, params: Params) -> Outcome {
 }
 
 async fn topics(State(broker): Shared, params: Params) -> Outcome<Json<Vec<String>>> {
-    let topics = broker.topics_of(&params.subject()?).await?;
-    let is_listed = params.get::<String>("mode")?.as_deref() != Some("NON_PERSISTENT");
-    Ok(Json(topics.iter().filter(|_| is_listed).map(ToString::to_string).collect()))
+    let mode = match params.get::<String>("mode")?.as_deref() {
+        _ if params.domain() != "persistent" => TopicsMode::NonPersistent,
+        None | Some("PERSISTENT") => TopicsMode::Persistent,
+        Some("NON_PERSISTENT") => TopicsMode::NonPersistent,
+        Some("ALL") => TopicsMode::All,
+        Some(mode) => {
+            return Err(ApiError::Malformed(format!("{mode:?} is not a mode; use PERSISTENT, NON_PERSISTENT or ALL")));
+        }
+    };
+    Ok(Json(broker.list_topics(&params.namespace()?, mode).await?.iter().map(ToString::to_string).collect()))
 }
 
-/// Clients list partitioned and non-persistent topics along with the rest, and there are none.
-async fn no_topics(State(broker): Shared, params: Params) -> Outcome<Json<[String; 0]>> {
-    Ok(broker.check_namespace(&params.namespace()?).await.map(|()| Json([]))?)
+async fn partitioned_topics(State(broker): Shared, params: Params) -> Outcome<Json<Vec<String>>> {
+    Ok(Json(broker.partitioned_topics(&params.namespace()?, params.domain()).await?))
 }
 
 async fn unload(State(broker): Shared, params: Params) -> Outcome {
-    Ok(broker.ask_all::<()>(&params.subject()?, Query::Unload).await.map(|_| Done)?)
+    let topics = broker.list_topics(&params.namespace()?, TopicsMode::All).await?;
+    Ok(broker.ask_each::<()>(topics, Query::Unload).await.map(|_| Done)?)
 }
 
 async fn clear_backlog(State(broker): Shared, params: Params) -> Outcome {

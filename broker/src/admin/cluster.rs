@@ -56,10 +56,10 @@ async fn can_stop(State(broker): Shared, params: Params) -> Outcome<Json<StopVer
 }
 
 async fn assess(State(broker): Shared, params: Params) -> Outcome<Json<Recovery>> {
-    Ok(Json(broker.assess_losses(&params.owned_topic(&broker).await?).await?))
+    Ok(Json(broker.assess_losses(&params.single_topic(&broker, 405).await?).await?))
 }
 
 async fn accept_loss(State(broker): Shared, params: Params) -> Outcome<Json<Recovery>> {
     params.refuse_dry_run()?;
-    Ok(Json(broker.accept_loss(&params.owned_topic(&broker).await?).await?))
+    Ok(Json(broker.accept_loss(&params.single_topic(&broker, 405).await?).await?))
 }

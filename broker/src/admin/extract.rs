@@ -12,9 +12,12 @@ use geminga_ledger::policy::Subject;
 use geminga_wire::{NamespaceName, TopicName};
 use serde::de::DeserializeOwned;
 
-use super::{ApiError, Outcome};
-use crate::Broker;
+use super::native::BASE;
+use super::{ApiError, LOOKUP, Outcome, PULSAR};
 use crate::ownership::Location;
+use crate::partitions::name_a_partition;
+use crate::queries::RELAY_PATH;
+use crate::{Broker, BrokerError};
 
 /// The parameters of a request's path and query.
 pub(super) struct Params {
@@ -51,7 +54,8 @@ impl Params {
     }
 
     pub(super) fn flag(&self, name: &str) -> Outcome<bool> {
-        Ok(self.get(name)?.unwrap_or(false))
+        let text = self.get::<String>(name)?.unwrap_or("false".into());
+        text.to_ascii_lowercase().parse().map_err(|_| ApiError::Malformed(format!("{text:?} is not a valid {name}")))
     }
 
     /// A mistyped `dry_run` must not be taken for a real run, so no other parameter may stand beside it.
@@ -73,8 +77,33 @@ impl Params {
         Ok(format!("{}/{}", self.text("tenant"), self.text("namespace")).parse()?)
     }
 
+    pub(super) fn domain(&self) -> &'static str {
+        let mut rests =
+            [PULSAR, LOOKUP, BASE, RELAY_PATH].into_iter().filter_map(|base| self.path().strip_prefix(base));
+        if rests.any(|rest| rest.starts_with("/non-persistent/")) { "non-persistent" } else { "persistent" }
+    }
+
     pub(super) fn topic(&self) -> Outcome<TopicName> {
-        Ok(format!("persistent://{}/{}", self.namespace()?, self.text("topic")).parse()?)
+        Ok(format!("{}://{}/{}", self.domain(), self.namespace()?, self.text("topic")).parse()?)
+    }
+
+    /// For a call that is about stored messages.
+    pub(super) fn stored_topic(&self) -> Outcome<TopicName> {
+        let topic = self.topic()?;
+        if topic.is_persistent() {
+            Ok(topic)
+        } else {
+            Err(BrokerError::NotAllowed(format!("{topic} stores no messages")).into())
+        }
+    }
+
+    /// Like [`Params::owned_topic`], but a partitioned topic's own name is refused with `status`.
+    pub(super) async fn single_topic(&self, broker: &Arc<Broker>, status: u16) -> Outcome<TopicName> {
+        let topic = self.topic()?;
+        match broker.partition_count(&topic).await? {
+            0 => self.owned_topic(broker).await,
+            _ => Err(name_a_partition(&topic, status).into()),
+        }
     }
 
     /// The most specific thing that the path names.

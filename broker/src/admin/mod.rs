@@ -1,13 +1,17 @@
 //! The admin API: Pulsar's under `/admin/v2`, and Geminga's additions under `/admin/geminga/v1`.
 
+mod absent;
+mod annotations;
 mod brokers;
 mod catalog;
 mod cluster;
 mod extract;
 mod gauges;
 mod native;
+mod partitions;
 mod policies;
 mod policy_bodies;
+mod subscriptions;
 mod topics;
 
 use std::sync::Arc;
@@ -23,9 +27,21 @@ use metrics_exporter_prometheus::PrometheusHandle;
 
 use crate::{Broker, BrokerError};
 
+const PULSAR: &str = "/admin/v2";
+const LOOKUP: &str = "/lookup/v2/topic";
+
 type Routes = Router<Arc<Broker>>;
 type Shared = State<Arc<Broker>>;
 type Outcome<T = Done> = Result<T, ApiError>;
+
+const NAMESPACE: &str = "/admin/v2/namespaces/{tenant}/{namespace}";
+const DOMAINS: [&str; 2] = ["persistent", "non-persistent"];
+
+/// The routes that `of_topic` makes for a topic's path under `base`, in both domains.
+fn for_topics(base: &str, of_topic: impl Fn(&str) -> Routes) -> Routes {
+    let paths = DOMAINS.map(|domain| format!("{base}/{domain}/{{tenant}}/{{namespace}}/{{topic}}"));
+    of_topic(&paths[0]).merge(of_topic(&paths[1]))
+}
 
 /// `process_metrics` has everything but the topics' gauges, which are made anew for each scrape.
 pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router {
@@ -36,7 +52,11 @@ pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router 
         reason: format!("the route {} is not supported", uri.path()),
     };
     Router::new()
+        .merge(absent::routes())
+        .merge(annotations::routes())
         .merge(brokers::routes())
+        .merge(partitions::routes())
+        .merge(subscriptions::routes())
         .merge(catalog::routes())
         .merge(cluster::routes())
         .merge(policies::routes())

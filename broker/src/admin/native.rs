@@ -7,30 +7,33 @@ use axum::routing::{get, post};
 use geminga_ledger::history;
 use geminga_wire::admin::{
     AppliedPolicies, BookieUsage, Deletion, Explanation, NamespaceAction, NamespaceExplanation, PolicyChange, Preview,
-    TopicAction, TopicPreview,
+    TopicAction,
 };
 use serde_json::Value;
 
 use super::extract::{Body, Params};
-use super::{ApiError, Done, Outcome, Routes, Shared};
+use super::{ApiError, Done, Outcome, Routes, Shared, for_topics};
+use crate::partitions::name_a_partition;
 use crate::queries::{Query, RELAY_PATH};
 
 pub(super) const BASE: &str = "/admin/geminga/v1";
 
 pub(super) fn routes() -> Routes {
-    let (namespace, topic) = ("namespaces/{tenant}/{namespace}", "persistent/{tenant}/{namespace}/{topic}");
-    let mut routes = Routes::new();
-    for subject in ["cluster", namespace, topic] {
-        routes = routes.route(&format!("{BASE}/{subject}/policies"), get(policies).post(change_policy));
-    }
-    routes
-        .route(&format!("{BASE}/{namespace}/explain"), get(explain_namespace))
-        .route(&format!("{BASE}/{namespace}/actions"), post(act_on_namespace))
-        .route(&format!("{BASE}/{topic}/explain"), get(explain_topic))
-        .route(&format!("{BASE}/{topic}/actions"), post(act_on_topic))
-        .route(&format!("{BASE}/{topic}/deletions"), get(deletions))
+    let namespace = format!("{BASE}/namespaces/{{tenant}}/{{namespace}}");
+    let of_topic = |topic: &str| {
+        Routes::new()
+            .route(&format!("{topic}/policies"), get(policies).post(change_policy))
+            .route(&format!("{topic}/explain"), get(explain_topic))
+            .route(&format!("{topic}/actions"), post(act_on_topic))
+            .route(&format!("{topic}/deletions"), get(deletions))
+    };
+    for_topics(BASE, of_topic)
+        .merge(for_topics(RELAY_PATH, |topic| Routes::new().route(topic, post(relayed))))
+        .route(&format!("{BASE}/cluster/policies"), get(policies).post(change_policy))
+        .route(&format!("{namespace}/policies"), get(policies).post(change_policy))
+        .route(&format!("{namespace}/explain"), get(explain_namespace))
+        .route(&format!("{namespace}/actions"), post(act_on_namespace))
         .route(&format!("{BASE}/bookies/usage"), get(bookie_usage))
-        .route(&format!("{RELAY_PATH}/{topic}"), post(relayed))
 }
 
 async fn policies(State(broker): Shared, params: Params) -> Outcome<Json<AppliedPolicies>> {
@@ -58,7 +61,7 @@ async fn act_on_namespace(
 }
 
 async fn explain_topic(State(broker): Shared, params: Params) -> Outcome<Json<Explanation>> {
-    Ok(Json(broker.ask::<(Explanation, u64)>(&params.topic()?, Query::Explain).await?.0))
+    Ok(Json(broker.explain_topic(&params.stored_topic()?).await?))
 }
 
 async fn act_on_topic(
@@ -66,13 +69,14 @@ async fn act_on_topic(
     params: Params,
     Body(action): Body<TopicAction>,
 ) -> Outcome<Json<Preview>> {
-    let preview: TopicPreview =
-        broker.ask(&params.topic()?, Query::Act { action, is_dry_run: params.is_dry_run()? }).await?;
-    Ok(Json([preview].into_iter().collect()))
+    Ok(Json(broker.act_on_topic(&params.topic()?, action, params.is_dry_run()?).await?))
 }
 
 async fn deletions(State(broker): Shared, params: Params) -> Outcome<Json<Vec<Deletion>>> {
-    let topic = params.topic()?;
+    let topic = params.stored_topic()?;
+    if broker.partition_count(&topic).await? > 0 {
+        return Err(name_a_partition(&topic, 405).into());
+    }
     let deletions = history::deletions(broker.metadata(), &topic).await?;
     if deletions.is_empty() {
         broker.log_of(&topic).await?;

@@ -8,12 +8,11 @@ use geminga_ledger::policy::{Rules, Subject};
 use geminga_wire::admin::{Policy, PolicyKind};
 use serde_json::Value;
 
-use super::catalog::NAMESPACE;
 use super::extract::{Body, Params};
 use super::policy_bodies::{self, QUOTA_TYPES};
-use super::topics::TOPIC;
-use super::{ApiError, Done, Outcome, Routes, Shared};
+use super::{ApiError, Done, NAMESPACE, Outcome, PULSAR, Routes, Shared, for_topics};
 use crate::BrokerError;
+use crate::catalog::no_partition_policies;
 
 /// Each policy's path under a namespace, and under a topic. An empty one is no route.
 const PATHS: [(PolicyKind, [&str; 2]); 10] = [
@@ -30,52 +29,42 @@ const PATHS: [(PolicyKind, [&str; 2]); 10] = [
 ];
 
 pub(super) fn routes() -> Routes {
-    let mut routes = Routes::new();
-    for (level, base) in [NAMESPACE, TOPIC].into_iter().enumerate() {
-        for (kind, path) in
-            PATHS.map(|(kind, paths)| (kind, paths[level])).into_iter().filter(|(_, path)| !path.is_empty())
-        {
-            let is_put = matches!(
-                (kind, base),
-                (PolicyKind::SchemaCompatibility, _) | (PolicyKind::CompactionThreshold, NAMESPACE)
-            );
-            let handlers = get(move |broker, params| show(broker, params, kind))
-                .on(if is_put { MethodFilter::PUT } else { MethodFilter::POST }, move |broker, params, body| {
-                    set(broker, params, body, path, kind)
-                })
-                .delete(move |broker, params| store(broker, params, Value::Null, kind));
-            routes = routes.route(&format!("{base}/{path}"), handlers);
-        }
-        let quota = post(store_quota).delete(|broker, params| store_quota(broker, params, Body(Value::Null)));
-        routes = routes
-            .route(&format!("{base}/backlogQuota"), quota)
-            .route(&format!("{base}/backlogQuotaMap"), get(show_quotas));
+    for_topics(PULSAR, routes_under).merge(routes_under(NAMESPACE))
+}
+
+fn routes_under(base: &str) -> Routes {
+    let (mut routes, level) = (Routes::new(), usize::from(base != NAMESPACE));
+    for (kind, path) in PATHS.map(|(kind, paths)| (kind, paths[level])).into_iter().filter(|(_, path)| !path.is_empty())
+    {
+        let is_put =
+            matches!((kind, base), (PolicyKind::SchemaCompatibility, _) | (PolicyKind::CompactionThreshold, NAMESPACE));
+        let handlers = get(move |broker, params| show(broker, params, kind))
+            .on(if is_put { MethodFilter::PUT } else { MethodFilter::POST }, move |broker, params, body| {
+                set(broker, params, body, path, kind)
+            })
+            .delete(move |broker, params| store(broker, params, Value::Null, kind));
+        routes = routes.route(&format!("{base}/{path}"), handlers);
     }
-    routes
+    let quota = post(store_quota).delete(|broker, params| store_quota(broker, params, Body(Value::Null)));
+    routes.route(&format!("{base}/backlogQuota"), quota).route(&format!("{base}/backlogQuotaMap"), get(show_quotas))
 }
 
 fn subject_of(params: &Params) -> Outcome<Subject> {
-    if params.flag("isGlobal")? {
-        Err(BrokerError::NotAllowed("global topic policies are not supported".into()).into())
-    } else {
-        params.subject()
+    match params.subject()? {
+        Subject::Topic(topic) if topic.as_partition().is_some() => Err(no_partition_policies(&topic).into()),
+        subject => Ok(subject),
     }
 }
 
-/// Gives the subject's own policies, or with `applied` on a topic, those in force.
+/// Gives the subject's own policies, or with `applied` on a topic, those in force. No topic has global ones.
 async fn chosen(State(broker): Shared, params: &Params) -> Outcome<impl Fn(PolicyKind) -> Option<Policy> + use<>> {
     let subject = subject_of(params)?;
-    let (rules, is_applied) =
-        (broker.current_rules(&subject).await?, matches!(subject, Subject::Topic(_)) && params.flag("applied")?);
-    Ok(
-        move |kind| {
-            if is_applied {
-                rules.applied().values.get(kind).or(policy_bodies::unset(kind))
-            } else {
-                rules.own().get(kind)
-            }
-        },
-    )
+    let (rules, is_topic) = (broker.current_rules(&subject).await?, matches!(subject, Subject::Topic(_)));
+    let (is_applied, is_global) = (is_topic && params.flag("applied")?, is_topic && params.flag("isGlobal")?);
+    Ok(move |kind| match is_applied {
+        true => rules.applied().values.get(kind).or(policy_bodies::unset(kind)),
+        false => rules.own().get(kind).filter(|_| !is_global),
+    })
 }
 
 async fn show(broker: Shared, params: Params, kind: PolicyKind) -> Outcome<Response> {
@@ -110,6 +99,9 @@ async fn store_quota(broker: Shared, params: Params, Body(body): Body<Value>) ->
 }
 
 async fn store(State(broker): Shared, params: Params, body: Value, kind: PolicyKind) -> Outcome {
+    if params.flag("isGlobal")? {
+        return Err(BrokerError::NotAllowed("global topic policies are not supported".into()).into());
+    }
     let read = |rules: &Rules| policy_bodies::read(kind, &body, &rules.applied().values);
     broker.change_policy(&subject_of(&params)?, read).await.map(|()| Done)
 }

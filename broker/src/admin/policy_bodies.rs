@@ -72,6 +72,7 @@ pub(super) fn show(policy: Policy) -> Value {
         Policy::Deduplication(is_on) => json!(is_on),
         Policy::CompactionThreshold(bytes) | Policy::MaxMessageSize(bytes) => json!(shown(Some(bytes), 1)),
         Policy::SchemaCompatibility(strategy) => json!(strategy),
+        Policy::AutoTopicCreation(AutoTopicCreation { enabled: false, .. }) => json!({"allowAutoTopicCreation": false}),
         Policy::AutoTopicCreation(AutoTopicCreation { enabled, partitions: 0, .. }) => {
             json!({"allowAutoTopicCreation": enabled, "topicType": "non-partitioned"})
         }
@@ -112,7 +113,8 @@ pub(super) fn show_quotas(quota_of: impl Fn(PolicyKind) -> Option<Policy>) -> Va
 
 pub(super) fn show_namespace(own: &Policies) -> Value {
     let fields = NAMESPACE_FIELDS.into_iter().filter_map(|(name, kind)| Some((name, show(own.get(kind)?))));
-    fields.chain([("backlog_quota_map", show_quotas(|kind| own.get(kind)))]).collect()
+    let unset = [("schema_compatibility_strategy", json!(UNDEFINED))];
+    unset.into_iter().chain(fields).chain([("backlog_quota_map", show_quotas(|kind| own.get(kind)))]).collect()
 }
 
 pub(super) fn read_namespace(body: &Value) -> Outcome<Vec<PolicyChange>> {
@@ -122,7 +124,7 @@ pub(super) fn read_namespace(body: &Value) -> Outcome<Vec<PolicyChange>> {
 }
 
 /// Pulsar also takes a number in quotes. A missing one is 0.
-pub(super) fn number(value: &Value) -> Outcome<i64> {
+fn number(value: &Value) -> Outcome<i64> {
     let number = if value.is_null() { Some(0) } else { value.as_i64().or_else(|| value.as_str()?.parse().ok()) };
     number.ok_or_else(|| ApiError::Malformed(format!("the body is invalid: {value} is not a whole number")))
 }
@@ -180,7 +182,7 @@ pub(super) fn read(kind: PolicyKind, body: &Value, current: &Policies) -> Outcom
                 count("bookkeeperWriteQuorum")?,
                 count("bookkeeperAckQuorum")?,
             );
-            quorum.mark_delete_rate = body["managedLedgerMaxMarkDeleteRate"].as_f64().unwrap_or(0.0);
+            quorum.mark_delete_rate = body["managedLedgerMaxMarkDeleteRate"].as_f64().unwrap_or(-1.0);
             Policy::Persistence(quorum)
         }
         PolicyKind::InactiveTopics => Policy::InactiveTopics(InactiveTopics {

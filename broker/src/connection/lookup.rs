@@ -1,6 +1,6 @@
-use geminga_wire::TopicName;
 use geminga_wire::pulsar::commands::{
-    Lookup, LookupResponse, LookupType, Outcome, PartitionedMetadata, PartitionedMetadataResponse,
+    GetTopicsOfNamespace, GetTopicsOfNamespaceResponse, Lookup, LookupResponse, LookupType, Outcome,
+    PartitionedMetadata, PartitionedMetadataResponse,
 };
 
 use super::Connection;
@@ -41,25 +41,30 @@ impl Connection {
         });
     }
 
-    /// No topic has partitions, so this only tells whether it can exist.
+    /// The list is never filtered: clients match their patterns themselves.
+    pub(super) fn list_topics(&mut self, request: GetTopicsOfNamespace) {
+        let (broker, request_id) = (self.broker.clone(), request.request_id);
+        let listed = async move { broker.list_topics(&request.namespace.parse()?, request.mode()).await };
+        self.start(listed, move |connection, listed| match listed {
+            Ok(topics) => {
+                let topics = topics.iter().map(ToString::to_string).collect();
+                connection.peer.outbox.send(GetTopicsOfNamespaceResponse { request_id, topics, filtered: Some(false) });
+            }
+            Err(error) => connection.refuse(request_id, &error),
+        });
+    }
+
     pub(super) fn count_partitions(&mut self, request: PartitionedMetadata) {
         let (broker, request_id) = (self.broker.clone(), request.request_id);
-        let checked = async move {
-            let topic: TopicName = request.topic.parse()?;
-            broker.check_namespace(topic.namespace()).await?;
-            if request.metadata_auto_creation_enabled == Some(false) {
-                broker.log_of(&topic).await.map(drop)
-            } else {
-                Ok(())
-            }
-        };
-        self.start(checked, move |connection, checked| {
-            let error = checked.err();
+        let may_create = request.metadata_auto_creation_enabled != Some(false);
+        let counted = async move { broker.partitions_for_client(&request.topic.parse()?, may_create).await };
+        self.start(counted, move |connection, counted| {
+            let error = counted.as_ref().err();
             connection.peer.outbox.send(PartitionedMetadataResponse {
                 request_id,
-                partitions: error.is_none().then_some(0),
+                partitions: counted.as_ref().ok().copied(),
                 response: Some(if error.is_some() { Outcome::Failed } else { Outcome::Success }.into()),
-                error: error.as_ref().map(|error| error.code().into()),
+                error: error.map(|error| error.code().into()),
                 message: error.map(|error| error.to_string()),
             });
         });

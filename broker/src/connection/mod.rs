@@ -173,6 +173,7 @@ impl Connection {
             Command::Pong(_) => {}
             Command::Lookup(request) => self.look_up(request),
             Command::PartitionedMetadata(request) => self.count_partitions(request),
+            Command::GetTopicsOfNamespace(request) => self.list_topics(request),
             Command::Producer(request) => self.add_producer(request),
             Command::CloseProducer(request) => self.close_producer(request),
             Command::Subscribe(request) => self.subscribe(request),

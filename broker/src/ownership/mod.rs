@@ -14,7 +14,7 @@ use geminga_wire::TopicName;
 pub(crate) use handover::Lodging;
 use parking_lot::Mutex;
 pub use records::Addresses;
-pub(crate) use records::bundles_prefix;
+pub(crate) use records::{BUNDLES, bundles_prefix};
 pub(crate) use steward::{Steward, follow_owners};
 use tokio::sync::{Notify, watch};
 

@@ -9,7 +9,7 @@ pub(super) const BROKERS: &str = "/brokers/";
 pub(super) const LOADS: &str = "/loads/";
 /// Then a namespace and a bundle's number: an [`OwnerRecord`].
 pub(super) const OWNERS: &str = "/owners/";
-const BUNDLES: u64 = 16;
+pub(crate) const BUNDLES: u64 = 16;
 
 /// Where clients reach a broker. QUIC is at the TCP address, over UDP.
 #[derive(Clone, PartialEq, Eq, Message)]

@@ -86,6 +86,7 @@ impl ManagedLog {
             .replace(records::epoch_key(self.id), self.epoch_revision, &epoch)
             .put(records::doomed_key(self.id), &self.summons());
         txn = txn.delete(records::topic_key(&self.topic)).delete(records::active_key(self.id));
+        txn = txn.delete(records::annotations_key(&self.topic));
         if self.topic.as_partition().is_none() {
             txn = txn.delete(Subject::Topic(self.topic.clone()).key());
         }

@@ -39,6 +39,7 @@ impl ManagedLog {
         });
         let Amount { messages, bytes, .. } = Amount::between(&self.fence(), &self.end.stamp);
         Ok(Explanation {
+            partitions: Vec::new(),
             topic: self.topic.to_string(),
             now: self.context.now(),
             messages,
@@ -65,7 +66,9 @@ impl ManagedLog {
             Level::Namespace => {
                 format!("geminga namespaces set-retention {} --time 0 --size 0", self.topic.namespace())
             }
-            Level::Topic => format!("geminga topics set-retention {topic} --time 0 --size 0"),
+            Level::Topic => {
+                format!("geminga topics set-retention {} --time 0 --size 0", quoted(self.topic.whole().as_str()))
+            }
         };
         let after = |age: Option<Millis>| age.map(|age| stamp.time.saturating_add(age));
         match hold.reason {

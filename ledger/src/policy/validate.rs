@@ -31,8 +31,8 @@ pub(super) fn check(policy: &Policy) -> Result<(), PolicyError> {
                 quorum.ensemble, quorum.write_quorum, quorum.ack_quorum
             )
         }
-        Policy::Persistence(quorum) if !(0.0..=f64::MAX).contains(&quorum.mark_delete_rate) => {
-            format!("the mark-delete rate {} is invalid; it must be 0 or more", quorum.mark_delete_rate)
+        Policy::Persistence(quorum) if !(-1.0..=f64::MAX).contains(&quorum.mark_delete_rate) => {
+            format!("the mark-delete rate {} is invalid; it must be -1 or more", quorum.mark_delete_rate)
         }
         Policy::AutoTopicCreation(rule) if rule.partitions > PARTITIONS_MAX => {
             format!("{} partitions are too many; a topic has up to {PARTITIONS_MAX}", rule.partitions)

@@ -145,6 +145,9 @@ pub struct Explanation {
     pub marks: Marks,
     /// Everything that holds data, binding reason first.
     pub held_by: Vec<Hold>,
+    /// Of a partitioned topic, whose own figures are their sums. It has no marks of its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub partitions: Vec<Explanation>,
 }
 
 /// One topic of a [`NamespaceExplanation`].

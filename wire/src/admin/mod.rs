@@ -38,9 +38,73 @@ pub struct Failure {
 #[cfg_attr(not(feature = "cluster"), non_exhaustive)]
 pub struct Tenant {
     /// The roles that administer it.
+    #[serde(deserialize_with = "null_as_empty")]
     pub admin_roles: Vec<String>,
     /// The clusters that its namespaces may use.
+    #[serde(deserialize_with = "null_as_empty")]
     pub allowed_clusters: Vec<String>,
+}
+
+fn null_as_empty<'a, D: serde::Deserializer<'a>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+/// Where a cluster is reached.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Cluster {
+    /// `http://HOST:PORT`, for the admin API.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_url: Option<String>,
+    /// `https://HOST:PORT`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_url_tls: Option<String>,
+    /// `pulsar://HOST:PORT`, for clients.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub broker_service_url: Option<String>,
+    /// `pulsar+ssl://HOST:PORT`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub broker_service_url_tls: Option<String>,
+}
+
+/// Something that a role is granted on a namespace or a topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Permission {
+    /// Publishing.
+    Produce,
+    /// Subscribing and reading.
+    Consume,
+    /// Pulsar Functions.
+    Functions,
+    /// Pulsar IO's sources.
+    Sources,
+    /// Pulsar IO's sinks.
+    Sinks,
+    /// Pulsar's packages.
+    Packages,
+}
+
+impl Permission {
+    /// All of them. New ones are added at the end.
+    pub const ALL: &[Self] =
+        &[Self::Produce, Self::Consume, Self::Functions, Self::Sources, Self::Sinks, Self::Packages];
+}
+
+/// The broker that serves a topic.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Owner {
+    /// For clients.
+    pub broker_url: String,
+    /// For clients, over TLS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub broker_url_tls: Option<String>,
+    /// For the admin API.
+    pub http_url: String,
 }
 
 /// A number and its noun: `1 message`, `2 messages`.

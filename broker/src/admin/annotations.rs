@@ -1,0 +1,79 @@
+//! Pulsar's routes for the properties and permissions of namespaces and topics.
+
+use std::collections::BTreeSet;
+
+use axum::Json;
+use axum::extract::State;
+use axum::routing::{get, post};
+use geminga_ledger::policy::Subject;
+use geminga_wire::admin::Permission;
+
+use super::extract::{Body, Params};
+use super::{Done, NAMESPACE, Outcome, PULSAR, Routes, Shared, for_topics};
+use crate::annotations::{Annotations, Permissions, Properties};
+
+pub(super) fn routes() -> Routes {
+    let of_subject = |base: &str| {
+        Routes::new()
+            .route(&format!("{base}/properties"), get(properties).put(set_properties).delete(remove_properties))
+            .route(&format!("{base}/permissions"), get(permissions))
+            .route(&format!("{base}/permissions/{{role}}"), post(grant).delete(revoke))
+    };
+    for_topics(PULSAR, of_subject)
+        .merge(of_subject(NAMESPACE))
+        .route(&format!("{NAMESPACE}/property/{{key}}"), get(property).delete(remove_property))
+        .route(&format!("{NAMESPACE}/property/{{key}}/{{value}}"), axum::routing::put(set_property))
+}
+
+async fn change(State(broker): Shared, params: &Params, change: impl Fn(&mut Annotations)) -> Outcome {
+    Ok(broker.annotate(&params.subject()?, change).await.map(|()| Done)?)
+}
+
+async fn properties(State(broker): Shared, params: Params) -> Outcome<Json<Properties>> {
+    Ok(Json(broker.annotations(&params.subject()?).await?.properties))
+}
+
+async fn set_properties(broker: Shared, params: Params, Body(given): Body<Option<Properties>>) -> Outcome {
+    change(broker, &params, |record| record.properties.extend(given.clone().unwrap_or_default())).await
+}
+
+/// A topic loses the one in the query, and a namespace all.
+async fn remove_properties(broker: Shared, params: Params) -> Outcome {
+    let (is_topic, key) = (matches!(params.subject()?, Subject::Topic(_)), params.get::<String>("key")?);
+    change(broker, &params, |record| record.properties.retain(|name, _| is_topic && Some(name) != key.as_ref())).await
+}
+
+async fn property(State(broker): Shared, params: Params) -> Outcome<String> {
+    Ok(broker.annotations(&params.subject()?).await?.properties.remove(params.text("key")).unwrap_or_default())
+}
+
+async fn set_property(broker: Shared, params: Params) -> Outcome {
+    change(broker, &params, |record| {
+        drop(record.properties.insert(params.text("key").into(), params.text("value").into()))
+    })
+    .await
+}
+
+async fn remove_property(State(broker): Shared, params: Params) -> Outcome<String> {
+    let old = broker.annotate(&params.subject()?, |record| record.properties.remove(params.text("key"))).await?;
+    Ok(old.unwrap_or_default())
+}
+
+/// A topic's include its namespace's.
+async fn permissions(State(broker): Shared, params: Params) -> Outcome<Json<Permissions>> {
+    let mut all = Permissions::new();
+    for subject in &params.subject()?.lineage()[1..] {
+        for (role, granted) in broker.annotations(subject).await?.permissions() {
+            all.entry(role).or_default().extend(granted);
+        }
+    }
+    Ok(Json(all))
+}
+
+async fn grant(broker: Shared, params: Params, Body(granted): Body<BTreeSet<Permission>>) -> Outcome {
+    change(broker, &params, |record| record.grant(params.text("role"), &granted)).await
+}
+
+async fn revoke(broker: Shared, params: Params) -> Outcome {
+    change(broker, &params, |record| record.revoke(params.text("role"))).await
+}

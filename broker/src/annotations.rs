@@ -1,0 +1,108 @@
+//! The properties and permissions of namespaces and topics. No policy rests on them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use geminga_ledger::policy::Subject;
+use geminga_ledger::records::{annotations_key, annotations_prefix};
+use geminga_metadata::{Error, Txn};
+use geminga_wire::admin::Permission;
+use geminga_wire::units::format_size;
+use prost::Message;
+
+use crate::catalog::{ATTEMPTS_MAX, contended};
+use crate::{Broker, BrokerError};
+
+const BYTES_MAX: usize = 256 << 10;
+
+pub(crate) type Properties = BTreeMap<String, String>;
+pub(crate) type Permissions = BTreeMap<String, BTreeSet<Permission>>;
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Annotations {
+    #[prost(btree_map = "string, string", tag = 1)]
+    pub(crate) properties: Properties,
+    /// By role, with a bit for each of [`Permission::ALL`].
+    #[prost(btree_map = "string, uint32", tag = 2)]
+    grants: BTreeMap<String, u32>,
+}
+
+impl Annotations {
+    pub(crate) fn permissions(&self) -> Permissions {
+        let granted =
+            |bits: u32| (0..).zip(Permission::ALL).filter(move |(bit, _)| bits >> bit & 1 == 1).map(|(_, one)| *one);
+        self.grants.iter().map(|(role, bits)| (role.clone(), granted(*bits).collect())).collect()
+    }
+
+    /// Replaces what the role had.
+    pub(crate) fn grant(&mut self, role: &str, permissions: &BTreeSet<Permission>) {
+        let granted = (0..).zip(Permission::ALL).filter(|(_, one)| permissions.contains(one));
+        self.grants.insert(role.into(), granted.map(|(bit, _)| 1 << bit).sum());
+    }
+
+    pub(crate) fn revoke(&mut self, role: &str) {
+        self.grants.remove(role);
+    }
+
+    pub(crate) fn check_size(&self) -> Result<(), BrokerError> {
+        let refusal = || format!("properties and permissions take up to {} together", format_size(BYTES_MAX as u64));
+        if self.encoded_len() > BYTES_MAX { Err(BrokerError::Precondition(refusal())) } else { Ok(()) }
+    }
+}
+
+fn key_of(subject: &Subject) -> Result<String, BrokerError> {
+    match subject {
+        Subject::Cluster => Err(BrokerError::NotAllowed("the cluster has no properties or permissions".into())),
+        Subject::Namespace(namespace) => Ok(annotations_prefix(namespace)),
+        Subject::Topic(topic) => Ok(annotations_key(topic)),
+    }
+}
+
+impl Broker {
+    pub(crate) async fn annotations(&self, subject: &Subject) -> Result<Annotations, BrokerError> {
+        self.current_rules(subject).await?;
+        Ok(self.metadata().read(&key_of(subject)?).await?.map(|(record, _)| record).unwrap_or_default())
+    }
+
+    /// Stores what `change` makes of them, and returns what it returns.
+    pub(crate) async fn annotate<T>(
+        &self,
+        subject: &Subject,
+        change: impl Fn(&mut Annotations) -> T,
+    ) -> Result<T, BrokerError> {
+        let key = key_of(subject)?;
+        for _ in 0..ATTEMPTS_MAX {
+            let mut txn = self.current_rules(subject).await?.guard(Txn::default());
+            let (old, revision) = self.metadata().read::<Annotations>(&key).await?.unwrap_or_default();
+            let mut new = old.clone();
+            let output = change(&mut new);
+            if new == old {
+                return Ok(output);
+            }
+            new.check_size()?;
+            if let Subject::Topic(topic) = subject {
+                txn = self.guard_topic(txn, topic).await?;
+            }
+            match self.metadata().commit(txn.replace(&key, revision, &new)).await {
+                Err(Error::Conflict) => {}
+                outcome => return Ok(outcome.map(|_| output)?),
+            }
+        }
+        Err(contended())
+    }
+
+    /// The permissions that a namespace's topics have of their own, by full name.
+    pub(crate) async fn topic_permissions(
+        &self,
+        namespace: &geminga_wire::NamespaceName,
+    ) -> Result<BTreeMap<String, Permissions>, BrokerError> {
+        let (prefix, mut all) = (annotations_prefix(namespace), BTreeMap::new());
+        for item in self.metadata().list_all(&prefix).await?.items {
+            let permissions = item.decode::<Annotations>()?.permissions();
+            if let Some((domain, local)) = item.key[prefix.len()..].split_once('/').filter(|_| !permissions.is_empty())
+            {
+                all.insert(format!("{domain}://{namespace}/{local}"), permissions);
+            }
+        }
+        Ok(all)
+    }
+}
