@@ -26,7 +26,7 @@ pub type Given = BTreeMap<String, String>;
 
 pub fn parse<Cli: Parser>() -> Result<(Cli, Given), UsageError> {
     let arguments: Vec<OsString> = std::env::args_os().map(crate::commands::normalize_argument).collect();
-    let mut command = Cli::command();
+    let mut command = crate::commands::with_examples(Cli::command());
     // The file may hold required settings, so it is found before anything is required.
     let glance = command.clone().ignore_errors(true).try_get_matches_from(&arguments).unwrap_or_default();
     let levels: Vec<_> = std::iter::successors(glance.subcommand(), |(_, matches)| matches.subcommand()).collect();

@@ -9,7 +9,7 @@ mod text;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -36,7 +36,7 @@ fn run() -> anyhow::Result<()> {
     let outcome = runtime.block_on(async {
         match cli.command {
             Command::Server(command) => command.run(&given).await,
-            Command::Client(command) => command.run().await,
+            Command::Client(command) => command.run(Cli::command).await,
         }
     });
     // A read of standard input may never return.

@@ -138,15 +138,15 @@ impl Broker {
         self.ownership.locate(topic, is_authoritative).await
     }
 
-    async fn open_topic(self: &Arc<Self>, name: &TopicName, may_create: bool) -> Result<TopicHandle, BrokerError> {
+    async fn open_topic(self: &Arc<Self>, name: &TopicName, access: Access) -> Result<TopicHandle, BrokerError> {
         if let Some(handle) = self.topics.get(name) {
             return Ok(handle.clone());
         }
         let Location::Here(title) = self.locate(name, false).await? else { return Err(BrokerError::NotOwner) };
-        let log = match (name.is_persistent(), may_create) {
+        let log = match (name.is_persistent(), matches!(access, Access::Create | Access::Found)) {
             (true, true) => Some(self.ensure_topic(name).await?.0),
             (true, false) => Some(self.log_of(name).await?.0),
-            (false, true) => None,
+            (false, true) => self.admit(name, access == Access::Create).await.map(|_| None)?,
             (false, false) => return Err(BrokerError::NoTopic(name.clone())),
         };
         let lodging = self.ownership.lodge(&title).ok_or(BrokerError::Unloaded)?;
@@ -163,7 +163,7 @@ impl Broker {
     ) -> Result<(T, TopicHandle), BrokerError> {
         // A topic that was just closing is opened again.
         for _ in 0..5 {
-            let handle = match self.open_topic(name, access == Access::Create).await {
+            let handle = match self.open_topic(name, access).await {
                 Err(BrokerError::Unloaded) => continue,
                 opened => opened?,
             };
@@ -183,4 +183,6 @@ pub(crate) enum Access {
     Change,
     /// Also makes the topic if there is none.
     Create,
+    /// The same for an operator's non-persistent topic, whatever the policy on automatic creation.
+    Found,
 }

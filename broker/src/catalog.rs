@@ -13,11 +13,12 @@ use prost::Message;
 use crate::annotations::Annotations;
 use crate::partitions::{exists_already, partitioned_key, partitioned_prefix, partitions_prefix};
 use crate::scheduler::start_walk;
+use crate::topic::volatile_key;
 use crate::{Broker, BrokerError};
 
 const TENANTS: &str = "/tenants/";
 /// Then `tenant/namespace/topic`, while that non-persistent topic is open.
-const VOLATILE: &str = "/volatile/";
+pub(crate) const VOLATILE: &str = "/volatile/";
 pub(crate) const ATTEMPTS_MAX: usize = 20;
 const DELETION_TIMEOUT: Duration = Duration::from_secs(50);
 
@@ -180,7 +181,7 @@ impl Broker {
 
     /// The key that is there as long as a plain topic or a partition is.
     pub(crate) fn presence_key(&self, topic: &TopicName) -> String {
-        if topic.is_persistent() { topic_key(topic) } else { format!("{VOLATILE}{}", topic.path()) }
+        if topic.is_persistent() { topic_key(topic) } else { volatile_key(topic) }
     }
 
     pub(crate) async fn has_topic(&self, topic: &TopicName) -> Result<bool, Error> {

@@ -18,6 +18,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::admin::show_id;
 use crate::broker::Access;
 use crate::ownership::Location;
 use crate::partitions::partitioned_prefix;
@@ -45,6 +46,9 @@ pub(crate) enum Query {
     Unload,
     /// Runs the policies now.
     Urge,
+    Compact,
+    CompactionStatus,
+    Terminate,
     Stats,
     InternalStats,
     Subscriptions {
@@ -100,6 +104,9 @@ impl Broker {
                 };
                 self.inspect(name, urge).await?
             }
+            Query::Compact => json!(self.inspect(name, Topic::compact).await?),
+            Query::CompactionStatus => self.inspect(name, Topic::compaction_status).await?,
+            Query::Terminate => show_id(name, &self.inspect(name, Topic::terminate).await?),
             Query::Stats => json!(self.inspect(name, Topic::stats).await?),
             Query::InternalStats => self.inspect(name, Topic::internal_stats).await?,
             Query::Subscriptions { durable_only: false } => {

@@ -1,16 +1,21 @@
+mod annotations;
+mod messages;
+mod topics;
+
 use std::time::Duration;
 
 use geminga_wire::admin::{
-    AppliedPolicies, BookieAction, BookieUsage, BrokerStatus, ClusterStatus, Deletion, Explanation, NamespaceAction,
-    NamespaceExplanation, Policy, PolicyChange, PolicyKind, Preview, Rebalance, Recovery, Scope, StopVerdict, Tenant,
-    TopicAction, TopicStats,
+    AppliedPolicies, BookieAction, BookieUsage, BrokerStatus, Cluster, ClusterStatus, Deletion, Explanation,
+    NamespaceAction, NamespaceExplanation, Policy, PolicyChange, PolicyKind, Preview, Rebalance, Recovery, Scope,
+    StopVerdict, Tenant, TopicAction, TopicStats,
 };
 use geminga_wire::http::{self, HttpError, Method, escape};
 use geminga_wire::transport::TcpDialer;
-use geminga_wire::{NamespaceName, TopicName, check_subscription_name, check_tenant_name};
+use geminga_wire::{NamespaceName, TopicName, check_cluster_name, check_subscription_name, check_tenant_name};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use self::messages::StoredMessage;
 use crate::{Error, ErrorKind, Result, Start};
 
 const PULSAR: &str = "/admin/v2";
@@ -39,6 +44,10 @@ fn tenant_path(name: &str) -> Result<String> {
     Ok(check_tenant_name(name).map(|()| format!("{PULSAR}/tenants/{name}"))?)
 }
 
+fn cluster_path(name: &str) -> Result<String> {
+    Ok(check_cluster_name(name).map(|()| format!("{PULSAR}/clusters/{name}"))?)
+}
+
 fn namespace_path(name: &str) -> Result<String> {
     Ok(format!("namespaces/{}", name.parse::<NamespaceName>()?))
 }
@@ -47,15 +56,18 @@ fn topic_path(name: &str) -> Result<String> {
     Ok(http::topic_path(&name.parse::<TopicName>()?))
 }
 
-fn policies_path(scope: Scope<'_>) -> Result<String> {
-    let subject = if let Scope::Namespace(name) = scope {
+fn scope_path(scope: Scope<'_>) -> Result<String> {
+    Ok(if let Scope::Namespace(name) = scope {
         namespace_path(name)?
     } else if let Scope::Topic(name) = scope {
         topic_path(name)?
     } else {
         "cluster".into()
-    };
-    Ok(format!("{GEMINGA}/{subject}/policies"))
+    })
+}
+
+fn policies_path(scope: Scope<'_>) -> Result<String> {
+    Ok(format!("{GEMINGA}/{}/policies", scope_path(scope)?))
 }
 
 impl Admin {
@@ -70,17 +82,19 @@ impl Admin {
         Ok(Self { urls: url.split(',').enumerate().map(url_of).collect::<Result<_, _>>()? })
     }
 
-    async fn send(&self, method: Method, path: &str, body: Value) -> Result<bytes::Bytes> {
+    async fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        body: Value,
+    ) -> Result<http::Response<bytes::Bytes>, HttpError> {
         let body = bytes::Bytes::from(if body.is_null() { String::new() } else { body.to_string() });
-        let mut failure = Error::closed();
-        for url in self.urls.iter().map(|url| format!("{url}{path}")) {
-            match http::request(&TcpDialer::default(), method.clone(), &url, body.clone(), TIMEOUT).await {
-                // Only then is it certain that nothing was done.
-                Err(error @ HttpError::Unreachable { .. }) => failure = error.into(),
-                answer => return Ok(answer?),
-            }
-        }
-        Err(failure)
+        let urls = self.urls.iter().map(|url| format!("{url}{path}")).collect();
+        http::successful(http::exchange(&TcpDialer::default(), method, urls, http::JSON, body, TIMEOUT).await?)
+    }
+
+    async fn send(&self, method: Method, path: &str, body: Value) -> Result<bytes::Bytes> {
+        Ok(self.exchange(method, path, body).await?.into_body())
     }
 
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Value) -> Result<T> {
@@ -105,6 +119,26 @@ impl Admin {
     /// The names of the clusters that the broker knows.
     pub async fn clusters(&self) -> Result<Vec<String>> {
         self.get(&format!("{PULSAR}/clusters")).await
+    }
+
+    /// Where a cluster is reached.
+    pub async fn cluster(&self, name: &str) -> Result<Cluster> {
+        self.get(&cluster_path(name)?).await
+    }
+
+    /// Records another cluster, which tenants may then name. Nothing is replicated to it.
+    pub async fn create_cluster(&self, name: &str, cluster: &Cluster) -> Result<()> {
+        self.call(Method::PUT, &cluster_path(name)?, json!(cluster)).await
+    }
+
+    /// Replaces a cluster's addresses.
+    pub async fn update_cluster(&self, name: &str, cluster: &Cluster) -> Result<()> {
+        self.call(Method::POST, &cluster_path(name)?, json!(cluster)).await
+    }
+
+    /// Forgets another cluster.
+    pub async fn delete_cluster(&self, name: &str) -> Result<()> {
+        self.call(Method::DELETE, &cluster_path(name)?, Value::Null).await
     }
 
     /// The admin addresses of a cluster's live brokers.
@@ -148,6 +182,11 @@ impl Admin {
         self.call(Method::PUT, &path, json!(tenant)).await
     }
 
+    /// Replaces a tenant's settings.
+    pub async fn update_tenant(&self, name: &str, tenant: &Tenant) -> Result<()> {
+        self.call(Method::POST, &tenant_path(name)?, json!(tenant)).await
+    }
+
     /// Deletes a tenant that has no namespaces.
     pub async fn delete_tenant(&self, name: &str) -> Result<()> {
         self.call(Method::DELETE, &tenant_path(name)?, Value::Null).await
@@ -164,9 +203,14 @@ impl Admin {
         self.call(Method::PUT, &format!("{PULSAR}/{}", namespace_path(name)?), Value::Null).await
     }
 
-    /// The full names of a namespace's topics.
+    /// Closes all of a namespace's topics. Their clients connect again by themselves.
+    pub async fn unload_namespace(&self, name: &str) -> Result<()> {
+        self.call(Method::PUT, &format!("{PULSAR}/{}/unload", namespace_path(name)?), Value::Null).await
+    }
+
+    /// The full names of a namespace's topics, persistent or not, with partitions one by one.
     pub async fn topics(&self, namespace: &str) -> Result<Vec<String>> {
-        self.get(&format!("{PULSAR}/{}/topics", namespace_path(namespace)?)).await
+        self.get(&format!("{PULSAR}/{}/topics?mode=ALL", namespace_path(namespace)?)).await
     }
 
     /// Makes a topic, which its first producer or consumer would do too.

@@ -53,12 +53,14 @@ pub use reader::{Reader, ReaderBuilder};
 
 /// What [`Admin`] takes and returns.
 pub mod admin {
+    pub use crate::admin_client::StoredMessage;
     pub use geminga_wire::admin::{
-        AppliedPolicies, BacklogQuota, BookieAction, BookieState, BookieStatus, BookieUsage, BrokerLoad, BrokerStatus,
-        Cause, ClusterStatus, Confirmation, ConsumerStats, Deletion, Explanation, Hold, HoldReason, HolderMarks,
-        InactiveMode, InactiveTopics, Level, Loss, LostRange, Mark, Marks, NamespaceAction, NamespaceExplanation,
+        AppliedPolicies, AutoTopicCreation, BacklogQuota, BookieAction, BookieState, BookieStatus, BookieUsage,
+        BrokerLoad, BrokerStatus, Cause, Cluster, ClusterStatus, Compaction, CompactionState, Confirmation,
+        ConsumerStats, Deletion, Explanation, Hold, HoldReason, HolderMarks, InactiveMode, InactiveTopics, Level, Loss,
+        LostRange, Mark, Marks, NamespaceAction, NamespaceExplanation, Owner, PartitionedStats, Permission,
         Persistence, Policies, Policy, PolicyChange, PolicyKind, Preview, PublisherStats, QuotaAction, Rebalance,
-        Recovery, Retention, Rollover, Scope, StopVerdict, SubscriptionStats, Target, Tenant, TopicAction,
-        TopicPreview, TopicStats, TopicSummary, TopicTrouble, TopicUsage, Trouble,
+        Recovery, Retention, Rollover, SchemaCompatibility, Scope, StopVerdict, SubscriptionStats, Target, Tenant,
+        TopicAction, TopicPreview, TopicStats, TopicSummary, TopicTrouble, TopicUsage, Trouble,
     };
 }

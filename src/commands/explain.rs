@@ -15,6 +15,13 @@ pub fn print_topic(topic: &Explanation) -> Result<()> {
     say!("")?;
     policies::print_all(&topic.policies)?;
     say!("")?;
+    if !topic.partitions.is_empty() {
+        let rows = topic.partitions.iter().map(|one| {
+            [one.topic.clone(), amount(one.messages, one.bytes), one.held_by.first().map_or("-".into(), holder)]
+        });
+        say!("The limits count for each partition by itself:")?;
+        return table(["PARTITION", "HOLDS", "HELD BY"], rows);
+    }
     say!("Marks:")?;
     say!("  end: {}", topic.marks.end.map_or("nothing is published".into(), mark))?;
     say!("  fence: {}", topic.marks.fence.map_or("nothing is deleted".into(), mark))?;

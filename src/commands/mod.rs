@@ -1,11 +1,13 @@
 //! The commands that talk to a running cluster. They parse flags and print; the SDK does the rest.
 
+mod annotations;
 mod bookies;
 mod brokers;
 mod capacity;
 mod change;
 mod cluster;
 mod consume;
+mod examples;
 mod explain;
 mod health;
 mod kafka;
@@ -13,6 +15,8 @@ mod metadata;
 mod namespaces;
 mod options;
 mod output;
+mod partitions;
+mod peek;
 mod policies;
 mod produce;
 mod stats;
@@ -25,6 +29,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use clap::Subcommand;
 
+pub use self::examples::with_examples;
 pub use self::health::show_status;
 pub use self::metadata::MetadataCommand;
 pub use self::options::AdminOptions;
@@ -52,10 +57,16 @@ pub enum ClientCommand {
     Deletion(Group<cluster::DeletionCommand>),
     /// Work out the disk needed, from flags or from a namespace's rates and policies
     Capacity(capacity::Capacity),
+    /// Print a script that makes a shell complete these commands, for its start-up file to load
+    Completion {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 impl ClientCommand {
-    pub async fn run(self) -> Result<()> {
+    /// `program` gives the whole command line.
+    pub async fn run(self, program: fn() -> clap::Command) -> Result<()> {
         let outcome = match self {
             Self::Produce(command) => command.run().await,
             Self::Consume(command) => command.run().await,
@@ -67,6 +78,11 @@ impl ClientCommand {
             Self::Bookies(group) => group.command.run(&group.options).await,
             Self::Deletion(group) => group.command.run(&group.options).await,
             Self::Capacity(command) => command.run().await,
+            Self::Completion { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut program(), "geminga", &mut script);
+                output::line(&script)
+            }
         };
         unless_output_closed(outcome)
     }
@@ -136,6 +152,15 @@ mod tests {
         ] {
             assert_eq!(parse(line).err().map(|error| error.to_string()), None, "{line}");
         }
+    }
+
+    #[test]
+    fn the_examples_parse_and_are_shown() {
+        for line in examples::EXAMPLES.lines() {
+            assert_eq!(parse(line).err().map(|error| error.to_string()), None, "{line}");
+        }
+        let help = with_examples(Program::command()).try_get_matches_from(["geminga", "topics", "compact", "--help"]);
+        assert!(help.unwrap_err().to_string().contains("geminga topics compact prices"));
     }
 
     #[test]

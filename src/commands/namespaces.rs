@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Subcommand;
 use geminga_wire::admin::NamespaceAction;
 
+use super::annotations::AnnotationCommand;
 use super::change::Safety;
 use super::explain;
 use super::options::AdminOptions;
@@ -30,6 +31,8 @@ pub enum NamespacesCommand {
     },
     /// List a namespace's topics
     Topics(OneNamespace),
+    /// Close all of a namespace's topics; their clients connect again by themselves
+    Unload(OneNamespace),
     /// Acknowledge everything on all of a namespace's topics
     ClearBacklog {
         /// tenant/namespace
@@ -42,6 +45,8 @@ pub enum NamespacesCommand {
     },
     /// Rank a namespace's topics by the disk they take, and say what holds each
     Explain(OneNamespace),
+    #[command(flatten)]
+    Annotation(AnnotationCommand<OneNamespace>),
     #[command(flatten)]
     Policy(PolicyCommand<OneNamespace>),
     #[command(flatten)]
@@ -67,6 +72,11 @@ impl NamespacesCommand {
             Self::Explain(OneNamespace { namespace }) => {
                 options.show(&admin.explain_namespace(&namespace).await?, explain::print_namespace)
             }
+            Self::Unload(OneNamespace { namespace }) => {
+                admin.unload_namespace(&namespace).await?;
+                options.show_done(format!("Unloaded the namespace {namespace}."))
+            }
+            Self::Annotation(command) => command.run(options).await,
             Self::Policy(command) => command.run(options).await,
             Self::Creation(command) => command.run(options).await,
         }

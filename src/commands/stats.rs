@@ -1,7 +1,7 @@
 //! A topic's figures, for people.
 
 use anyhow::Result;
-use geminga_wire::admin::{TopicStats, counted};
+use geminga_wire::admin::{PartitionedStats, TopicStats, counted};
 use geminga_wire::units::format_size;
 
 use super::output::{amount, say, table};
@@ -34,4 +34,22 @@ pub fn print(stats: &TopicStats) -> Result<()> {
         ]
     });
     table(["NAME", "TYPE", "CONSUMERS", "BACKLOG", "EXPIRED", "EVICTED", "SKIPPED"], subscriptions)
+}
+
+pub fn print_partitioned(stats: &PartitionedStats) -> Result<()> {
+    print(&stats.total)?;
+    if !stats.partitions.is_empty() {
+        say!("")?;
+    }
+    let mut partitions: Vec<_> = stats.partitions.iter().collect();
+    partitions.sort_by_key(|(name, _)| name.len());
+    let rows = partitions.into_iter().map(|(name, one)| {
+        [
+            name.clone(),
+            amount(one.storage_messages, one.storage_size),
+            format_size(one.backlog_size),
+            format!("{:.1}", one.msg_rate_in),
+        ]
+    });
+    table(["PARTITION", "STORED", "BACKLOG", "IN/S"], rows)
 }

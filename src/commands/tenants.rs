@@ -27,6 +27,17 @@ pub enum TenantsCommand {
         #[arg(short = 'c', long, value_name = "CLUSTERS", value_delimiter = ',')]
         allowed_clusters: Vec<String>,
     },
+    /// Change a tenant's settings
+    Update {
+        /// The tenant's name
+        tenant: String,
+        /// The roles that administer it, separated by commas [default: as they are]
+        #[arg(short = 'r', long, value_name = "ROLES", value_delimiter = ',')]
+        admin_roles: Option<Vec<String>>,
+        /// The clusters that it may use, separated by commas [default: as they are]
+        #[arg(short = 'c', long, value_name = "CLUSTERS", value_delimiter = ',')]
+        allowed_clusters: Option<Vec<String>>,
+    },
     /// Delete a tenant that has no namespaces
     Delete {
         /// The tenant's name
@@ -47,6 +58,15 @@ impl TenantsCommand {
             Self::Create { tenant, admin_roles, allowed_clusters } => {
                 admin.create_tenant(&tenant, Tenant { admin_roles, allowed_clusters }).await?;
                 options.show_done(format!("Created the tenant {tenant}."))
+            }
+            Self::Update { tenant, admin_roles, allowed_clusters } => {
+                let old = admin.tenant(&tenant).await?;
+                let new = Tenant {
+                    admin_roles: admin_roles.unwrap_or(old.admin_roles),
+                    allowed_clusters: allowed_clusters.unwrap_or(old.allowed_clusters),
+                };
+                admin.update_tenant(&tenant, &new).await?;
+                options.show_done(format!("Updated the tenant {tenant}."))
             }
             Self::Delete { tenant } => {
                 admin.delete_tenant(&tenant).await?;

@@ -5,10 +5,13 @@ use clap::{ArgGroup, Args, Subcommand};
 use geminga_client::Start;
 use geminga_wire::admin::{Target, TopicAction};
 
+use super::annotations::AnnotationCommand;
 use super::change::Safety;
 use super::options::AdminOptions;
+use super::partitions::PartitionsCommand;
+use super::peek::PeekCommand;
 use super::policies::{OneNamespace, OneTopic, PolicyCommand};
-use super::{explain, health, stats, values};
+use super::{explain, health, output, stats, values};
 
 #[derive(Subcommand)]
 pub enum TopicsCommand {
@@ -19,7 +22,16 @@ pub enum TopicsCommand {
     /// Close a topic on its broker; its clients connect again by themselves
     Unload(OneTopic),
     /// Show a topic's rates, sizes, producers and subscriptions
-    Stats(OneTopic),
+    #[command(visible_alias = "partitioned-stats")]
+    Stats {
+        #[command(flatten)]
+        of: OneTopic,
+        /// Also for each partition
+        #[arg(long)]
+        per_partition: bool,
+    },
+    /// Show a topic's segments and cursors, in JSON
+    StatsInternal(OneTopic),
     /// Say what holds a topic's data, until when, and what would free it
     Explain(OneTopic),
     /// List what has gone from a topic, when and why
@@ -44,6 +56,12 @@ pub enum TopicsCommand {
         start: Start,
     },
     #[command(flatten)]
+    Partitions(PartitionsCommand),
+    #[command(flatten)]
+    Peek(PeekCommand),
+    #[command(flatten)]
+    Annotation(AnnotationCommand<OneTopic>),
+    #[command(flatten)]
     Action(ActionCommand),
     #[command(flatten)]
     Policy(PolicyCommand<OneTopic>),
@@ -62,7 +80,16 @@ impl TopicsCommand {
                 admin.unload_topic(&topic).await?;
                 options.show_done(format!("Unloaded the topic {topic}."))
             }
-            Self::Stats(OneTopic { topic }) => options.show(&admin.stats(&topic).await?, stats::print),
+            Self::Stats { of: OneTopic { topic }, per_partition } if admin.partitions(&topic).await? > 0 => {
+                let mut stats = admin.partitioned_stats(&topic).await?;
+                stats.partitions.retain(|_, _| per_partition);
+                options.show(&stats, stats::print_partitioned)
+            }
+            Self::Stats { of, .. } => options.show(&admin.stats(&of.topic).await?, stats::print),
+            Self::StatsInternal(OneTopic { topic }) => output::json(&admin.internal_stats(&topic).await?),
+            Self::Partitions(command) => command.run(options).await,
+            Self::Peek(command) => command.run(options).await,
+            Self::Annotation(command) => command.run(options).await,
             Self::Explain(OneTopic { topic }) => {
                 options.show(&admin.explain_topic(&topic).await?, explain::print_topic)
             }
@@ -181,7 +208,7 @@ pub enum ActionCommand {
         #[command(flatten)]
         safety: Safety,
     },
-    /// Delete a topic with its messages and subscriptions
+    /// Delete a topic with its partitions, messages and subscriptions
     Delete {
         #[command(flatten)]
         of: OneTopic,

@@ -65,14 +65,15 @@ pub fn quorum(text: &str) -> Result<u32, String> {
     count.ok_or_else(|| format!("{text:?} is not a number of bookies; write a whole number from 1"))
 }
 
+/// A message of a batch stands for its whole entry.
 pub fn message_id(text: &str) -> Result<Target, String> {
+    let is_index = |(entry, index): &(&str, &str)| entry.contains(':') && index.parse::<u32>().is_ok();
     match text.to_ascii_lowercase().as_str() {
         "earliest" => Ok(Target::Earliest),
         "latest" => Ok(Target::Latest),
-        _ => text
-            .parse()
-            .map(Target::At)
-            .map_err(|_| format!("{text:?} is not a message id; write earliest, latest or SEGMENT:ENTRY, as in 12:0")),
+        _ => text.rsplit_once(':').filter(is_index).map_or(text, |(entry, _)| entry).parse().map(Target::At).map_err(
+            |_| format!("{text:?} is not a message id; write earliest, latest or SEGMENT:ENTRY[:INDEX], as in 12:0"),
+        ),
     }
 }
 
@@ -126,6 +127,8 @@ mod tests {
     #[test]
     fn targets_are_ids_ages_or_times() {
         assert_eq!(moment_or_message_id("12:3"), Ok(Target::At(Position { segment: 12, entry: 3 })));
+        assert_eq!(message_id("12:3:7"), message_id("12:3"));
+        assert!(message_id("12:3:x").is_err() && message_id("12:3:7:1").is_err());
         assert_eq!(moment_or_message_id("1h"), Ok(Target::Age(3_600_000)));
         assert_eq!(moment_or_message_id("1970-01-01T01:00:02+01:00"), Ok(Target::Time(2000)));
         assert!(moment_or_message_id("12").is_err());

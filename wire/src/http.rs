@@ -3,15 +3,22 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use http_body_util::{BodyExt, Full, Limited};
-pub use hyper::Method;
+use hyper::client::conn::http1;
+use hyper::http::Extensions;
+pub use hyper::{Method, Response};
 use hyper::{Request, StatusCode, Uri, header};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::transport::Dialer;
+use crate::transport::{Dialer, Stream};
 use crate::{Task, TopicName};
 
+pub const JSON: &str = "application/json";
+/// How long one host has to accept a connection before the next is tried too.
+const HEAD_START: Duration = Duration::from_millis(250);
 const REDIRECTS_MAX: usize = 10;
 const RESPONSE_BYTES_MAX: usize = 256 << 20;
 
@@ -61,36 +68,88 @@ pub async fn request(
     body: Bytes,
     timeout: Duration,
 ) -> Result<Bytes, HttpError> {
-    let mut url = url.to_owned();
+    successful(exchange(dialer, method, vec![url.into()], JSON, body, timeout).await?).map(Response::into_body)
+}
+
+/// Like [`request`], for an answer of any status from the first of `urls` that accepts a connection.
+pub async fn exchange(
+    dialer: &dyn Dialer,
+    method: Method,
+    mut urls: Vec<String>,
+    content_type: &str,
+    body: Bytes,
+    timeout: Duration,
+) -> Result<Response<Bytes>, HttpError> {
     for _ in 0..REDIRECTS_MAX {
-        let (address, uri) = parse(&url)?;
+        let ((address, uri), stream) = connect(dialer, &urls).await?;
         let request = Request::builder()
             .method(method.clone())
             .uri(uri.path_and_query().map_or("/", |path| path.as_str()))
             .header(header::HOST, &address)
-            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::CONTENT_TYPE, content_type)
             .body(Full::new(body.clone()))
-            .map_err(|_| HttpError::Url(url.clone()))?;
-        let stream = dialer.dial(&address).await;
-        let stream =
-            stream.map_err(|error| HttpError::Unreachable { address: address.clone(), reason: error.to_string() })?;
+            .map_err(|_| HttpError::Url(uri.to_string()))?;
         let exchange = async {
             let io = TokioIo::new(tokio::io::join(stream.read, stream.write));
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(io).await?;
+            let (mut sender, connection) = http1::handshake(io).await?;
             let _driver = Task::spawn(async move { drop(connection.await) });
             let (head, body) = sender.send_request(request).await?.into_parts();
             let body = Limited::new(body, RESPONSE_BYTES_MAX).collect().await?.to_bytes();
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>((head, body))
+            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(Response::from_parts(head, body))
         };
         let answer = tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let (head, body) = answer.map_err(|error| HttpError::NoAnswer { address, reason: error.to_string() })?;
-        match head.headers.get(header::LOCATION).and_then(|location| location.to_str().ok()) {
-            Some(location) if head.status.is_redirection() => url = location.to_owned(),
-            _ if head.status.is_success() => return Ok(body),
-            _ => return Err(HttpError::Status { status: head.status.as_u16(), reason: reason_in(head.status, &body) }),
+        let answer = answer.map_err(|error| HttpError::NoAnswer { address, reason: error.to_string() })?;
+        match answer.headers().get(header::LOCATION).and_then(|location| location.to_str().ok()) {
+            Some(location) if answer.status().is_redirection() => urls = vec![location.to_owned()],
+            _ => return Ok(answer),
         }
     }
     Err(HttpError::Status { status: 307, reason: format!("redirected more than {REDIRECTS_MAX} times") })
+}
+
+/// Tries each in turn. One that is slow to answer goes on beside the next.
+async fn connect(dialer: &dyn Dialer, urls: &[String]) -> Result<((String, Uri), Stream), HttpError> {
+    let (mut untried, mut dialing) = (urls.iter(), FuturesUnordered::new());
+    let mut failure = HttpError::Url(String::new());
+    loop {
+        if let Some((address, uri)) = untried.next().map(|url| parse(url)).transpose()? {
+            dialing.push(async move { (dialer.dial(&address).await, address, uri) });
+        }
+        let outcome = match untried.len() {
+            0 => Ok(dialing.next().await),
+            _ => tokio::time::timeout(HEAD_START, dialing.next()).await,
+        };
+        match outcome {
+            Ok(Some((Ok(stream), address, uri))) => return Ok(((address, uri), stream)),
+            Ok(Some((Err(error), address, _))) => {
+                failure = HttpError::Unreachable { address, reason: error.to_string() }
+            }
+            Ok(None) => return Err(failure),
+            Err(_) => {}
+        }
+    }
+}
+
+pub fn successful(answer: Response<Bytes>) -> Result<Response<Bytes>, HttpError> {
+    match answer.status() {
+        status if status.is_success() => Ok(answer),
+        status => Err(HttpError::Status { status: status.as_u16(), reason: reason_in(status, answer.body()) }),
+    }
+}
+
+/// The extensions that make hyper write these header names as they are spelt here, and not in lower case.
+///
+/// It makes them only when it parses a message, so it is given one to parse.
+pub async fn spelling(names: impl Iterator<Item = String>) -> Option<Extensions> {
+    let head = format!("HTTP/1.1 204 No Content\r\n{}\r\n", names.map(|name| name + ": 0\r\n").collect::<String>());
+    let (near, mut far) = tokio::io::duplex(head.len());
+    let (mut sender, connection) =
+        http1::Builder::new().preserve_header_case(true).handshake(TokioIo::new(near)).await.ok()?;
+    let _driver = Task::spawn(async move { drop(connection.await) });
+    let answer = sender.send_request(Request::new(Full::<Bytes>::default()));
+    far.read_u8().await.ok()?;
+    far.write_all(head.as_bytes()).await.ok()?;
+    Some(answer.await.ok()?.into_parts().0.extensions)
 }
 
 fn reason_in(status: StatusCode, body: &[u8]) -> String {
@@ -100,5 +159,36 @@ fn reason_in(status: StatusCode, body: &[u8]) -> String {
             let text = String::from_utf8_lossy(body);
             format!("{status} {}", text.lines().next().unwrap_or_default()).trim_end().to_owned()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::{BoxFuture, pending};
+
+    use super::*;
+
+    /// Hears nothing from the host `silent`.
+    struct Lossy;
+
+    impl Dialer for Lossy {
+        fn dial<'a>(&'a self, address: &'a str) -> BoxFuture<'a, std::io::Result<Stream>> {
+            Box::pin(async move {
+                if address == "silent:1" {
+                    pending().await
+                } else {
+                    crate::transport::TcpDialer::default().dial(address).await
+                }
+            })
+        }
+    }
+
+    #[tokio::test]
+    async fn a_silent_host_does_not_keep_the_next_from_being_tried() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let urls = ["http://silent:1".into(), format!("http://{address}")];
+        let connected = tokio::time::timeout(Duration::from_secs(60), connect(&Lossy, &urls)).await.unwrap();
+        assert_eq!(connected.unwrap().0.0, address);
     }
 }

@@ -7,6 +7,7 @@ mod catalog;
 mod cluster;
 mod extract;
 mod gauges;
+mod messages;
 mod native;
 mod partitions;
 mod policies;
@@ -25,6 +26,7 @@ use axum::{Extension, Json, Router};
 use geminga_wire::admin::Failure;
 use metrics_exporter_prometheus::PrometheusHandle;
 
+pub(crate) use self::topics::show_id;
 use crate::{Broker, BrokerError};
 
 const PULSAR: &str = "/admin/v2";
@@ -55,6 +57,7 @@ pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router 
         .merge(absent::routes())
         .merge(annotations::routes())
         .merge(brokers::routes())
+        .merge(messages::routes())
         .merge(partitions::routes())
         .merge(subscriptions::routes())
         .merge(catalog::routes())

@@ -1,5 +1,7 @@
 //! Pulsar's routes for partitioned topics.
 
+use std::collections::BTreeMap;
+
 use axum::Json;
 use axum::extract::State;
 use axum::routing::{get, post};
@@ -22,6 +24,7 @@ pub(super) fn routes() -> Routes {
         Routes::new()
             .route(&format!("{topic}/partitions"), get(show).put(create).post(grow).delete(delete))
             .route(&format!("{topic}/createMissedPartitions"), post(create_missing))
+            .route(&format!("{topic}/terminate/partitions"), post(terminate))
             .route(&format!("{topic}/partitioned-stats"), get(stats))
             .route(&format!("{topic}/partitioned-internalStats"), get(internal_stats))
     })
@@ -79,6 +82,15 @@ async fn delete(State(broker): Shared, params: Params) -> Outcome {
         return Err(not_partitioned(&topic, 409).into());
     }
     Ok(broker.delete_partitioned(&topic, params.flag("force")?, false).await.map(|_| Done)?)
+}
+
+async fn terminate(State(broker): Shared, params: Params) -> Outcome<Json<BTreeMap<u32, Value>>> {
+    let topic = params.stored_topic()?;
+    let count = Some(broker.partition_count(&topic).await?).filter(|count| *count > 0);
+    let count = count.ok_or_else(|| not_partitioned(&topic, 405))?;
+    // A missing one would be made by its next producer, and take messages.
+    broker.create_missing_partitions(&topic).await?;
+    Ok(Json(broker.ask_partitions(&topic, count, Query::Terminate).await?))
 }
 
 /// The topic's `metadata`, and each partition's answer by its name.

@@ -28,6 +28,12 @@ pub(super) fn routes() -> Routes {
             .route(&topic("internalStats"), get(|broker, params| ask_one(broker, params, Query::InternalStats)))
             .route(&topic("lastMessageId"), get(last_message_id))
             .route(&topic("unload"), put(|broker, params| order(broker, params, Query::Unload)))
+            .route(
+                &topic("compaction"),
+                get(|broker, params| ask_one(broker, params, Query::CompactionStatus))
+                    .put(|broker, params| order(broker, params, Query::Compact)),
+            )
+            .route(&topic("terminate"), post(terminate))
             // Pulsar's `trim` only runs retention early.
             .route(&topic("trim"), post(async |broker, params| order(broker, params, Query::Urge).await.map(drop)))
             .route(
@@ -38,7 +44,7 @@ pub(super) fn routes() -> Routes {
     for_topics(PULSAR, of_topic).merge(for_topics(LOOKUP, |topic| Routes::new().route(topic, get(look_up))))
 }
 
-pub(super) fn show_id(topic: &TopicName, id: &MessageIdData) -> Value {
+pub(crate) fn show_id(topic: &TopicName, id: &MessageIdData) -> Value {
     json!({
         "ledgerId": id.ledger_id as i64,
         "entryId": id.entry_id as i64,
@@ -96,7 +102,7 @@ async fn create(State(broker): Shared, params: Params, Body(properties): Body<Op
             topic.stay_for_admin();
             Ok(())
         };
-        broker.with_topic(&params.single_topic(&broker, 409).await?, Access::Create, stay).await?;
+        broker.with_topic(&params.single_topic(&broker, 409).await?, Access::Found, stay).await?;
     }
     if let Some(properties) = properties.filter(|properties| !properties.is_empty()) {
         broker.annotate(&Subject::Topic(topic), |record| record.properties = properties.clone()).await?;
@@ -120,4 +126,12 @@ async fn last_message_id(State(broker): Shared, params: Params) -> Outcome<Json<
     params.stored_topic()?;
     let topic = params.single_topic(&broker, 404).await?;
     Ok(Json(show_id(&topic, &broker.inspect(&topic, Topic::last_message_id).await?)))
+}
+
+async fn terminate(State(broker): Shared, params: Params) -> Outcome<Json<Value>> {
+    params
+        .stored_topic()
+        .map_err(|_| BrokerError::Relayed { status: 406, reason: "only a persistent topic is terminated".into() })?;
+    let topic = params.single_topic(&broker, 405).await?;
+    Ok(Json(broker.answer(&topic, Query::Terminate).await?))
 }

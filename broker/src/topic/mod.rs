@@ -9,6 +9,7 @@ mod dispatch;
 mod handle;
 mod keyed;
 mod link;
+mod peek;
 mod producers;
 mod stats;
 mod subscription;
@@ -28,6 +29,7 @@ use geminga_wire::TopicName;
 use geminga_wire::clock::Millis;
 pub(crate) use handle::{Halt, TopicHandle};
 pub(crate) use link::{Link, Peer};
+pub(crate) use peek::Wanted;
 pub(crate) use producers::{Offer, Publish};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -92,8 +94,8 @@ pub(crate) fn spawn(broker: Arc<Broker>, name: TopicName, log: Option<u64>, lodg
 }
 
 /// Lists a non-persistent topic for as long as it is open.
-fn volatile_key(name: &TopicName) -> String {
-    format!("/volatile/{}", name.path())
+pub(crate) fn volatile_key(name: &TopicName) -> String {
+    format!("{}{}", crate::catalog::VOLATILE, name.path())
 }
 
 struct Registration<'a> {

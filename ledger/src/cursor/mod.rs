@@ -116,7 +116,7 @@ impl Cursor {
     }
 
     /// The sequence number of the `count`th unacknowledged entry, were the log endless.
-    pub(crate) fn nth_unacked(&self, count: u64) -> u64 {
+    pub fn nth_unacked(&self, count: u64) -> u64 {
         let mut sequence = self.mark.sequence.saturating_add(count);
         for (first, span) in &self.spans {
             if *first <= sequence {

@@ -24,7 +24,9 @@ pub use policies::{
     Policy, PolicyChange, PolicyKind, QuotaAction, Retention, Rollover, SchemaCompatibility, Scope,
 };
 use serde::{Deserialize, Serialize};
-pub use stats::{ConsumerStats, PublisherStats, SubscriptionStats, TopicStats};
+pub use stats::{
+    Compaction, CompactionState, ConsumerStats, PartitionedStats, PublisherStats, SubscriptionStats, TopicStats,
+};
 
 /// The body of every error.
 #[derive(Debug, Serialize, Deserialize)]

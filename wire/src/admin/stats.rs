@@ -122,3 +122,42 @@ pub struct ConsumerStats {
     /// Messages delivered to it.
     pub msg_out_counter: u64,
 }
+
+/// A partitioned topic's figures.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct PartitionedStats {
+    /// Over all partitions.
+    #[serde(flatten)]
+    pub total: TopicStats,
+    /// By full name.
+    #[serde(default)]
+    pub partitions: BTreeMap<String, TopicStats>,
+}
+
+/// How a topic's last compaction has gone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Compaction {
+    /// How far it is.
+    pub status: CompactionState,
+    /// Why it failed, or nothing.
+    #[serde(default)]
+    pub last_error: String,
+}
+
+/// How far a compaction is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub enum CompactionState {
+    /// None has begun since the topic was loaded.
+    NotRun,
+    /// It is under way.
+    Running,
+    /// It is done.
+    Success,
+    /// It has failed.
+    Error,
+}

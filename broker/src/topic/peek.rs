@@ -1,0 +1,52 @@
+//! Finds the entries that an operator asks to see.
+
+use geminga_ledger::Entry;
+use geminga_wire::Position;
+use geminga_wire::admin::Target;
+use geminga_wire::clock::Millis;
+use geminga_wire::pulsar::MessageIdData;
+
+use super::{Halt, Topic};
+use crate::BrokerError;
+
+/// Places count from 1.
+#[derive(Clone)]
+pub(crate) enum Wanted {
+    /// A subscription's unacknowledged entry at this place. One that does not exist has acknowledged nothing.
+    Unacked(String, u64),
+    At(Position),
+    /// These two stop at the other end.
+    Oldest(u64),
+    Newest(u64),
+}
+
+impl Topic {
+    pub(crate) fn peek(&mut self, wanted: &Wanted) -> Result<(Position, Entry), Halt> {
+        let (fence, end) = (self.log.stamp_before(Target::Earliest)?.sequence, self.log.end().sequence);
+        let sequence = match wanted {
+            Wanted::Unacked(name, place) => {
+                let cursor = self.subscriptions.get(name).and_then(|found| self.log.cursor(found.cursor));
+                Some(cursor.map_or(fence.saturating_add(*place), |cursor| cursor.nth_unacked(*place)))
+                    .filter(|_| *place > 0)
+            }
+            Wanted::At(position) => self.log.sequence_of(*position),
+            _ if fence == end => return Err(BrokerError::Precondition("the topic has no messages".into()).into()),
+            Wanted::Oldest(place) => Some(fence + place.clamp(&1, &(end - fence))),
+            Wanted::Newest(place) => Some(end + 1 - place.clamp(&1, &(end - fence))),
+        };
+        let readable = sequence.filter(|sequence| *sequence > fence);
+        let missing = || BrokerError::Relayed { status: 404, reason: "there is no such message".into() };
+        let (position, sequence) =
+            readable.and_then(|sequence| self.log.position_of(sequence)).zip(readable).ok_or_else(missing)?;
+        Ok((position, self.read_entry(sequence)?))
+    }
+
+    /// Where to start for the entries appended since `time`. As in Pulsar, that is "earliest" if all of them were.
+    pub(crate) fn id_since(&mut self, time: Millis) -> Result<MessageIdData, Halt> {
+        let before = self.log.stamp_before(Target::Time(time))?.sequence;
+        let last = self.log.position_of(before).filter(|_| before > self.log.fence().sequence);
+        let next =
+            |last: Position| self.log.position_of(before + 1).unwrap_or(Position { entry: last.entry + 1, ..last });
+        Ok(last.map(next).map_or(MessageIdData::earliest(), Into::into))
+    }
+}

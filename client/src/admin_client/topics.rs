@@ -1,0 +1,87 @@
+//! Partitions, owners, compaction and termination.
+
+use geminga_wire::admin::{Compaction, Owner, PartitionedStats};
+use geminga_wire::http::Method;
+use geminga_wire::{NamespaceName, Position};
+use serde_json::{Value, json};
+
+use super::{Admin, PULSAR, topic_path};
+use crate::Result;
+
+pub(super) fn under(topic: &str, rest: &str) -> Result<String> {
+    Ok(format!("{PULSAR}/{}/{rest}", topic_path(topic)?))
+}
+
+/// Negative numbers stand for no entry.
+pub(super) fn position_in(id: &Value) -> Option<Position> {
+    Some(Position { segment: id["ledgerId"].as_u64()?, entry: id["entryId"].as_u64()? })
+}
+
+impl Admin {
+    /// The full names of a namespace's partitioned topics, persistent or not.
+    pub async fn partitioned_topics(&self, namespace: &str) -> Result<Vec<String>> {
+        let (namespace, mut all) = (namespace.parse::<NamespaceName>()?, Vec::new());
+        for domain in ["persistent", "non-persistent"] {
+            all.extend(self.get::<Vec<String>>(&format!("{PULSAR}/{domain}/{namespace}/partitioned")).await?);
+        }
+        Ok(all)
+    }
+
+    /// Makes a topic with so many partitions.
+    pub async fn create_partitioned_topic(&self, topic: &str, partitions: u32) -> Result<()> {
+        self.call(Method::PUT, &under(topic, "partitions")?, json!(partitions)).await
+    }
+
+    /// Raises a topic's number of partitions. The new ones get its subscriptions.
+    pub async fn grow_partitioned_topic(&self, topic: &str, partitions: u32) -> Result<()> {
+        self.call(Method::POST, &under(topic, "partitions")?, json!(partitions)).await
+    }
+
+    /// Makes the partitions that were deleted, which their next clients would do too.
+    pub async fn create_missing_partitions(&self, topic: &str) -> Result<()> {
+        self.call(Method::POST, &under(topic, "createMissedPartitions")?, Value::Null).await
+    }
+
+    /// How many partitions a topic has. A plain one has 0.
+    pub async fn partitions(&self, topic: &str) -> Result<u32> {
+        let metadata: Value = self.get(&under(topic, "partitions")?).await?;
+        Ok(metadata["partitions"].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0))
+    }
+
+    /// A partitioned topic's figures, in all and for each partition.
+    pub async fn partitioned_stats(&self, topic: &str) -> Result<PartitionedStats> {
+        self.get(&under(topic, "partitioned-stats?perPartition=true")?).await
+    }
+
+    /// The segments and cursors of a topic or partition, in Pulsar's JSON.
+    pub async fn internal_stats(&self, topic: &str) -> Result<Value> {
+        self.get(&under(topic, "internalStats")?).await
+    }
+
+    /// The broker that serves a topic or partition, or would.
+    pub async fn owner(&self, topic: &str) -> Result<Owner> {
+        self.get(&format!("/lookup/v2/topic/{}", topic_path(topic)?)).await
+    }
+
+    /// Begins to compact a topic, or each of its partitions.
+    pub async fn compact(&self, topic: &str) -> Result<()> {
+        self.call(Method::PUT, &under(topic, "compaction")?, Value::Null).await
+    }
+
+    /// How the last compaction of a topic or partition has gone.
+    pub async fn compaction(&self, topic: &str) -> Result<Compaction> {
+        self.get(&under(topic, "compaction")?).await
+    }
+
+    /// Closes a topic or partition to new messages, for good. Returns its last entry, if it has one.
+    pub async fn terminate(&self, topic: &str) -> Result<Option<Position>> {
+        Ok(position_in(&self.call(Method::POST, &under(topic, "terminate")?, Value::Null).await?))
+    }
+
+    /// Like [`Admin::terminate`], for every partition of a topic. The entries are in the partitions' order.
+    pub async fn terminate_partitions(&self, topic: &str) -> Result<Vec<Option<Position>>> {
+        let ids: std::collections::BTreeMap<u32, Value> =
+            self.call(Method::POST, &under(topic, "terminate/partitions")?, Value::Null).await?;
+        Ok(ids.values().map(position_in).collect())
+    }
+}

@@ -1,0 +1,84 @@
+//! The examples in `--help`.
+
+use clap::Command;
+
+/// Each is shown under the command that it runs. A family of commands shows its first few.
+pub(super) const EXAMPLES: &str = "\
+tenants create acme --admin-roles ops
+tenants update acme --admin-roles ops,audit
+tenants list --json
+namespaces create acme/shop
+namespaces set-retention acme/shop --time 7d --size 10G
+namespaces set-retention acme/shop --time 1d --size -1 --hard --dry-run
+namespaces explain acme/shop
+namespaces set-message-ttl acme/shop --messageTTL 10m
+namespaces set-backlog-quota acme/shop --limit 2G --policy producer_exception
+namespaces set-backlog-quota acme/shop --type message_age --limitTime 3h --policy consumer_backlog_eviction
+namespaces set-persistence acme/shop -e 3 -w 3 -a 2
+namespaces set-rollover acme/shop --segment-size 64M
+namespaces set-subscription-expiration-time acme/shop --time 7d
+namespaces set-inactive-topic-policies acme/shop --enable-delete-while-inactive --max-inactive-duration 1d
+namespaces set-deduplication acme/shop --enable
+namespaces set-compaction-threshold acme/shop --threshold 100M
+namespaces set-schema-compatibility-strategy acme/shop --compatibility BACKWARD
+namespaces set-auto-topic-creation acme/shop --disable
+namespaces set-auto-topic-creation acme/shop --enable --type partitioned --num-partitions 4
+namespaces set-properties acme/shop --properties team=web,tier=1
+namespaces grant-permission acme/shop --role web --actions produce,consume
+namespaces clear-backlog acme/shop --subscription billing --dry-run
+namespaces delete acme/shop --force --dry-run
+topics list public/default
+topics create-partitioned-topic orders --partitions 4
+topics stats orders
+topics explain orders
+topics update-partitioned-topic orders --partitions 8
+topics delete-partitioned-topic orders --dry-run
+topics create-subscription orders --subscription billing --messageId earliest
+topics peek-messages orders-partition-0 --subscription billing --count 10
+topics examine-messages events --initialPosition earliest --messagePosition 3
+topics get-message-by-id events --ledgerId 12 --entryId 0
+topics get-message-id events --datetime 2026-01-31T12:00:00Z
+topics reset-cursor orders --subscription billing --time 1h
+topics reset-cursor events --subscription billing --messageId 12:0
+topics skip events --subscription billing --count 10
+topics expire-messages orders --subscription billing --expireTime 1d --dry-run
+topics trim events --before 7d --dry-run
+topics compact prices
+topics compaction-status prices --wait-complete
+topics terminate events
+topics lookup orders
+topics set-retention orders --time 30d --size -1
+topics set-message-ttl orders --messageTTL 10m
+topics set-backlog-quota orders --limit 2G --policy producer_request_hold
+topics set-deduplication orders --enable
+topics set-compaction-threshold prices --threshold 100M
+topics set-max-message-size orders --max-message-size 100K
+topics grant-permission orders --role web --actions produce
+clusters set-retention --time 7d --size -1
+clusters policies
+clusters create west --url http://west.example:8080 --broker-url pulsar://west.example:6650
+brokers list
+bookies list
+bookies usage
+deletion pause acme/shop
+deletion resume acme/shop --dry-run
+capacity --window 7d --rate 10M/s --write-quorum 3
+completion bash";
+const SHOWN_MAX: usize = 4;
+
+pub fn with_examples(mut program: Command) -> Command {
+    add(&mut program, "");
+    program
+}
+
+fn add(parent: &mut Command, path: &str) {
+    for command in parent.get_subcommands_mut() {
+        let path = format!("{path}{} ", command.get_name());
+        let own = EXAMPLES.lines().filter(|line| format!("{line} ").starts_with(&path));
+        let lines: String = own.take(SHOWN_MAX).map(|line| format!("\n  geminga {line}")).collect();
+        if !lines.is_empty() && command.get_after_help().is_none() {
+            *command = std::mem::take(command).after_help(format!("Examples:{lines}"));
+        }
+        add(command, &path);
+    }
+}

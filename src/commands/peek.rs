@@ -1,0 +1,123 @@
+//! The `topics` commands that show stored messages without consuming them.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use clap::{Subcommand, ValueEnum};
+use geminga_client::admin::StoredMessage;
+use geminga_wire::Position;
+use geminga_wire::admin::Target;
+use serde_json::json;
+
+use super::options::AdminOptions;
+use super::output::{say, table};
+use super::policies::OneTopic;
+use super::values;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum End {
+    Earliest,
+    Latest,
+}
+
+#[derive(Subcommand)]
+pub enum PeekCommand {
+    /// Show a subscription's next messages, and acknowledge none
+    PeekMessages {
+        #[command(flatten)]
+        of: OneTopic,
+        /// The subscription's name
+        #[arg(short, long)]
+        subscription: String,
+        /// How many messages
+        #[arg(short = 'n', long, default_value = "1", allow_negative_numbers = true)]
+        count: usize,
+    },
+    /// Show the messages of one entry, counted from either end of a topic
+    ExamineMessages {
+        #[command(flatten)]
+        of: OneTopic,
+        /// The end to count from
+        #[arg(short = 'i', long = "initialPosition", value_name = "END", default_value = "latest")]
+        end: End,
+        /// Which entry, from 1
+        #[arg(short = 'm', long = "messagePosition", default_value = "1", allow_negative_numbers = true)]
+        place: u64,
+    },
+    /// Show the messages of the entry SEGMENT:ENTRY
+    GetMessageById {
+        #[command(flatten)]
+        of: OneTopic,
+        /// The first part of the id
+        #[arg(short = 'l', long = "ledgerId", allow_negative_numbers = true)]
+        segment: u64,
+        /// The second part of the id
+        #[arg(short, long = "entryId", allow_negative_numbers = true)]
+        entry: u64,
+    },
+    /// Show the id at which the messages since some time begin
+    GetMessageId {
+        #[command(flatten)]
+        of: OneTopic,
+        /// An RFC 3339 time, or an age such as 1h
+        #[arg(short = 'd', long = "datetime", value_parser = values::moment)]
+        time: Target,
+    },
+    /// Show the id of a topic's last entry
+    LastMessageId(OneTopic),
+}
+
+impl PeekCommand {
+    pub async fn run(self, options: &AdminOptions) -> Result<()> {
+        let admin = options.admin()?;
+        let show_id = |id: Option<Position>, none: &str| {
+            options.show(&id, |id| say!("{}", id.map_or(none.into(), |id| id.to_string())))
+        };
+        let messages = match self {
+            Self::PeekMessages { of, subscription, count } => admin.peek(&of.topic, &subscription, count).await?,
+            Self::ExamineMessages { of, end: End::Earliest, place } => admin.oldest_messages(&of.topic, place).await?,
+            Self::ExamineMessages { of, end: End::Latest, place } => admin.newest_messages(&of.topic, place).await?,
+            Self::GetMessageById { of, segment, entry } => {
+                admin.messages_at(&of.topic, Position { segment, entry }).await?
+            }
+            Self::GetMessageId { of, time } => {
+                let time = match time {
+                    Target::Time(millis) => UNIX_EPOCH.checked_add(Duration::from_millis(millis)),
+                    Target::Age(millis) => SystemTime::now().checked_sub(Duration::from_millis(millis)),
+                    _ => None,
+                };
+                return show_id(admin.position_at(&of.topic, time.unwrap_or(UNIX_EPOCH)).await?, "earliest");
+            }
+            Self::LastMessageId(of) => return show_id(admin.last_position(&of.topic).await?, "There are no messages."),
+        };
+        show(options, &messages)
+    }
+}
+
+fn show(options: &AdminOptions, messages: &[StoredMessage]) -> Result<()> {
+    let id = |message: &StoredMessage| match message.batch_index {
+        Some(index) => format!("{}:{index}", message.position),
+        None => message.position.to_string(),
+    };
+    let in_json = messages.iter().map(|message| {
+        json!({
+            "id": id(message),
+            "producer": message.producer_name,
+            "publish_time": message.publish_time,
+            "key": message.key,
+            "properties": message.properties,
+            "payload": String::from_utf8_lossy(&message.payload),
+        })
+    });
+    options.show(&in_json.collect::<Vec<_>>(), |_| {
+        if messages.is_empty() {
+            return say!("There are no messages.");
+        }
+        let rows = messages.iter().map(|message| {
+            let properties: Vec<_> = message.properties.iter().map(|(key, value)| format!("{key}={value}")).collect();
+            let (key, payload) = (message.key.clone().unwrap_or_default(), String::from_utf8_lossy(&message.payload));
+            [id(message), message.publish_time.clone(), key, properties.join(","), payload.into()]
+        });
+        table(["ID", "PUBLISHED", "KEY", "PROPERTIES", "PAYLOAD"], rows)
+    })
+}
