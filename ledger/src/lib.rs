@@ -29,6 +29,7 @@ mod segment;
 mod stamps;
 pub mod usage;
 
+pub use compaction::kept_in_batch;
 pub use context::{Context, LedgerConfig};
 pub use cursor::{Amount, Cursor, Gap};
 pub use entry::{Entry, Head, NewEntry};

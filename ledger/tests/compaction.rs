@@ -32,12 +32,13 @@ async fn compact(owner: &mut Owner) {
 
 /// Each key's position and value.
 async fn view_from(owner: &mut Owner, from: Position) -> BTreeMap<u32, (Position, String)> {
-    let (mut reader, mut table) = (None, BTreeMap::new());
-    while let Some((position, entry)) = owner.call(|log| log.fetch_compacted(&mut reader, from)).await {
+    let (id, mut reader, mut table) = (owner.connect("table", false).await, None, BTreeMap::new());
+    while let Some((position, entry)) = owner.call(|log| log.fetch_compacted(id, &mut reader, from)).await {
         let payload = Payload::parse(entry.body).unwrap();
         let key = payload.metadata::<MessageMetadata>().unwrap().partition_key().parse().unwrap();
         assert_eq!(table.insert(key, (position, String::from_utf8(payload.content().into()).unwrap())), None);
     }
+    owner.log.delete_cursor(id);
     table
 }
 
@@ -103,11 +104,20 @@ async fn hard_retention_takes_keys_from_the_view_by_their_own_age() {
     owner.run_for(10 * SECOND).await;
     assert_eq!(values(&mut owner).await.len(), 8);
 
+    let (slow, mut reader) = (owner.connect("slow", false).await, None);
+    let (first, _) =
+        owner.call(|log| log.fetch_compacted(slow, &mut reader, Position { segment: 0, entry: 0 })).await.unwrap();
+    owner.log.pass_compacted(slow, owner.log.end());
     let hard = Policy::Retention(Retention::new(Some(MINUTE), None).with_hard(true));
     cluster.commit_policies(cluster.rules().change(&[PolicyChange::Set(hard)]).unwrap()).await;
     owner.log.set_rules(Ok(cluster.rules()));
     owner.run_for(SECOND).await;
     assert_eq!(values(&mut owner).await, [5, 6, 7].map(|key| (key, "late".to_owned())));
+    owner.call(|log| log.fetch_compacted(slow, &mut reader, Position { entry: 1, ..first })).await;
+    assert_eq!(
+        owner.log.offer_gaps(slow).iter().map(|gap| (gap.messages, gap.last.entry)).collect::<Vec<_>>(),
+        [(Some(4), 4)]
+    );
     owner.run_for(MINUTE).await;
     assert_eq!((values(&mut owner).await, delete_the_doomed(&cluster).await), (vec![], 0));
 }

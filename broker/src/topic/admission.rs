@@ -102,15 +102,15 @@ impl Topic {
     }
 
     fn admit(&mut self, new: &Arc<NewProducer>) -> Result<Admitted, Halt> {
+        if new.mode == AccessMode::ExclusiveWithFencing {
+            self.dismiss_producers();
+        }
         // Its last sequence id is known only once its earlier sends are committed or dropped.
-        if self.log.awaits_sends_of(&new.name) && !self.producers.by_name.contains_key(&new.name) {
+        if self.log.awaits_sends_of(&new.name) {
             return Err(Halt::Wait);
         }
         let missing = new.initial_subscription.as_ref().filter(|name| !self.subscriptions.contains_key(*name));
         let subscribed = missing.map(|name| self.create_subscription(name, Target::Earliest)).transpose()?;
-        if new.mode == AccessMode::ExclusiveWithFencing {
-            self.dismiss_producers();
-        }
         let next_epoch = || self.log.producer_epoch().map_or(0, |epoch| epoch.saturating_add(1));
         let topic_epoch = (new.mode != AccessMode::Shared).then(|| new.topic_epoch.unwrap_or_else(next_epoch));
         let fenced = topic_epoch.map(|epoch| self.log.set_producer_epoch(epoch));

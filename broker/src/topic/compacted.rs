@@ -1,10 +1,11 @@
 //! A consumer with `readCompacted` is served from the view up to its horizon, and from the log after that.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use geminga_ledger::{Blocked, ManagedLog, ViewReader};
 use geminga_wire::Position;
+use geminga_wire::admin::Target;
 
 use super::dispatch::{Drains, Parcel};
 use super::stats::Count;
@@ -18,7 +19,8 @@ pub(super) struct ViewPass {
     /// The first position that has not been sent.
     from: Position,
     reader: Option<ViewReader>,
-    outstanding: BTreeSet<Position>,
+    /// What is sent and unacknowledged, with a 1 for each such message of a subscription's batch.
+    outstanding: BTreeMap<Position, Vec<i64>>,
     /// All of the view has been sent, up to this horizon.
     finished_at: Option<(geminga_ledger::Stamp, Position)>,
 }
@@ -34,13 +36,11 @@ impl Subscription {
         let from = match cursor.place_in_view.filter(|_| self.next == 0) {
             _ if self.is_durable && self.next > 0 => return None,
             Some(place) => place,
-            None => log.position_of(cursor.next_unacked(self.next))?,
+            None => log.position_of(cursor.next_unacked(self.next)).filter(|next| *next <= horizon)?,
         };
-        (from <= horizon).then(|| {
-            self.end_view_pass(log);
-            log.set_place_in_view(self.cursor, Some(from));
-            ViewPass { from, reader: None, outstanding: BTreeSet::new(), finished_at: None }
-        })
+        self.end_view_pass(log);
+        log.set_place_in_view(self.cursor, Some(from));
+        Some(ViewPass { from, reader: None, outstanding: BTreeMap::new(), finished_at: None })
     }
 
     pub(super) fn end_view_pass(&mut self, log: &mut ManagedLog) {
@@ -57,21 +57,23 @@ impl Subscription {
         drains: &mut Drains,
         out: &mut Count,
     ) -> bool {
+        let Some((horizon, position)) = log.horizon() else { return self.leave_deleted_view(log) };
         let running = self.view_pass.take_if(|pass| pass.finished_at.is_none());
         let Some(mut pass) = running.or_else(|| self.begin_view_pass(log)) else { return true };
-        let Some((horizon, position)) = log.horizon() else { return true };
         // The fence may now pass a reader's place in the log, which must not count as a gap.
         if !self.is_durable && log.cursor(self.cursor).is_some_and(|cursor| cursor.mark().sequence < horizon.sequence) {
             log.pass_compacted(self.cursor, horizon);
         }
         while self.consumers[index].has_room(drains) {
-            match log.fetch_compacted(&mut pass.reader, pass.from) {
+            match log.fetch_compacted(self.cursor, &mut pass.reader, pass.from) {
                 Ok(Some((position, entry))) => {
+                    // Clients never acknowledge the messages that were compacted out of a batch.
+                    let kept = if self.is_durable { geminga_ledger::kept_in_batch(&entry) } else { Vec::new() };
                     out.add(
                         self.send(index, Parcel { entry, position, ack_set: Vec::new(), time_left: None, slot: 0 }),
                     );
                     pass.from = after(position);
-                    pass.outstanding.insert(position);
+                    pass.outstanding.insert(position, kept);
                     if pass.outstanding.len() > OUTSTANDING_MAX {
                         pass.outstanding.pop_first();
                     }
@@ -95,9 +97,20 @@ impl Subscription {
         is_finished
     }
 
+    /// Goes on in the log from where it was in the view, which records a gap if that is behind the fence.
+    fn leave_deleted_view(&mut self, log: &mut ManagedLog) -> bool {
+        let Some(place) = log.cursor(self.cursor).and_then(|cursor| cursor.place_in_view) else { return true };
+        let unsent = self.view_pass.as_ref().map_or(place, |pass| pass.from);
+        let has_moved = log.seek(self.cursor, Target::At(unsent)).is_ok();
+        if has_moved {
+            (self.view_pass, self.next) = (None, 0);
+        }
+        has_moved
+    }
+
     fn note_view_progress(&mut self, log: &mut ManagedLog) {
         let Some(pass) = &self.view_pass else { return };
-        match (pass.outstanding.first(), pass.finished_at) {
+        match (pass.outstanding.keys().next(), pass.finished_at) {
             (None, Some((horizon, _))) => {
                 self.view_pass = None;
                 log.pass_compacted(self.cursor, horizon);
@@ -111,7 +124,7 @@ impl Subscription {
     pub(super) fn acknowledge_in_view(
         &mut self,
         position: Position,
-        is_whole: bool,
+        ack_set: &[i64],
         is_cumulative: bool,
         log: &mut ManagedLog,
     ) -> bool {
@@ -125,6 +138,11 @@ impl Subscription {
         if is_cumulative {
             pass.outstanding = pass.outstanding.split_off(&position);
         }
+        let is_whole = pass.outstanding.get_mut(&position).is_some_and(|kept| {
+            kept.iter_mut().enumerate().for_each(|(index, word)| *word &= ack_set.get(index).unwrap_or(&0));
+            let unacked = if kept.is_empty() { ack_set } else { kept };
+            unacked.iter().all(|word| *word == 0)
+        });
         if is_whole {
             pass.outstanding.remove(&position);
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use geminga_ledger::{CursorId, Ticket};
+use geminga_wire::Position;
 use geminga_wire::admin::Target;
 use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::pulsar::commands::{KeySharedMeta, SubType};
@@ -58,11 +59,17 @@ impl Topic {
         }
         let (is_durable, in_view) =
             (is_durable && !self.log.is_volatile(), self.log.start_in_view(start).filter(|_| may_read_view));
-        let start = if self.log.is_volatile() { Target::Latest } else { in_view.map_or(start, |_| Target::Earliest) };
+        let start = if self.log.is_volatile() { Target::Latest } else { self.start_in_log(start, in_view) };
         let cursor = self.log.create_cursor(name, is_durable, start, start_is_read)?;
         self.log.set_place_in_view(cursor, in_view);
         self.subscriptions.insert(name.into(), Subscription::new(self.log.topic(), cursor, is_durable));
         Ok(cursor)
+    }
+
+    /// The target itself, and so a gap, unless the view has all that lies between it and the fence.
+    fn start_in_log(&self, target: Target, in_view: Option<Position>) -> Target {
+        let is_covered = self.log.horizon().is_some_and(|(horizon, _)| horizon.sequence >= self.log.fence().sequence);
+        if in_view.is_some() && is_covered { Target::Earliest } else { target }
     }
 
     pub(super) fn subscription(&mut self, name: &str) -> Result<&mut Subscription, BrokerError> {
@@ -161,9 +168,8 @@ impl Topic {
             });
         }
         while let Some(id) = ids.last() {
-            let is_whole = id.ack_set.iter().all(|word| *word == 0);
             if let Some((position, subscription)) = id.position().zip(self.subscriptions.get_mut(name))
-                && !subscription.acknowledge_in_view(position, is_whole, is_cumulative, &mut self.log)
+                && !subscription.acknowledge_in_view(position, &id.ack_set, is_cumulative, &mut self.log)
             {
                 self.log.acknowledge_entry(cursor, position, &id.ack_set, is_cumulative)?;
                 let is_acked =
@@ -207,7 +213,7 @@ impl Topic {
         let (cursor, reads_compacted) =
             (subscription.cursor, subscription.consumers.iter().any(|consumer| consumer.reads_compacted));
         let in_view = self.log.start_in_view(target).filter(|_| reads_compacted);
-        self.log.seek(cursor, in_view.map_or(target, |_| Target::Earliest))?;
+        self.log.seek(cursor, self.start_in_log(target, in_view))?;
         self.log.set_place_in_view(cursor, in_view);
         self.restart_consumers(name);
         Ok(self.log.ticket_for(cursor))

@@ -40,6 +40,10 @@ fn metadata_of(entry: &Entry) -> MessageMetadata {
     Payload::stored(entry.body.clone()).and_then(|payload| payload.metadata()).unwrap_or_default()
 }
 
+fn is_last(chunk: &MessageMetadata) -> bool {
+    chunk.chunk_id() >= chunk.num_chunks_from_msg().saturating_sub(1)
+}
+
 impl Consumer {
     pub(super) fn has_room(&self, drains: &mut Drains) -> bool {
         self.permits > 0 && self.unacked_messages < UNACKED_MESSAGES_MAX && self.is_reading(drains)
@@ -121,6 +125,14 @@ impl Subscription {
 
     /// `None` once nothing more can be done for now.
     fn dispatch_next(&mut self, log: &mut ManagedLog, drains: &mut Drains, out: &mut Count) -> Option<()> {
+        if self
+            .awaited_keeper
+            .and_then(|id| self.index_of(id))
+            .is_some_and(|index| !self.consumers[index].is_reading(drains))
+        {
+            return None;
+        }
+        self.awaited_keeper = None;
         let cursor = log.cursor(self.cursor)?;
         let new = Some(cursor.next_unacked(self.next))
             .filter(|new| *new <= log.end().sequence && self.delays.len() < DELAYED_MAX);
@@ -139,10 +151,16 @@ impl Subscription {
                 Fetched::Entry(entry, time_left) => (entry, time_left),
             };
 
-        let slot = if self.router.is_some() { keys::slot_of(&metadata_of(&entry)) } else { 0 };
-        let is_early = queued.is_none() && self.is_shared() && entry.head.due > 0 && entry.head.due > log.now();
-        if entry.head.is_chunk() && self.is_shared() && self.router.is_none() && !is_early {
-            index = self.keeper_of_chunk(&metadata_of(&entry), index, drains)?;
+        let is_chunk = entry.head.is_chunk() && self.is_shared();
+        let metadata = (is_chunk || self.router.is_some()).then(|| metadata_of(&entry));
+        let slot = metadata.as_ref().filter(|_| self.router.is_some()).map_or(0, keys::slot_of);
+        // One that fell due a moment ago takes its turn behind those that did so before it.
+        let is_delayed = queued.is_none() && self.is_shared() && entry.head.due > 0 && !log.is_volatile();
+        let is_early = is_delayed
+            && (entry.head.due > log.now() || self.delays.next_due().is_some_and(|due| due <= entry.head.due));
+        let chunk = metadata.filter(|_| is_chunk);
+        if let Some(chunk) = chunk.as_ref().filter(|_| self.router.is_none() && !is_early) {
+            index = self.keeper_of_chunk(chunk, index, drains)?;
         }
         match queued {
             Some(_) => self.dequeue(sequence),
@@ -166,6 +184,11 @@ impl Subscription {
             }
         }
         out.add(self.send(index, Parcel { entry, position, ack_set, time_left, slot }));
+        if let Some((router, chunk)) =
+            self.router.as_mut().zip(chunk).filter(|(_, chunk)| chunk.chunk_id() == 0 || is_last(chunk))
+        {
+            router.note_chunk(slot, chunk.chunk_id() == 0);
+        }
         Some(())
     }
 
@@ -174,9 +197,10 @@ impl Subscription {
         let keeper =
             self.chunk_keepers.get(metadata.uuid()).and_then(|(keeper, _)| self.index_of(*keeper)).unwrap_or(otherwise);
         if !self.consumers[keeper].is_reading(drains) {
+            self.awaited_keeper = Some(self.consumers[keeper].id);
             return None;
         }
-        if metadata.chunk_id() >= metadata.num_chunks_from_msg().saturating_sub(1) {
+        if is_last(metadata) {
             self.chunk_keepers.remove(metadata.uuid());
             return Some(keeper);
         }

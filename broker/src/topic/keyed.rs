@@ -11,14 +11,22 @@ use crate::BrokerError;
 
 const SLOTS: u32 = 1 << 16;
 
+/// The unacknowledged entries of one slot.
+struct Held {
+    /// The last that was sent one. Where order is kept, it has them all.
+    by: ConsumerId,
+    entries: u32,
+    /// Messages of which it has only the first chunks. It cannot acknowledge those, so it keeps the slot meanwhile.
+    unfinished: u32,
+}
+
 #[derive(Default)]
 pub(super) struct KeyRouter {
     is_sticky: bool,
     keeps_order: bool,
     /// By last slot: the first slot, and whose they are.
     ranges: BTreeMap<u32, (u32, ConsumerId)>,
-    /// Who has entries of a slot unacknowledged, and how many.
-    held: BTreeMap<u16, (ConsumerId, u32)>,
+    held: BTreeMap<u16, Held>,
     /// Each waiting entry's slot. It is also in one of the next two.
     waiting: BTreeMap<u64, u16>,
     ready: BTreeMap<ConsumerId, BTreeSet<u64>>,
@@ -88,6 +96,7 @@ impl KeyRouter {
         let own =
             self.ranges.iter().find(|(_, (_, owner))| *owner == consumer).map(|(last, (first, _))| (*first, *last));
         self.ranges.retain(|_, (_, owner)| *owner != consumer);
+        self.held.values_mut().filter(|held| held.by == consumer).for_each(|held| held.unfinished = 0);
         if let Some((first, last)) = own.filter(|_| !self.is_sticky) {
             if let Some((_, upper)) = self.ranges.range_mut(last..).next() {
                 upper.0 = first;
@@ -105,8 +114,13 @@ impl KeyRouter {
 
     /// The consumer that may be sent entries of `slot` now.
     pub(super) fn taker(&self, slot: u16) -> Option<ConsumerId> {
-        let (_, &(first, owner)) = self.ranges.range(u32::from(slot)..).next()?;
-        (first <= slot.into() && self.held.get(&slot).is_none_or(|(holder, _)| *holder == owner)).then_some(owner)
+        let owner = self.ranges.range(u32::from(slot)..).next().filter(|(_, (first, _))| *first <= slot.into());
+        let owner = owner.map(|(_, (_, owner))| *owner);
+        match self.held.get(&slot) {
+            Some(held) if held.unfinished > 0 => Some(held.by),
+            Some(held) if self.keeps_order => owner.filter(|owner| *owner == held.by),
+            _ => owner,
+        }
     }
 
     pub(super) fn park(&mut self, sequence: u64, slot: u16) {
@@ -140,17 +154,30 @@ impl KeyRouter {
     }
 
     pub(super) fn hold(&mut self, slot: u16, consumer: ConsumerId) {
-        if self.keeps_order {
-            self.held.entry(slot).or_insert((consumer, 0)).1 += 1;
-        }
+        let held = self.held.entry(slot).or_insert(Held { by: consumer, entries: 0, unfinished: 0 });
+        (held.by, held.entries) = (consumer, held.entries + 1);
+    }
+
+    /// The slot's holder has been sent a message's first chunk, or its last.
+    pub(super) fn note_chunk(&mut self, slot: u16, is_first: bool) {
+        self.change_slot(slot, |held| {
+            held.unfinished = held.unfinished.saturating_add_signed(if is_first { 1 } else { -1 })
+        });
     }
 
     pub(super) fn release(&mut self, slot: u16) {
-        let Some((_, count)) = self.held.get_mut(&slot) else { return };
-        *count -= 1;
-        if *count == 0 {
+        self.change_slot(slot, |held| held.entries -= 1);
+    }
+
+    fn change_slot(&mut self, slot: u16, change: impl FnOnce(&mut Held)) {
+        let earlier = self.taker(slot);
+        if self.held.get_mut(&slot).map(|held| (change(held), held.entries)) == Some(((), 0)) {
             self.held.remove(&slot);
-            self.blocked.remove(&slot).into_iter().flatten().for_each(|sequence| self.park(sequence, slot));
+        }
+        match earlier {
+            _ if self.taker(slot) == earlier => {}
+            Some(_) => self.sort_waiting(),
+            None => self.blocked.remove(&slot).into_iter().flatten().for_each(|sequence| self.park(sequence, slot)),
         }
     }
 }
@@ -169,6 +196,24 @@ mod tests {
         assert_eq!(owners(&router), [2, 1, 1, 3, 3, 0, 0]);
         [0, 2].into_iter().for_each(|consumer| router.remove(consumer));
         assert_eq!(owners(&router), [1, 1, 1, 3, 3, 3, 3]);
+    }
+
+    #[test]
+    fn a_slot_changes_hands_only_between_messages() {
+        let meta = KeySharedMeta::default();
+        let mut router = KeyRouter::new(&meta);
+        router.add(0, &meta).unwrap();
+        router.hold(7, 0);
+        router.note_chunk(7, true);
+        router.add(1, &meta).unwrap();
+        [2, 3].into_iter().for_each(|sequence| router.park(sequence, 7));
+        assert_eq!((router.first_ready(0), router.first_ready(1)), (Some(2), None));
+        router.unpark(2);
+        router.hold(7, 0);
+        router.note_chunk(7, false);
+        assert_eq!((router.first_ready(0), router.first_ready(1)), (None, None));
+        (0..2).for_each(|_| router.release(7));
+        assert_eq!((router.first_ready(0), router.first_ready(1)), (None, Some(3)));
     }
 
     #[test]

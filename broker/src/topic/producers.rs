@@ -112,6 +112,12 @@ impl Topic {
                         message,
                     };
                     self.producers.answer_in_turn(&link, refusal);
+                    // Its client sends it again, which would count as a duplicate once a later send is stored.
+                    if error == ServerError::Checksum
+                        && self.log.rules().is_ok_and(|rules| rules.applied().values.deduplication == Some(true))
+                    {
+                        self.producers.close(&link, true);
+                    }
                 }
                 // As Pulsar does: the client learns why when it connects again.
                 (_, Ok(Some(breach))) => {

@@ -65,6 +65,8 @@ pub(super) struct Subscription {
     pub(super) delays: Delays,
     /// By the uuid of a message in chunks: who gets it, and a count that tells which was seen longest ago.
     pub(super) chunk_keepers: BTreeMap<String, (ConsumerId, u64)>,
+    /// The next chunk is for this consumer, whose connection is full. It is not read again until that changes.
+    pub(super) awaited_keeper: Option<ConsumerId>,
     pub(super) view_pass: Option<ViewPass>,
     /// They outlast the consumers, so that a client that restarts still gets to its dead-letter topic.
     pub(super) redeliveries: BTreeMap<u64, u32>,
@@ -110,6 +112,7 @@ impl Subscription {
             router: None,
             delays: Delays::default(),
             chunk_keepers: BTreeMap::new(),
+            awaited_keeper: None,
             view_pass: None,
             redeliveries: BTreeMap::new(),
             told: None,

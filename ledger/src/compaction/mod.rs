@@ -10,6 +10,7 @@ use geminga_wire::Position;
 use parking_lot::Mutex;
 
 use self::sieve::Sieve;
+pub use self::sieve::kept_in_batch;
 use crate::records::{Mark, ViewRecord};
 use crate::{Context, Entry, LedgerError, ManagedLog, NewEntry, Stamp, segment};
 

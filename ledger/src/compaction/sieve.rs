@@ -67,6 +67,17 @@ fn shape_of(entry: &Entry) -> Option<Shape> {
     Some(Shape::Batch { payload, compression, messages })
 }
 
+/// A 1 for each message that compaction has left in a batch, low bit first. Empty for any other entry.
+pub fn kept_in_batch(entry: &Entry) -> Vec<i64> {
+    let Some(Shape::Batch { messages, .. }) = entry.head.is_batch().then(|| shape_of(entry)).flatten() else {
+        return Vec::new();
+    };
+    let word = |messages: &[(SingleMessageMetadata, Bytes)]| {
+        messages.iter().rfold(0, |word, (metadata, _)| word << 1 | i64::from(!metadata.compacted_out()))
+    };
+    messages.chunks(64).map(word).collect()
+}
+
 impl Sieve {
     pub(super) fn is_full(&self) -> bool {
         self.bytes >= INDEX_BYTES_MAX
@@ -180,7 +191,9 @@ mod tests {
             }
             Shape::Batch { messages, .. } => {
                 let kept = messages.into_iter().filter(|(metadata, _)| !metadata.compacted_out());
-                kept.map(|(metadata, value)| (metadata.partition_key.unwrap(), value)).collect()
+                let kept: Vec<_> = kept.map(|(metadata, value)| (metadata.partition_key.unwrap(), value)).collect();
+                assert_eq!(kept_in_batch(entry)[0].count_ones() as usize, kept.len());
+                kept
             }
             Shape::Opaque => unreachable!(),
         }

@@ -155,8 +155,17 @@ impl ManagedLog {
 
     pub(super) fn drive_compactor(&mut self, now: Instant) {
         let is_asked = self.compactor.status == CompactionStatus::Running;
-        if self.compactor.cursor.is_none() && (is_asked || self.threshold().is_some()) {
-            self.compactor.cursor = self.create_service_cursor(COMPACTION, self.fence());
+        if self.compactor.cursor.is_none()
+            && (is_asked || self.threshold().is_some() || self.state.current.view.is_some())
+            && !self.epoch.is_deleted
+        {
+            let horizon = self
+                .state
+                .current
+                .view
+                .map(|record| record.horizon.stamp)
+                .filter(|it| it.sequence > self.fence().sequence);
+            self.compactor.cursor = self.create_service_cursor(COMPACTION, horizon.unwrap_or(self.fence()));
         }
         match self.compactor.phase {
             Phase::Switching(ref mut view) if self.state.is_saved() => {

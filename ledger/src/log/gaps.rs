@@ -11,6 +11,13 @@ impl ManagedLog {
     /// The gaps of one cause merge until a consumer is told, which bounds them.
     pub(super) fn record_gap(&mut self, id: CursorId, gap: Gap) {
         let Some(tracked) = self.cursors.get(&id) else { return };
+        // It is counted once it has been passed on to the topic's cursor.
+        if self.epoch.is_view {
+            return self.change_cursor(id, |tracked| match tracked.cursor.gaps.last_mut() {
+                Some(untold) => untold.merge(&gap),
+                None => tracked.cursor.gaps.push(gap),
+            });
+        }
         let messages = gap.messages.unwrap_or(0);
         if tracked.saving.is_none() {
             self.reader_skipped_messages += messages;

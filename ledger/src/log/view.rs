@@ -4,7 +4,7 @@ use geminga_wire::Position;
 use geminga_wire::admin::Target;
 
 use super::{CursorId, Fetched, Lane, ManagedLog};
-use crate::{Blocked, Entry, Stamp};
+use crate::{Blocked, Entry, Gap, Stamp};
 
 const EARLIEST: Position = Position { segment: 0, entry: 0 };
 
@@ -59,6 +59,22 @@ impl ManagedLog {
     /// The view's first entry at or after `from`, with its position in the topic. `None` at its end.
     pub fn fetch_compacted(
         &mut self,
+        id: CursorId,
+        reader: &mut Option<ViewReader>,
+        from: Position,
+    ) -> Result<Option<(Position, Entry)>, Blocked> {
+        let found = self.next_in_view(reader, from)?;
+        // What hard retention or a loss took from under the reader is a gap of the cursor that it reads for.
+        let gaps = self.view.as_mut().zip(reader.as_ref()).map(|(view, reader)| view.offer_gaps(reader.cursor));
+        let before =
+            |(next, _): &(Position, Entry)| Position { entry: next.entry.saturating_sub(1), ..*next }.max(from);
+        let last = found.as_ref().map(before).or(self.horizon().map(|(_, position)| position)).unwrap_or(from);
+        gaps.into_iter().flatten().for_each(|gap| self.record_gap(id, Gap { first: Some(from), last, ..gap }));
+        Ok(found)
+    }
+
+    fn next_in_view(
+        &mut self,
         reader: &mut Option<ViewReader>,
         from: Position,
     ) -> Result<Option<(Position, Entry)>, Blocked> {
@@ -101,8 +117,8 @@ impl ManagedLog {
                 high = middle
             }
         }
-        let cursor =
-            self.create_cursor(&format!("view-reader-{}", self.next_cursor), false, Target::Earliest, false)?;
+        let start = self.position_of(low).map_or(Target::Latest, Target::At);
+        let cursor = self.create_cursor(&format!("view-reader-{}", self.next_cursor), false, start, false)?;
         self.set_has_consumers(cursor, true);
         Ok(ViewReader { view: self.id, cursor, next: low })
     }
