@@ -44,6 +44,8 @@ pub enum Fault {
     Wipe,
     /// A broker dies while one bookie lags, and another is harmed or slow just when recovery needs it.
     Ambush,
+    /// A broker dies just after it has had bookies erase the last entries of an open segment.
+    CrashAtFence,
 }
 
 impl Fault {
@@ -64,6 +66,7 @@ impl Fault {
         Self::Damage,
         Self::Wipe,
         Self::Ambush,
+        Self::CrashAtFence,
     ];
 
     /// `near` is sending something to `far`.
@@ -104,6 +107,11 @@ impl Fault {
             Self::DiskErrors => fail_disk(bookie).await,
             Self::Damage => harm::damage(bookie).await,
             Self::Wipe => harm::wipe(bookie).await,
+            Self::CrashAtFence => {
+                if let Some((owner, _)) = await_moment(Moment::TrimAtEnd, 5000).await {
+                    outage(owner, false, duration(), || ()).await;
+                }
+            }
             Self::Ambush => ambush(broker).await,
         }
     }
@@ -114,7 +122,7 @@ pub async fn sabotage() {
     let (rest_max, aim_odds) = (pick(&[500, 2000, 6000]), pick(&[2, 4, 10]));
     loop {
         sleep(fastrand::u64(..rest_max)).await;
-        let aim = if one_in(aim_odds) { None } else { await_moment(pick(Moment::ALL)).await };
+        let aim = if one_in(aim_odds) { None } else { await_moment(pick(Moment::ALL), 2000).await };
         let Some(fault) = fastrand::choice(&world().plan.faults).filter(|_| !world().is_calm()) else { return };
         let (near, far) = aim.unwrap_or_else(|| {
             let (near, far) = pick(&[
@@ -130,7 +138,7 @@ pub async fn sabotage() {
     }
 }
 
-async fn await_moment(wanted: Moment) -> Option<(&'static Machine, &'static Machine)> {
+async fn await_moment(wanted: Moment, patience: u64) -> Option<(&'static Machine, &'static Machine)> {
     let mut moments = world().moments.subscribe();
     let next = async {
         loop {
@@ -139,7 +147,7 @@ async fn await_moment(wanted: Moment) -> Option<(&'static Machine, &'static Mach
             }
         }
     };
-    let link = timeout(Duration::from_secs(2), next).await.ok()?;
+    let link = timeout(Duration::from_millis(patience), next).await.ok()?;
     // Before the request arrives, or before its answer does, or during the next step.
     if fastrand::bool() {
         sleep(fastrand::u64(..=3 * world().plan.latency_max)).await;

@@ -68,9 +68,9 @@ fn quorum(bookies: u32) -> Persistence {
 /// Its size is above any quota's, as the validator demands.
 pub fn retention() -> Retention {
     let (time, size) = (Some(Duration::from_millis(spread(500, 30_000))), Some(spread(4100, 40_000)));
-    match fastrand::u8(..8) {
-        0 => Retention::NONE,
-        1 | 2 => Retention::UNLIMITED,
+    match fastrand::u8(..9) {
+        0 | 1 => Retention::NONE,
+        2 | 3 => Retention::UNLIMITED,
         _ => pick(&[Retention::new(time, None), Retention::new(None, size), Retention::new(time, size)])
             .with_hard(one_in(3)),
     }

@@ -32,6 +32,8 @@ pub enum Moment {
     Append,
     SealOff,
     Erasure,
+    /// The fence has caught up with the writer, so the next recovery starts among erased entries.
+    TrimAtEnd,
     Repair,
 }
 
@@ -45,6 +47,7 @@ impl Moment {
         Self::Append,
         Self::SealOff,
         Self::Erasure,
+        Self::TrimAtEnd,
         Self::Repair,
     ];
 }
@@ -97,6 +100,9 @@ impl Service<BookieProtocol> for Tap<BookieProtocol> {
             }
             Operation::Create { .. } => self.announce(Moment::Create),
             Operation::SealOff { .. } => self.announce(Moment::SealOff),
+            Operation::Trim { key, .. } if world().oracle().is_open_and_all_fenced(*key) => {
+                self.announce(Moment::TrimAtEnd)
+            }
             Operation::Trim { .. } | Operation::Delete { .. } => self.announce(Moment::Erasure),
             _ => {}
         }

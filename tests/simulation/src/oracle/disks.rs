@@ -45,6 +45,11 @@ impl Oracle {
         self.segment(key).record.last.is_some()
     }
 
+    pub fn is_open_and_all_fenced(&self, key: SegmentKey) -> bool {
+        let segment = self.segment(key);
+        segment.record.last.is_none() && segment.sequence_of(segment.committed) <= self.fence_of(key.log) + 1
+    }
+
     fn segment(&self, key: SegmentKey) -> &Segment {
         let segment = self.segments.get(&key.segment);
         segment.unwrap_or_else(|| violated!("a segment is recorded before its first write", "{key} is not"))
@@ -162,7 +167,7 @@ impl Oracle {
             .or_else(in_files)
     }
 
-    fn leftover_in(&self, bookie: &String, drive: &Drive, name: &str) -> Option<&'static str> {
+    fn leftover_in(&self, bookie: &str, drive: &Drive, name: &str) -> Option<&'static str> {
         let Some(key) = segment_file::key_of(name) else {
             let has_payload = drive.content(name).windows(MARKER.len()).any(|bytes| bytes == MARKER);
             return has_payload.then_some("it has payloads, though it is idle");
@@ -170,7 +175,7 @@ impl Oracle {
         let (segment, fence) = (self.segment(key), self.fence_of(key.log));
         if segment.is_gone {
             return Some("the segment is deleted");
-        } else if !segment.record.holders().contains(&bookie.as_str()) {
+        } else if !segment.record.holders().contains(&bookie) {
             return Some("metadata lists no copy there");
         }
         let is_fenced = drive.sound_entries(key).iter().any(|entry| segment.sequence_of(entry.id) <= fence);
