@@ -182,6 +182,10 @@ impl BookiePool {
         (*self.usual_read_time.lock() * PATIENCE_FACTOR).clamp(PATIENCE_MIN, PATIENCE_MAX)
     }
 
+    pub fn reaches_any(&self) -> bool {
+        self.roster().0.values().any(Standing::answers)
+    }
+
     pub fn writable_count(&self) -> usize {
         self.roster().0.values().filter(|standing| standing.takes_copies()).count()
     }

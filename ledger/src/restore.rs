@@ -16,7 +16,8 @@ const IDS_SKIPPED_MIN: u64 = 1 << 32;
 /// the fences that bookies have adopted.
 pub fn adapt(mut items: Vec<Item>, now: Millis) -> Result<Vec<Item>, Error> {
     let next_id = items.iter().find(|item| item.key == NEXT_ID_KEY).map_or(Ok(0), Item::decode::<u64>)?;
-    let first_id = next_id.saturating_add(IDS_SKIPPED_MIN).max(now.saturating_mul(IDS_PER_MILLISECOND));
+    let by_clock = now.saturating_mul(IDS_PER_MILLISECOND);
+    let first_id = if by_clock > next_id { by_clock } else { next_id.saturating_add(IDS_SKIPPED_MIN) };
     items.retain(|item| item.key != NEXT_ID_KEY && item.key != RESTORED_KEY);
     for item in &mut items {
         let log = item.key.strip_prefix(LOGS).and_then(|rest| u64::from_str_radix(rest.get(..16)?, 16).ok());
@@ -35,4 +36,19 @@ pub fn adapt(mut items: Vec<Item>, now: Millis) -> Result<Vec<Item>, Error> {
         revision: ABSENT,
     }));
     Ok(items)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_restore_of_one_backup_starts_beyond_the_first() {
+        let next_id = |items: &[Item]| items.last().unwrap().decode::<u64>().unwrap();
+        let migrated = adapt(Vec::new(), 1_800_000_000_000).unwrap();
+        let [first, second] =
+            [1_800_000_600_000, 1_800_000_660_000].map(|now| next_id(&adapt(migrated.clone(), now).unwrap()));
+        assert_eq!((first - next_id(&migrated), second - first), (600_000 * 1024, 60_000 * 1024));
+        assert_eq!(next_id(&adapt(migrated.clone(), 5).unwrap()), next_id(&migrated) + (1 << 32));
+    }
 }

@@ -86,7 +86,8 @@ impl Keeper {
         let asked_at = Instant::now();
         let lease = self.metadata.grant(self.ttl).await?;
         let announce = Operation::Put { key: self.key.clone(), value: self.value.clone(), lease: Some(lease) };
-        let same_store = Txn::default().guard(CLUSTER_KEY, revision.unwrap_or(ABSENT));
+        // An attempt that lands late must not move the keys to its own lease, which nobody renews.
+        let same_store = Txn::default().guard(CLUSTER_KEY, revision.unwrap_or(ABSENT)).guard(&lease_key, ABSENT);
         self.metadata.commit(same_store.put_leased(lease_key, &LeaseRecord { lease }, lease).with(announce)).await?;
         Ok(self.term(lease, asked_at))
     }

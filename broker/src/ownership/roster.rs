@@ -15,6 +15,12 @@ fn choose<'a>(ids: impl Iterator<Item = &'a String>, work: &str) -> Option<&'a S
     ids.max_by_key(|id| stable_hash(&[id.as_bytes(), work.as_bytes()]))
 }
 
+pub(super) fn prefer_those_with_bookies(brokers: &mut BTreeMap<String, Report>) {
+    if brokers.values().any(|report| !report.lacks_bookies) {
+        brokers.retain(|_, report| !report.lacks_bookies);
+    }
+}
+
 impl Report {
     pub(super) fn takes_bundles(&self) -> bool {
         !self.is_draining && !self.is_stopping
@@ -71,7 +77,8 @@ impl Ownership {
 
     /// Who should take a bundle that has no owner.
     pub(super) fn taker_of(&self, bundle: &str, is_asked_to: bool) -> Result<String, BrokerError> {
-        let takers = self.takers();
+        let mut takers = self.takers();
+        prefer_those_with_bookies(&mut takers);
         let taker =
             if is_asked_to && takers.contains_key(&self.id) { Some(&self.id) } else { choose(takers.keys(), bundle) };
         taker.cloned().ok_or_else(|| BrokerError::NotReady("this broker is stopping".into()))

@@ -10,12 +10,15 @@ use tokio::time::Instant;
 
 use super::balance::{self, Balancer, Move};
 use super::records::{Load, OwnerRecord, Report, bundle_of};
+use super::roster::prefer_those_with_bookies;
 use super::{Ownership, Title};
 use crate::Broker;
 
 const TICK: Duration = Duration::from_secs(1);
 /// How much of a bundle's rate is its latest sample.
 const SAMPLE_SHARE: f64 = 0.4;
+/// How long a broker reaches no bookie, while another does, before it hands everything over.
+const CUT_OFF_PATIENCE: Duration = Duration::from_secs(5);
 const HANDOVERS_AT_ONCE: usize = 16;
 /// How long a stopping broker goes on answering lookups, for the clients that it has just sent away.
 const FAREWELL: Duration = Duration::from_millis(500);
@@ -52,17 +55,21 @@ impl Steward {
 
     pub(crate) async fn run(mut self) {
         let broker = self.broker.clone();
-        let ownership = &broker.ownership;
+        let (ownership, mut cut_off_since) = (&broker.ownership, None::<Instant>);
         loop {
             let _ = tokio::time::timeout(TICK, ownership.steward_bell.notified()).await;
             let (titles, weights) = self.measure();
-            ownership.report.lock().lacks_bookies = broker.context.bookies.writable_count() == 0;
+            let lacks_bookies = !broker.context.bookies.reaches_any();
+            ownership.report.lock().lacks_bookies = lacks_bookies;
             ownership.publish_report().await;
             let rounds = ownership.reports().values().fold(0, |sum, report| report.rounds.wrapping_add(sum));
             let mut heirs = ownership.takers();
             let is_taker = heirs.remove(&ownership.id).is_some();
+            prefer_those_with_bookies(&mut heirs);
             heirs.retain(|_, heir| !is_taker || !heir.lacks_bookies);
-            let moves = match is_taker {
+            let is_alone_in_that = lacks_bookies && !heirs.is_empty();
+            cut_off_since = is_alone_in_that.then(|| cut_off_since.unwrap_or_else(Instant::now));
+            let moves = match is_taker && cut_off_since.is_none_or(|since| since.elapsed() < CUT_OFF_PATIENCE) {
                 false => balance::spread(&weights, &weights_of(&heirs)),
                 true if broker.config.balances_load => self.balancer.tick(&weights, &weights_of(&heirs), rounds),
                 true => continue,
@@ -86,7 +93,8 @@ impl Steward {
         while let (titles, weights) = self.measure()
             && !titles.is_empty()
         {
-            let heirs = ownership.takers();
+            let mut heirs = ownership.takers();
+            prefer_those_with_bookies(&mut heirs);
             has_sent_clients_on |= !heirs.is_empty() && ownership.report.lock().load.topics_with_clients > 0;
             if heirs.is_empty() {
                 ownership.hand_over_all(titles.iter().map(|title| (title, None)).collect()).await;

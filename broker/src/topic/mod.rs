@@ -115,6 +115,8 @@ async fn run(
         biased;
         reason = broker.ownership.evicted(lodging) => return Err(reason),
         opened = opening => opened?,
+        // A slow recovery must not keep the rest of its bundle waiting. The next owner takes it up.
+        () = lodging.leaving() => return Err(BrokerError::NotOwner),
     };
     if log.is_doomed() {
         return Ok(());

@@ -69,9 +69,10 @@ impl Backup {
 /// Removes what an earlier run has left, perhaps of another backup.
 async fn clear(metadata: &Metadata, guarded: impl Fn() -> Txn) -> Result<(), Error> {
     loop {
-        let page = metadata.list("/", "", OPERATIONS_MAX as u32).await?;
-        let keys = page.items.into_iter().map(|item| item.key).filter(|key| key != CLUSTER_KEY);
-        let deletions = keys.fold(guarded(), Txn::delete);
+        let page = metadata.list("/", "", OPERATIONS_MAX as u32 - 1).await?;
+        // Each under its revision, so that a copy which lands late spares what has been restored since.
+        let left = page.items.into_iter().filter(|item| item.key != CLUSTER_KEY);
+        let deletions = left.fold(guarded(), |txn, item| txn.guard(&item.key, item.revision).delete(item.key));
         if deletions.operations.is_empty() {
             return Ok(());
         }
