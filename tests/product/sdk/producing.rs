@@ -151,7 +151,9 @@ async fn an_exclusive_producer_refuses_queues_or_is_fenced_by_the_next() {
     first.close().await.unwrap();
     let second = soon(waiting).await.unwrap();
     send_all(&second, [plain(1)]).await;
+    second.close().await.unwrap();
 
+    let second = create(&other, AccessMode::Exclusive).await.unwrap();
     let third = create(&site.client, AccessMode::ExclusiveWithFencing).await.unwrap();
     eventually("the fenced producer takes no more", async || match second.send(plain(2)).await {
         Ok(receipt) => soon(receipt).await.map(|id| panic!("it stored {id}")).is_ok(),
