@@ -14,11 +14,6 @@ const PARTITIONS_MAX: u32 = 1 << 20;
 /// How many of its topics or partitions one producer or consumer connects to at a time.
 pub(crate) const CONNECTING_MAX: usize = 16;
 
-/// The topic that a partition belongs to, or the topic itself.
-pub(crate) fn whole_of(topic: &TopicName) -> TopicName {
-    topic.as_partition().map_or_else(|| topic.clone(), |(whole, _)| whole)
-}
-
 impl Client {
     /// The topic itself if it has no partitions.
     pub(crate) async fn partitions_of(&self, topic: &TopicName) -> Result<Vec<TopicName>> {
@@ -108,7 +103,7 @@ impl Pattern {
 
     /// Pulsar's own topics begin with two underscores.
     fn matches(&self, topic: &TopicName) -> bool {
-        !topic.local().starts_with("__") && self.local.is_match(whole_of(topic).local())
+        !topic.local().starts_with("__") && self.local.is_match(topic.whole().local())
     }
 
     async fn find(&self, client: &Client) -> Result<BTreeSet<TopicName>> {

@@ -7,7 +7,6 @@ use geminga_wire::{Task, TopicName};
 use tokio::sync::mpsc;
 
 use super::{Settings, Shared};
-use crate::discovery::whole_of;
 use crate::{Message, MessageId, OutgoingMessage, Producer, ProducerBuilder, Receipt, Result};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -20,8 +19,8 @@ fn suffix(settings: &Settings) -> String {
 /// A pattern must not match these, or dead letters would go round for ever.
 pub(super) fn is_destination(settings: &Settings, topic: &TopicName) -> bool {
     settings.dead_letter.as_ref().is_some_and(|policy| match &policy.topic {
-        Some(name) => name.parse() == Ok(whole_of(topic)),
-        None => whole_of(topic).as_str().ends_with(&suffix(settings)),
+        Some(name) => name.parse() == Ok(topic.whole()),
+        None => topic.whole().as_str().ends_with(&suffix(settings)),
     })
 }
 
@@ -34,7 +33,7 @@ pub(super) struct DeadLetters {
 
 impl DeadLetters {
     pub(super) fn start(shared: &Arc<Shared>, topic: &TopicName) -> Option<Self> {
-        let (settings, source) = (&shared.settings, whole_of(topic));
+        let (settings, source) = (&shared.settings, topic.whole());
         let policy = settings.dead_letter.as_ref()?;
         let destination = policy.topic.clone().unwrap_or_else(|| format!("{source}{}", suffix(settings)));
         let mut builder = settings.client.producer(&destination).batch_bytes(0).chunking(true);

@@ -99,7 +99,7 @@ impl Lane {
         if self.chunks.len() >= REMEMBERED_MAX {
             self.chunks.pop_first();
         }
-        self.chunks.insert(last, others);
+        self.chunks.extend(self.is_persistent.then_some((last, others)));
     }
 
     pub(super) fn ack(&mut self, id: &MessageId) {

@@ -152,7 +152,7 @@ impl Receiver {
         if matches!(order, Order::Close | Order::Unsubscribe) {
             self.discovery.iter().for_each(Task::stop);
         }
-        let drivers: Vec<_> = {
+        let mut drivers: Vec<_> = {
             let mut state = self.shared.state.lock();
             match order {
                 Order::Seek(Start::At(mut id) | Start::After(mut id)) => {
@@ -164,6 +164,10 @@ impl Receiver {
                 _ => state.lanes.values().filter_map(|lane| lane.orders.clone()).collect(),
             }
         };
+        // A topic that has failed for good has said so in the stream, and must not fail the others' orders.
+        if !drivers.iter().all(|driver| driver.is_closed()) {
+            drivers.retain(|driver| !driver.is_closed());
+        }
         let outcomes = join_all(drivers.into_iter().map(|driver| async move {
             let (sender, outcome) = oneshot::channel();
             driver.send((order, sender)).await.map_err(|_| Error::closed())?;

@@ -75,11 +75,11 @@ impl State {
     }
 
     pub(super) fn nack(&mut self, id: MessageId, settings: &Settings) {
-        if settings.is_shared() && self.is_next_of_entry(&id) {
+        self.held_nack.take_if(|held| (held.origin, held.position) == (id.origin, id.position));
+        if settings.is_shared() && self.held_nack.is_none() && self.is_next_of_entry(&id) {
             self.held_nack = Some(id);
             return;
         }
-        self.held_nack.take_if(|held| (held.origin, held.position) == (id.origin, id.position));
         let Some(lane) = self.lanes.get_mut(&id.origin).filter(|lane| lane.link.is_some()) else { return };
         let (first, longest) = settings.nack_backoff;
         let delay = first.saturating_mul(1 << id.redelivery_count.min(31)).min(longest);
