@@ -126,12 +126,15 @@ impl Broker {
 /// One hold for each reason and name, largest first.
 fn sum_holds(topic: &TopicName, partitions: &[Explanation]) -> Vec<Hold> {
     let mut holds = BTreeMap::new();
-    for (partition, hold) in partitions.iter().flat_map(|one| one.held_by.iter().map(move |hold| (&one.topic, hold))) {
+    for (partition, hold) in partitions
+        .iter()
+        .flat_map(|one| one.held_by.iter().map(move |hold| (one.topic.trim_start_matches("persistent://"), hold)))
+    {
         let sum = holds.entry((hold.reason, &hold.name)).or_insert_with(|| Hold {
             messages: 0,
             bytes: 0,
             oldest: None,
-            command: hold.command.as_ref().map(|command| command.replacen(partition, topic.as_str(), 1)),
+            command: hold.command.as_ref().map(|command| command.replacen(partition, topic.path(), 1)),
             ..hold.clone()
         });
         (sum.messages, sum.bytes) = (sum.messages + hold.messages, sum.bytes + hold.bytes);

@@ -106,7 +106,8 @@ impl Broker {
             }
             Query::Compact => json!(self.inspect(name, Topic::compact).await?),
             Query::CompactionStatus => self.inspect(name, Topic::compaction_status).await?,
-            Query::Terminate => show_id(name, &self.inspect(name, Topic::terminate).await?),
+            // Pulsar gives no partition index here.
+            Query::Terminate => show_id(&name.whole(), &self.inspect(name, Topic::terminate).await?),
             Query::Stats => json!(self.inspect(name, Topic::stats).await?),
             Query::InternalStats => self.inspect(name, Topic::internal_stats).await?,
             Query::Subscriptions { durable_only: false } => {

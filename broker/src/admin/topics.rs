@@ -99,7 +99,7 @@ async fn create(State(broker): Shared, params: Params, Body(properties): Body<Op
         return Err(exists_already(&topic).into());
     } else {
         let stay = |topic: &mut Topic| {
-            topic.stay_for_admin();
+            topic.stay_for_clients();
             Ok(())
         };
         broker.with_topic(&params.single_topic(&broker, 409).await?, Access::Found, stay).await?;

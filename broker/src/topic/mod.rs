@@ -288,6 +288,11 @@ impl Topic {
         self.stay_for(ADMIN_LINGER);
     }
 
+    /// Gives the first client of a non-persistent topic that an operator has made time to come.
+    pub(crate) fn stay_for_clients(&mut self) {
+        self.stay_for(CLIENT_LINGER);
+    }
+
     fn stay_for(&mut self, span: Duration) {
         self.stays_until = self.stays_until.max(Instant::now() + span);
     }

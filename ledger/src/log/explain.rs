@@ -67,7 +67,7 @@ impl ManagedLog {
                 format!("geminga namespaces set-retention {} --time 0 --size 0", self.topic.namespace())
             }
             Level::Topic => {
-                format!("geminga topics set-retention {} --time 0 --size 0", quoted(self.topic.whole().as_str()))
+                format!("geminga topics set-retention {} --time 0 --size 0", quoted(self.topic.whole().path()))
             }
         };
         let after = |age: Option<Millis>| age.map(|age| stamp.time.saturating_add(age));
