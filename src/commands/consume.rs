@@ -29,10 +29,6 @@ enum Beginning {
 }
 
 #[derive(Args)]
-#[command(after_help = "Examples:
-  geminga consume orders -n 10
-  geminga consume orders -s billing -t Key_Shared --json
-  geminga consume 'orders-.*' --regex -s audit")]
 pub struct Consume {
     /// persistent://tenant/namespace/topic, or a short name in public/default
     topic: String,

@@ -63,6 +63,12 @@ bookies usage
 deletion pause acme/shop
 deletion resume acme/shop --dry-run
 capacity --window 7d --rate 10M/s --write-quorum 3
+produce orders -m coffee -k table-7 -p waiter=Ada
+produce reminders -m call-back --delay 10m
+produce logs --size 1K -n 1000 --compression zstd
+consume orders -n 10
+consume orders -s billing -t Key_Shared --json
+consume orders-eu.+ --regex -s audit
 completion bash";
 const SHOWN_MAX: usize = 4;
 

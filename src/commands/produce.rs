@@ -25,10 +25,6 @@ enum Codec {
 }
 
 #[derive(Args)]
-#[command(after_help = "Examples:
-  geminga produce orders -m coffee -k table-7 -p waiter=Ada
-  geminga produce reminders -m 'call back' --delay 10m
-  geminga produce logs --compression zstd < app.log")]
 pub struct Produce {
     /// persistent://tenant/namespace/topic, or a short name in public/default
     topic: String,
