@@ -215,7 +215,8 @@ impl Future for Receipt {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let index = self.index;
-        self.outcome.poll_unpin(context).map(|outcome| {
+        // Under tokio's budget, joining many receipts would poll all of them again for every few that it takes.
+        tokio::task::unconstrained(&mut self.outcome).poll_unpin(context).map(|outcome| {
             let id = outcome.map_err(|_| Error::new(ErrorKind::OutcomeUnknown, "the runtime has shut down"))??;
             Ok(MessageId { batch: id.batch.map(|(_, size)| (index, size)), ..id })
         })

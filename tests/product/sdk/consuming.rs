@@ -1,6 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use futures_util::future::{Either, select, select_all};
 use futures_util::{FutureExt, StreamExt};
 use geminga_client::SubscriptionType::{Exclusive, Failover, KeyShared, Shared};
 use geminga_client::{Consumer, DeadLetter, ErrorKind, Message, OutgoingMessage, Start};
@@ -12,8 +13,7 @@ use super::*;
 async fn take_from(consumers: &mut [Consumer], count: usize) -> Vec<(usize, Message)> {
     let mut taken = Vec::new();
     while taken.len() < count {
-        let (message, index, _) =
-            soon(futures_util::future::select_all(consumers.iter_mut().map(|one| one.next()))).await;
+        let (message, index, _) = soon(select_all(consumers.iter_mut().map(|one| one.next()))).await;
         let message = message.unwrap().unwrap();
         consumers[index].ack(message.id());
         taken.push((index, message));
@@ -24,10 +24,14 @@ async fn take_from(consumers: &mut [Consumer], count: usize) -> Vec<(usize, Mess
 #[tokio::test]
 async fn a_failover_consumer_takes_over_what_is_unacknowledged() {
     let site = Site::new().await;
-    let mut active = site.consumer("t", Failover).name("a").subscribe().await.unwrap();
-    let mut standby = site.consumer("t", Failover).name("b").subscribe().await.unwrap();
+    let subscribe = async || site.consumer("t", Failover).subscribe().await.unwrap();
+    let (mut active, mut standby) = (subscribe().await, subscribe().await);
     let ids = send_all(&site.producer("t").await, (0..10).map(plain)).await;
-    assert_eq!(numbers(&mut active, 10).await, Vec::from_iter(0..10));
+    // Brokers differ in whom they choose.
+    if let Either::Right(_) = soon(select(active.next(), standby.next())).await {
+        std::mem::swap(&mut active, &mut standby);
+    }
+    assert_eq!(numbers(&mut active, 9).await, Vec::from_iter(1..10));
     assert!(standby.next().now_or_never().is_none());
     ids[..4].iter().for_each(|id| active.ack(*id));
     active.close().await.unwrap();

@@ -47,9 +47,8 @@ async fn closing_a_producer_drains_every_partition() {
         receipts.push(producer.send(keyed(number, 50)).await.unwrap());
     }
     soon(producer.close()).await.unwrap();
-    assert!(
-        receipts.into_iter().all(|receipt| matches!(tokio::task::unconstrained(receipt).now_or_never(), Some(Ok(_))))
-    );
+    // All in one poll of this task, which is what keeps joining them cheap.
+    assert!(receipts.into_iter().all(|receipt| matches!(receipt.now_or_never(), Some(Ok(_)))));
     let mut reader = site.client.reader(&site.topic("t")).create().await.unwrap();
     assert_eq!(sorted(numbers(&mut reader, 5000).await), Vec::from_iter(0..5000));
     assert_eq!(consumer.last_message_id().await.unwrap_err().kind(), ErrorKind::Invalid);
