@@ -239,7 +239,7 @@ impl Broker {
         self.policies.with(|copy| Rules::read(copy, subject))
     }
 
-    async fn fresh_rules(&self, subject: &Subject) -> Result<Rules, Error> {
+    pub(crate) async fn fresh_rules(&self, subject: &Subject) -> Result<Rules, Error> {
         for level in subject.lineage() {
             self.policies.catch_up(&level.key()).await?;
         }

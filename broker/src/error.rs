@@ -40,6 +40,12 @@ pub enum BrokerError {
     Terminated,
     #[error("{0}")]
     Quota(QuotaBreach),
+    #[error("topic {0} has no such schema")]
+    NoSchema(TopicName),
+    #[error("the schema is invalid: {0}")]
+    InvalidSchema(String),
+    #[error("the schema is incompatible {0}")]
+    IncompatibleSchema(String),
     #[error(transparent)]
     Policy(#[from] PolicyError),
     #[error("another broker owns the topic; look it up again")]
@@ -86,6 +92,8 @@ impl BrokerError {
             Self::Terminated => ServerError::TopicTerminated,
             Self::Quota(breach) if breach.action == QuotaAction::ProducerRequestHold => ServerError::QuotaHold,
             Self::Quota(_) => ServerError::QuotaException,
+            Self::NoSchema(_) => ServerError::TopicNotFound,
+            Self::InvalidSchema(_) | Self::IncompatibleSchema(_) => ServerError::IncompatibleSchema,
             Self::TooManyRequests => ServerError::TooManyRequests,
             Self::Ledger(LedgerError::TooFewBookies { .. } | LedgerError::Unreadable { .. }) => {
                 ServerError::Persistence
@@ -119,6 +127,9 @@ impl BrokerError {
             | Self::Policy(_)
             | Self::Quota(_) => 412,
             Self::NotAllowed(_) => 405,
+            Self::NoSchema(_) => 404,
+            Self::IncompatibleSchema(_) => 409,
+            Self::InvalidSchema(_) => 422,
             Self::TooManyRequests => 429,
             Self::NotOwner | Self::Unloaded | Self::NotReady(_) | Self::Ledger(_) | Self::Metadata(_) => 503,
             Self::Relayed { status, .. } => *status,

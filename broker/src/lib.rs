@@ -17,6 +17,7 @@ mod partitions;
 mod queries;
 mod salvage;
 mod scheduler;
+mod schemas;
 mod topic;
 mod upkeep;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use geminga_ledger::policy::{PARTITIONS_MAX, PolicyRecord, Rules, Subject};
-use geminga_ledger::records::{TOPICS, annotations_key, topic_key};
+use geminga_ledger::records::{TOPICS, annotations_key, schemas_prefix, topic_key};
 use geminga_metadata::{ABSENT, Error, Revision, Txn};
 use geminga_wire::admin::{AutoTopicCreation, Preview, Target, TopicAction, TopicPreview};
 use geminga_wire::{NamespaceName, TopicName};
@@ -222,7 +222,7 @@ impl Broker {
         let dropped = self.ask_partitions::<TopicPreview>(topic, count, delete(true, false)).await?;
         let txn = Txn::default().guard(&key, revision).delete(key);
         let txn = txn.delete(Subject::Topic(topic.clone()).key()).delete(annotations_key(topic));
-        self.metadata().commit(txn).await?;
+        self.metadata().commit(txn.delete_prefix(schemas_prefix(topic))).await?;
         tracing::info!(%topic, "deleted the partitioned topic");
         Ok(dropped.into_values().collect())
     }

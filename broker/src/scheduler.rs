@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use geminga_ledger::policy::{PolicyRecord, Subject, TOPIC_POLICIES};
 use geminga_ledger::records::annotations_prefix;
-use geminga_ledger::records::{ACTIVE, DOOMED, DUE, Summons, TOPICS, TopicRecord, due_key, topics_prefix};
+use geminga_ledger::records::{ACTIVE, DOOMED, DUE, SCHEMAS, Summons, TOPICS, TopicRecord, due_key, topics_prefix};
 use geminga_ledger::{ManagedLog, history};
 use geminga_metadata::{Item, Txn};
 use geminga_wire::clock::Millis;
@@ -186,6 +186,7 @@ impl Scheduler {
                 .delete_prefix(annotations_prefix(namespace))
                 .delete_prefix(format!("{TOPIC_POLICIES}{namespace}/"))
                 .delete_prefix(format!("{TOPIC_POLICIES}non-persistent://{namespace}/"))
+                .delete_prefix(format!("{SCHEMAS}{namespace}/"))
                 .delete(key)
                 .delete_prefix(bundles_prefix(namespace)),
             _ => txn,

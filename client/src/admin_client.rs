@@ -1,5 +1,6 @@
 mod annotations;
 mod messages;
+mod schemas;
 mod topics;
 
 use std::time::Duration;

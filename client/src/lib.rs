@@ -60,7 +60,8 @@ pub mod admin {
         ConsumerStats, Deletion, Explanation, Hold, HoldReason, HolderMarks, InactiveMode, InactiveTopics, Level, Loss,
         LostRange, Mark, Marks, NamespaceAction, NamespaceExplanation, Owner, PartitionedStats, Permission,
         Persistence, Policies, Policy, PolicyChange, PolicyKind, Preview, PublisherStats, QuotaAction, Rebalance,
-        Recovery, Retention, Rollover, SchemaCompatibility, Scope, StopVerdict, SubscriptionStats, Target, Tenant,
-        TopicAction, TopicPreview, TopicStats, TopicSummary, TopicTrouble, TopicUsage, Trouble,
+        Recovery, Retention, Rollover, Schema, SchemaCompatibility, SchemaVersion, Scope, StopVerdict,
+        SubscriptionStats, Target, Tenant, TopicAction, TopicPreview, TopicStats, TopicSummary, TopicTrouble,
+        TopicUsage, Trouble,
     };
 }

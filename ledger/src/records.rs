@@ -17,6 +17,8 @@ pub const ACTIVE: &str = "/active/";
 pub const DUE: &str = "/due/";
 /// Then a log's id: a [`Summons`] for a deleted topic whose bytes are not all gone.
 pub const DOOMED: &str = "/doomed/";
+/// Then a topic's path and a line break: the index of its schemas, with each version under it.
+pub const SCHEMAS: &str = "/schemas/";
 
 pub fn topic_key(topic: &TopicName) -> String {
     format!("{TOPICS}{}", topic.path())
@@ -24,6 +26,10 @@ pub fn topic_key(topic: &TopicName) -> String {
 
 pub fn topics_prefix(namespace: &NamespaceName) -> String {
     format!("{TOPICS}{namespace}/")
+}
+
+pub fn schemas_prefix(topic: &TopicName) -> String {
+    format!("{SCHEMAS}{}\n", topic.path())
 }
 
 pub fn due_key(time: Millis, log: u64) -> String {

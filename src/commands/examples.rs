@@ -54,6 +54,11 @@ topics set-deduplication orders --enable
 topics set-compaction-threshold prices --threshold 100M
 topics set-max-message-size orders --max-message-size 100K
 topics grant-permission orders --role web --actions produce
+schemas upload orders --type AVRO --filename order.avsc
+schemas compatibility orders --type AVRO --filename order.avsc
+schemas get orders --all-version
+schemas delete orders
+schemas upload names --type STRING
 clusters set-retention --time 7d --size -1
 clusters policies
 clusters create west --url http://west.example:8080 --broker-url pulsar://west.example:6650

@@ -19,6 +19,7 @@ mod partitions;
 mod peek;
 mod policies;
 mod produce;
+mod schemas;
 mod stats;
 mod tenants;
 mod topics;
@@ -47,6 +48,8 @@ pub enum ClientCommand {
     Namespaces(Group<namespaces::NamespacesCommand>),
     /// Manage topics, their subscriptions and their own policies
     Topics(Group<topics::TopicsCommand>),
+    /// Show, upload, test and delete topics' schemas
+    Schemas(Group<schemas::SchemasCommand>),
     /// List clusters, and manage the cluster's default policies
     Clusters(Group<cluster::ClustersCommand>),
     /// List and drain brokers, and check their health
@@ -73,6 +76,7 @@ impl ClientCommand {
             Self::Tenants(group) => group.command.run(&group.options).await,
             Self::Namespaces(group) => group.command.run(&group.options).await,
             Self::Topics(group) => group.command.run(&group.options).await,
+            Self::Schemas(group) => group.command.run(&group.options).await,
             Self::Clusters(group) => group.command.run(&group.options).await,
             Self::Brokers(group) => group.command.run(&group.options).await,
             Self::Bookies(group) => group.command.run(&group.options).await,

@@ -15,4 +15,5 @@ mod messaging;
 mod partitions;
 mod policies;
 mod reclaim;
+mod schemas;
 mod sdk;

@@ -12,6 +12,7 @@ mod native;
 mod partitions;
 mod policies;
 mod policy_bodies;
+mod schemas;
 mod subscriptions;
 mod topics;
 
@@ -63,6 +64,7 @@ pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router 
         .merge(catalog::routes())
         .merge(cluster::routes())
         .merge(policies::routes())
+        .merge(schemas::routes())
         .merge(topics::routes())
         .merge(native::routes())
         .route("/metrics", metrics.clone())

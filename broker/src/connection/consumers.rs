@@ -82,8 +82,9 @@ impl Connection {
             if request.force_topic_creation == Some(false) { Access::Change } else { Access::Create },
         );
         let subscribed = async move {
-            let (ticket, topic) =
-                broker.with_topic(&request.topic.parse()?, access, move |topic| topic.subscribe(&subscribe)).await?;
+            let topic = request.topic.parse()?;
+            broker.admit_consumer_schema(&topic, access, request.schema).await?;
+            let (ticket, topic) = broker.with_topic(&topic, access, move |topic| topic.subscribe(&subscribe)).await?;
             topic.durable(vec![ticket]).await?;
             Ok(topic)
         };

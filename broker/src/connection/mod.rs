@@ -4,6 +4,7 @@ mod consumers;
 mod heartbeat;
 mod lookup;
 mod producers;
+mod schemas;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use geminga_wire::pulsar::commands::{self, Connected, FeatureFlags, GetSchemaResponse, Ping, Pong, ServerError};
+use geminga_wire::pulsar::commands::{self, Connected, FeatureFlags, Ping, Pong};
 use geminga_wire::pulsar::{self, Command, FRAME_PADDING_BYTES, KeyValue, PROTOCOL_VERSION};
 use geminga_wire::transport::{Listener, Stream};
 use geminga_wire::{FrameError, FrameReader, Outbox, Task};
@@ -186,13 +187,8 @@ impl Connection {
             Command::ConsumerStats(request) => self.consumer_stats(request).await,
             Command::Unsubscribe(request) => self.unsubscribe(request).await,
             Command::CloseConsumer(request) => self.close_consumer(request).await,
-            // Clients take this answer to mean that the topic has no schema.
-            Command::GetSchema(request) => self.peer.outbox.send(GetSchemaResponse {
-                request_id: request.request_id,
-                error_code: Some(ServerError::TopicNotFound.into()),
-                error_message: Some("the command GET_SCHEMA is not supported: schemas are not stored".into()),
-                ..GetSchemaResponse::default()
-            }),
+            Command::GetSchema(request) => self.get_schema(request),
+            Command::GetOrCreateSchema(request) => self.get_or_create_schema(request),
             Command::Other { request_id, .. } => {
                 let unsupported = format!("the command {} is not supported", command.unsupported_name());
                 self.refuse(

@@ -102,10 +102,11 @@ impl Connection {
         });
         let (broker, newcomer, name) = (self.broker.clone(), new.clone(), made.name.clone());
         let added = async move {
-            let (admitted, topic) = broker
-                .with_topic(&request.topic.parse()?, Access::Create, move |topic| topic.add_producer(&newcomer))
-                .await?;
-            let answer = success(request_id, &name, admitted.as_ref());
+            let topic = request.topic.parse()?;
+            let schema_version = Some(broker.admit_producer_schema(&topic, Access::Create, request.schema).await?);
+            let (admitted, topic) =
+                broker.with_topic(&topic, Access::Create, move |topic| topic.add_producer(&newcomer)).await?;
+            let answer = ProducerSuccess { schema_version, ..success(request_id, &name, admitted.as_ref()) };
             topic.durable(admitted.map(|admitted| admitted.tickets).unwrap_or_default()).await?;
             Ok((answer, topic))
         };

@@ -88,7 +88,9 @@ impl ManagedLog {
         txn = txn.delete(records::topic_key(&self.topic)).delete(records::active_key(self.id));
         txn = txn.delete(records::annotations_key(&self.topic));
         if self.topic.as_partition().is_none() {
-            txn = txn.delete(Subject::Topic(self.topic.clone()).key());
+            txn = txn
+                .delete(Subject::Topic(self.topic.clone()).key())
+                .delete_prefix(records::schemas_prefix(&self.topic));
         }
         self.epoch_revision = self.context.metadata.clone().settle(txn).await?;
         self.epoch = epoch;

@@ -7,6 +7,7 @@ mod brokers;
 mod cluster;
 mod explain;
 mod policies;
+mod schemas;
 mod stats;
 
 pub use actions::{Cause, Loss, NamespaceAction, Preview, Target, TopicAction, TopicPreview};
@@ -23,6 +24,7 @@ pub use policies::{
     AppliedPolicies, AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Level, Persistence, Policies,
     Policy, PolicyChange, PolicyKind, QuotaAction, Retention, Rollover, SchemaCompatibility, Scope,
 };
+pub use schemas::{Schema, SchemaVersion};
 use serde::{Deserialize, Serialize};
 pub use stats::{
     Compaction, CompactionState, ConsumerStats, PartitionedStats, PublisherStats, SubscriptionStats, TopicStats,

@@ -1,0 +1,90 @@
+//! Pulsar's routes for schemas.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use geminga_wire::admin::SchemaVersion;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::extract::{Body, Params};
+use super::{Outcome, Routes, Shared};
+use crate::BrokerError;
+use crate::schemas::{Definition, Version};
+
+pub(super) fn routes() -> Routes {
+    let path = |rest: &str| format!("/admin/v2/schemas/{{tenant}}/{{namespace}}/{{topic}}/{rest}");
+    Routes::new()
+        .route(&path("schema"), get(show).post(upload).delete(delete))
+        .route(&path("schema/{version}"), get(show))
+        .route(&path("schemas"), get(list))
+        .route(&path("version"), post(find))
+        .route(&path("compatibility"), post(test))
+}
+
+#[derive(Deserialize)]
+struct Upload {
+    #[serde(rename = "type")]
+    kind: String,
+    schema: Option<String>,
+    properties: Option<BTreeMap<String, String>>,
+}
+
+impl Upload {
+    fn definition(self) -> Result<Definition, BrokerError> {
+        Definition::from_text(&self.kind, self.schema.unwrap_or_default(), self.properties.unwrap_or_default())
+            .map_err(BrokerError::InvalidSchema)
+    }
+}
+
+fn shown(Version { number, time, definition }: Version) -> SchemaVersion {
+    let (kind, data) = (definition.kind().into(), definition.text());
+    SchemaVersion { version: number, kind, timestamp: time, data, properties: definition.properties }
+}
+
+/// Pulsar writes the lack of a version as -1.
+fn numbered(number: Option<u64>) -> Json<Value> {
+    Json(json!({"version": number.map_or(-1, |number| number as i64)}))
+}
+
+async fn show(State(broker): Shared, params: Params) -> Outcome<Json<SchemaVersion>> {
+    let topic = params.topic()?;
+    let number = params.get::<i64>("version")?.map(|number| number as u64);
+    Ok(Json(shown(broker.schemas(&topic).await?.version(number).await?.ok_or(BrokerError::NoSchema(topic))?)))
+}
+
+async fn list(State(broker): Shared, params: Params) -> Outcome<Json<Value>> {
+    let versions = match broker.schemas(&params.topic()?).await {
+        Err(BrokerError::NoNamespace(_)) => Vec::new(),
+        registry => registry?.versions().await?,
+    };
+    Ok(Json(json!({"getSchemaResponses": versions.into_iter().map(shown).collect::<Vec<_>>()})))
+}
+
+async fn upload(State(broker): Shared, params: Params, Body(upload): Body<Upload>) -> Outcome<Json<Value>> {
+    let number = broker.register_schema(&params.topic()?, &upload.definition()?).await?;
+    Ok(Json(json!({"version": {"version": number}})))
+}
+
+async fn delete(State(broker): Shared, params: Params) -> Outcome<Json<Value>> {
+    Ok(numbered(broker.delete_schemas(&params.topic()?, params.flag("force")?).await?))
+}
+
+async fn find(State(broker): Shared, params: Params, Body(upload): Body<Upload>) -> Outcome<Json<Value>> {
+    Ok(numbered(broker.schemas(&params.topic()?).await?.number_of(&upload.definition()?).await?))
+}
+
+async fn test(State(broker): Shared, params: Params, Body(upload): Body<Upload>) -> Outcome<(StatusCode, Json<Value>)> {
+    let registry = broker.schemas(&params.topic()?).await?;
+    match async { registry.test(&upload.definition()?).await }.await {
+        // Pulsar says no with this status, and its clients would take a 202 for a yes.
+        Err(error @ (BrokerError::IncompatibleSchema(_) | BrokerError::InvalidSchema(_))) => {
+            return Err(BrokerError::Relayed { status: 500, reason: error.to_string() }.into());
+        }
+        outcome => outcome?,
+    }
+    Ok((StatusCode::ACCEPTED, Json(json!({"compatibility": true, "schemaCompatibilityStrategy": registry.strategy()}))))
+}

@@ -1,0 +1,40 @@
+use geminga_wire::TopicName;
+use geminga_wire::pulsar::commands::{GetOrCreateSchema, GetOrCreateSchemaResponse, GetSchema, GetSchemaResponse};
+
+use super::Connection;
+use crate::BrokerError;
+use crate::broker::Access;
+
+impl Connection {
+    pub(super) fn get_schema(&mut self, GetSchema { request_id, topic, schema_version }: GetSchema) {
+        let broker = self.broker.clone();
+        let found = async move {
+            let topic: TopicName = topic.parse()?;
+            let number = schema_version.map(|bytes| bytes[..].try_into().map(u64::from_be_bytes)).transpose();
+            let number = number.map_err(|_| BrokerError::InvalidSchema("a version has 8 bytes".into()))?;
+            let version = broker.schemas(&topic).await?.version(number).await?;
+            let version = version.ok_or_else(|| BrokerError::NoSchema(topic.clone()))?;
+            Ok((version.definition.into_wire(topic.path().into()), version.number.to_be_bytes().to_vec().into()))
+        };
+        self.start(found, move |connection, found| {
+            let (error_code, error_message) = failure(&found);
+            let (schema, schema_version) = found.ok().unzip();
+            let response = GetSchemaResponse { request_id, error_code, error_message, schema, schema_version };
+            connection.peer.outbox.send(response);
+        });
+    }
+
+    pub(super) fn get_or_create_schema(&mut self, GetOrCreateSchema { request_id, topic, schema }: GetOrCreateSchema) {
+        let broker = self.broker.clone();
+        let admitted = async move { broker.admit_producer_schema(&topic.parse()?, Access::Look, Some(schema)).await };
+        self.start(admitted, move |connection, admitted| {
+            let ((error_code, error_message), schema_version) = (failure(&admitted), admitted.ok());
+            let response = GetOrCreateSchemaResponse { request_id, error_code, error_message, schema_version };
+            connection.peer.outbox.send(response);
+        });
+    }
+}
+
+fn failure<T>(outcome: &Result<T, BrokerError>) -> (Option<i32>, Option<String>) {
+    outcome.as_ref().err().map(|error| (i32::from(error.code()), error.to_string())).unzip()
+}

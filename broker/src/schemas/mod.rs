@@ -1,0 +1,223 @@
+//! The schema registry. It lives in metadata alone, so any broker serves any topic's schemas.
+
+mod avro;
+mod clients;
+mod definition;
+mod protobuf;
+mod resolution;
+mod shape;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use geminga_ledger::policy::{PolicyRecord, Rules, Subject};
+use geminga_ledger::records::schemas_prefix;
+use geminga_metadata::{ABSENT, Error, Revision, Txn};
+use geminga_wire::admin::SchemaCompatibility;
+use geminga_wire::clock::Millis;
+use geminga_wire::{Backoff, TopicName};
+use prost::Message;
+use tokio::sync::Semaphore;
+
+pub(crate) use self::definition::Definition;
+use self::shape::Shape;
+use crate::{Broker, BrokerError};
+
+const DEFINITION_BYTES_MAX: usize = 512 << 10;
+const VERSIONS_MAX: usize = 1000;
+/// For all versions of one topic together.
+const TOPIC_BYTES_MAX: u64 = 32 << 20;
+const ATTEMPTS_MAX: usize = 50;
+
+/// Lists a topic's versions, and guards every change to them.
+#[derive(Clone, PartialEq, Message)]
+struct Index {
+    #[prost(uint64, tag = 1)]
+    next: u64,
+    #[prost(message, repeated, tag = 2)]
+    versions: Vec<Listed>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+struct Listed {
+    #[prost(uint64, tag = 1)]
+    number: u64,
+    #[prost(fixed32, tag = 2)]
+    fingerprint: u32,
+    #[prost(uint64, tag = 3)]
+    bytes: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Version {
+    #[prost(uint64, tag = 1)]
+    pub(crate) number: u64,
+    #[prost(uint64, tag = 2)]
+    pub(crate) time: Millis,
+    #[prost(message, required, tag = 3)]
+    pub(crate) definition: Definition,
+}
+
+/// One topic's schemas, as of one reading of the index. Once that is outdated, a call may fail with a conflict.
+pub(crate) struct Registry<'a> {
+    broker: &'a Broker,
+    rules: Rules,
+    prefix: String,
+    index: Index,
+    revision: Revision,
+}
+
+/// Parses and compares off the runtime, and so few at a time that their memory is bounded.
+async fn think<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, BrokerError> {
+    static THINKERS: Semaphore = Semaphore::const_new(2);
+    let permit = THINKERS.acquire().await;
+    let outcome = tokio::task::spawn_blocking(move || (work(), permit).0).await;
+    outcome.map_err(|_| BrokerError::InvalidSchema("it could not be examined".into()))
+}
+
+async fn shape_of(definition: &Definition) -> Result<Arc<Shape>, BrokerError> {
+    if definition.encoded_len() > DEFINITION_BYTES_MAX {
+        return Err(BrokerError::InvalidSchema(format!("it is larger than {} KiB", DEFINITION_BYTES_MAX >> 10)));
+    }
+    let definition = definition.clone();
+    think(move || Shape::of(&definition).map(Arc::new)).await?.map_err(BrokerError::InvalidSchema)
+}
+
+/// Runs `attempt` until no other change to the registry gets in its way.
+async fn until_undisturbed<T, F: Future<Output = Result<T, BrokerError>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T, BrokerError> {
+    let mut backoff = Backoff::from_millis(1, 100);
+    for _ in 0..ATTEMPTS_MAX {
+        match attempt().await {
+            Err(BrokerError::Metadata(Error::Conflict)) => backoff.wait().await,
+            outcome => return outcome,
+        }
+    }
+    Err(BrokerError::NotReady("others keep changing the topic's schemas; try again".into()))
+}
+
+impl Broker {
+    /// The topic need not exist. Its partitions share its schemas.
+    pub(crate) async fn schemas(&self, topic: &TopicName) -> Result<Registry<'_>, BrokerError> {
+        let topic = topic.whole();
+        let prefix = schemas_prefix(&topic);
+        let rules = self.fresh_rules(&Subject::Topic(topic.clone())).await?;
+        if rules.namespace().is_none_or(PolicyRecord::is_deleting) {
+            return Err(BrokerError::NoNamespace(topic.namespace().clone()));
+        }
+        let (index, revision) = self.metadata().read(&prefix).await?.unwrap_or((Index::default(), ABSENT));
+        Ok(Registry { broker: self, rules, prefix, index, revision })
+    }
+
+    /// The number of the version that `definition` is, or becomes if it is compatible.
+    pub(crate) async fn register_schema(&self, topic: &TopicName, definition: &Definition) -> Result<u64, BrokerError> {
+        let shape = shape_of(definition).await?;
+        until_undisturbed(|| async { self.schemas(topic).await?.add(definition, &shape).await }).await
+    }
+
+    /// Returns the number that the deletion uses up. With `force` numbers start over, and none is used.
+    pub(crate) async fn delete_schemas(&self, topic: &TopicName, force: bool) -> Result<Option<u64>, BrokerError> {
+        until_undisturbed(|| async {
+            let Registry { rules, prefix, index, revision, .. } = self.schemas(topic).await?;
+            let txn = rules.guard(Txn::default());
+            let txn = if force {
+                txn.delete_prefix(prefix)
+            } else {
+                let emptied = Index { next: index.next + 1, versions: Vec::new() };
+                txn.delete_prefix(format!("{prefix}v")).replace(prefix, revision, &emptied)
+            };
+            self.metadata().commit(txn).await?;
+            Ok((!force).then_some(index.next))
+        })
+        .await
+    }
+}
+
+impl Registry<'_> {
+    pub(crate) fn strategy(&self) -> SchemaCompatibility {
+        self.rules.applied().values.schema_compatibility.unwrap_or_default()
+    }
+
+    fn key(&self, number: u64) -> String {
+        format!("{}v{number:020}", self.prefix)
+    }
+
+    async fn read(&self, listed: &Listed) -> Result<Version, BrokerError> {
+        let found = self.broker.metadata().read(&self.key(listed.number)).await?;
+        Ok(found.filter(|(_, revision)| *revision <= self.revision).ok_or(Error::Conflict)?.0)
+    }
+
+    /// One version, or the latest.
+    pub(crate) async fn version(&self, number: Option<u64>) -> Result<Option<Version>, BrokerError> {
+        match self.index.versions.iter().rfind(|listed| number.is_none_or(|number| number == listed.number)) {
+            Some(listed) => self.read(listed).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    pub(crate) async fn versions(&self) -> Result<Vec<Version>, BrokerError> {
+        let mut all = Vec::new();
+        for listed in &self.index.versions {
+            all.push(self.read(listed).await?);
+        }
+        Ok(all)
+    }
+
+    pub(crate) async fn number_of(&self, definition: &Definition) -> Result<Option<u64>, BrokerError> {
+        match shape_of(definition).await {
+            Err(BrokerError::InvalidSchema(_)) => Ok(None),
+            shape => self.find(&*shape?).await,
+        }
+    }
+
+    async fn find(&self, shape: &Shape) -> Result<Option<u64>, BrokerError> {
+        let fingerprint = shape.fingerprint();
+        for listed in self.index.versions.iter().filter(|listed| listed.fingerprint == fingerprint) {
+            if shape_of(&self.read(listed).await?.definition).await?.is_same_as(shape) {
+                return Ok(Some(listed.number));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether `definition` could be the next version.
+    pub(crate) async fn test(&self, definition: &Definition) -> Result<(), BrokerError> {
+        self.check(&shape_of(definition).await?, self.strategy()).await
+    }
+
+    async fn check(&self, shape: &Arc<Shape>, strategy: SchemaCompatibility) -> Result<(), BrokerError> {
+        use SchemaCompatibility::{BackwardTransitive, ForwardTransitive, FullTransitive};
+        let is_transitive = matches!(strategy, BackwardTransitive | ForwardTransitive | FullTransitive);
+        for listed in self.index.versions.iter().rev().take(if is_transitive { usize::MAX } else { 1 }) {
+            let (old, new) = (self.read(listed).await?.definition, shape.clone());
+            think(move || new.check_after(&Shape::of(&old)?, strategy)).await?.map_err(|reason| {
+                let strategy = serde_json::json!(strategy);
+                BrokerError::IncompatibleSchema(format!("with version {} under {strategy}: {reason}", listed.number))
+            })?;
+        }
+        Ok(())
+    }
+
+    async fn add(mut self, definition: &Definition, shape: &Arc<Shape>) -> Result<u64, BrokerError> {
+        if let Some(number) = self.find(shape).await? {
+            return Ok(number);
+        }
+        self.check(shape, self.strategy()).await?;
+        let (number, bytes) = (self.index.next, definition.encoded_len() as u64);
+        self.index.next += 1;
+        self.index.versions.push(Listed { number, fingerprint: shape.fingerprint(), bytes });
+        let total: u64 = self.index.versions.iter().map(|listed| listed.bytes).sum();
+        if self.index.versions.len() > VERSIONS_MAX || total > TOPIC_BYTES_MAX {
+            return Err(BrokerError::IncompatibleSchema(format!(
+                "with the limit of {VERSIONS_MAX} versions and {} MiB for one topic",
+                TOPIC_BYTES_MAX >> 20
+            )));
+        }
+        let version = Version { number, time: self.broker.context.now(), definition: definition.clone() };
+        let txn = self.rules.guard(Txn::default()).put(self.key(number), &version);
+        self.broker.metadata().commit(txn.replace(&self.prefix, self.revision, &self.index)).await?;
+        Ok(number)
+    }
+}
