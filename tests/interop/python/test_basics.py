@@ -1,71 +1,17 @@
-"""Pulsar's own Python client, unchanged, against a standalone."""
+"""Producers, consumers and readers on one topic."""
 
 import os
-import re
-import subprocess
 import time
 
 import pulsar
 import pytest
-from pulsar import ConsumerType, InitialPosition, MessageId
+from pulsar import CompressionType, ConsumerType, InitialPosition, MessageId
 
-PATIENCE_MS = 60_000
-QUIET = pulsar.ConsoleLogger(pulsar.LoggerLevel.Error)
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    data = tmp_path_factory.mktemp("data")
-    command = [os.environ["GEMINGA"], "standalone", "--data-dir", data, "--port", "0", "--http-port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            urls = {"ca": str(data / "certs/ca.pem")}
-            for line in process.stdout:
-                if line.startswith("Try"):
-                    break
-                urls.update((scheme, url) for url, scheme in re.findall(r"((\S+)://\S+)", line))
-            yield urls
-        finally:
-            process.terminate()
-    assert process.returncode == 0
+from support import PATIENCE_MS, QUIET, numbers, publish, read_all, receive
 
 
-@pytest.fixture
-def client(server):
-    client = pulsar.Client(server["pulsar"], logger=QUIET)
-    yield client
-    client.close()
-
-
-@pytest.fixture
-def topic(request):
-    return re.sub(r"\W", "-", request.node.name)
-
-
-def publish(client, topic, numbers):
-    producer = client.create_producer(topic)
-    ids = [producer.send(str(number).encode()) for number in numbers]
-    producer.close()
-    return ids
-
-
-def receive(consumer, count):
-    return [consumer.receive(PATIENCE_MS) for _ in range(count)]
-
-
-def numbers(messages):
-    return [int(message.data()) for message in messages]
-
-
-def read_all(reader):
-    found = []
-    while reader.has_message_available():
-        found.append(reader.read_next(PATIENCE_MS))
-    return numbers(found)
-
-
-def test_a_message_keeps_its_key_and_properties_over_tls(server, topic):
-    client = pulsar.Client(server["pulsar+ssl"], tls_trust_certs_file_path=server["ca"], logger=QUIET)
+def test_a_message_keeps_its_key_and_properties_over_tls(topic):
+    client = pulsar.Client(os.environ["TLS_URL"], tls_trust_certs_file_path=os.environ["TLS_CA"], logger=QUIET)
     consumer = client.subscribe(topic, "s")
     sent = client.create_producer(topic).send(b"hello", properties={"a": "b"}, partition_key="k")
     message = consumer.receive(PATIENCE_MS)
@@ -74,7 +20,7 @@ def test_a_message_keeps_its_key_and_properties_over_tls(server, topic):
     client.close()
 
 
-@pytest.mark.parametrize("compression", [pulsar.CompressionType.NONE, pulsar.CompressionType.LZ4], ids=["plain", "lz4"])
+@pytest.mark.parametrize("compression", CompressionType.__members__.values(), ids=str)
 def test_batches_arrive_whole_and_in_order(client, topic, compression):
     consumer = client.subscribe(topic, "s")
     producer = client.create_producer(
@@ -140,3 +86,10 @@ def test_consumers_and_readers_seek_by_id_and_by_time(client, topic):
 def test_a_missing_namespace_is_reported(client):
     with pytest.raises(pulsar.TopicNotFound):
         client.create_producer("persistent://public/nowhere/t")
+
+
+def test_an_unknown_listener_is_refused_without_retries(topic):
+    client = pulsar.Client(os.environ["GEMINGA_URL"], listener_name="nowhere", logger=QUIET)
+    with pytest.raises(pulsar.NotAllowedError):
+        client.create_producer(topic)
+    client.close()
