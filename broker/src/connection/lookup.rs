@@ -12,7 +12,8 @@ impl Connection {
         let (broker, request_id) = (self.broker.clone(), request.request_id);
         let located = async move {
             if !request.advertised_listener_name().is_empty() {
-                return Err(BrokerError::NotReady(format!(
+                // Clients would retry ServiceNotReady until they time out.
+                return Err(BrokerError::NotAllowed(format!(
                     "there is no listener named {:?}",
                     request.advertised_listener_name()
                 )));
