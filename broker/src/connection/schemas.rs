@@ -26,7 +26,9 @@ impl Connection {
 
     pub(super) fn get_or_create_schema(&mut self, GetOrCreateSchema { request_id, topic, schema }: GetOrCreateSchema) {
         let broker = self.broker.clone();
-        let admitted = async move { broker.admit_producer_schema(&topic.parse()?, Access::Look, Some(schema)).await };
+        // Here, unlike in a new producer's request, the type NONE asks to send without a schema.
+        let schema = Some(schema).filter(|schema| schema.kind != 0);
+        let admitted = async move { broker.admit_producer_schema(&topic.parse()?, Access::Look, schema).await };
         self.start(admitted, move |connection, admitted| {
             let ((error_code, error_message), schema_version) = (failure(&admitted), admitted.ok());
             let response = GetOrCreateSchemaResponse { request_id, error_code, error_message, schema_version };

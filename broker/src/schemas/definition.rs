@@ -59,11 +59,11 @@ fn number_of(kind: &str) -> Result<i32, String> {
 }
 
 impl Definition {
-    /// `None` for raw bytes, and for a consumer that takes whatever schema the topic has.
+    /// `None` for a consumer that takes whatever schema the topic has. NONE is a type like any other: Go's for bytes.
     pub(super) fn from_wire(schema: commands::Schema) -> Option<Self> {
         let properties = schema.properties.into_iter().map(|pair| (pair.key, pair.value)).collect();
         Some(Self { kind: schema.kind, data: schema.schema_data, properties })
-            .filter(|definition| definition.kind > 0 && definition.kind() != "AUTO_CONSUME")
+            .filter(|definition| definition.kind >= 0 && definition.kind() != "AUTO_CONSUME")
     }
 
     pub(crate) fn into_wire(self, name: String) -> commands::Schema {

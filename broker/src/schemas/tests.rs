@@ -71,3 +71,9 @@ fn a_key_value_schema_with_false_lengths_is_refused() {
         assert_eq!(Shape::of(&Definition::from_wire(schema).unwrap()).err().unwrap(), "the data is cut short");
     }
 }
+
+#[test]
+fn the_type_none_is_a_schema_and_auto_consume_is_not() {
+    let kind_of = |kind| Definition::from_wire(commands::Schema { kind, ..Default::default() }).map(|one| one.kind());
+    assert_eq!([0, 21].map(kind_of), [Some("NONE"), None]);
+}

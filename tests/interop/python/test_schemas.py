@@ -27,7 +27,7 @@ def test_a_compatible_schema_is_a_new_version_and_another_is_refused(client, top
     for version, value in enumerate([User(name="a"), OlderUser(name="b", age=3)]):
         client.create_producer(topic, schema=kind(type(value))).send(value)
         message = consumer.receive(PATIENCE_MS)
-        assert (message.value().name, message.int_schema_version()) == (value.name, version)
+        assert (message.value().name, message.schema_version()) == (value.name, "\0" * 7 + chr(version))
     with pytest.raises(pulsar.IncompatibleSchema):
         client.create_producer(topic, schema=kind(Other))
     with pytest.raises(pulsar.IncompatibleSchema):
