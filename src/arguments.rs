@@ -21,7 +21,7 @@ impl fmt::Display for UsageError {
 
 impl std::error::Error for UsageError {}
 
-/// The subcommand's settings as text, by flag name, wherever they came from.
+/// The subcommand's settings as text, by flag name, wherever they came from. Commas part the values of a list.
 pub type Given = BTreeMap<String, String>;
 
 pub fn parse<Cli: Parser>() -> Result<(Cli, Given), UsageError> {
@@ -47,8 +47,8 @@ fn given(command: &Command, matches: &ArgMatches) -> Given {
         return Given::new();
     };
     let values = subcommand.get_arguments().filter_map(|argument| {
-        let value = matches.try_get_raw(argument.get_id().as_str()).ok()??.next()?;
-        Some((argument.get_long()?.to_owned(), value.to_string_lossy().into_owned()))
+        let values = matches.try_get_raw(argument.get_id().as_str()).ok()??.map(|value| value.to_string_lossy());
+        Some((argument.get_long()?.to_owned(), values.collect::<Vec<_>>().join(",")))
     });
     values.collect()
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use geminga_ledger::policy::Subject;
-use geminga_ledger::records::{annotations_key, annotations_prefix};
+use geminga_ledger::records::{ANNOTATIONS, annotations_key, annotations_prefix};
 use geminga_metadata::{Error, Txn};
 use geminga_wire::admin::Permission;
 use geminga_wire::units::format_size;
@@ -26,10 +26,34 @@ pub(crate) struct Annotations {
     grants: BTreeMap<String, u32>,
 }
 
+/// The same record, read without its properties.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Grants {
+    #[prost(btree_map = "string, uint32", tag = 2)]
+    grants: BTreeMap<String, u32>,
+}
+
+impl Grants {
+    pub(crate) fn of(&self, role: &str) -> impl Iterator<Item = Permission> + use<> {
+        granted(self.grants.get(role).copied().unwrap_or(0))
+    }
+}
+
+fn granted(bits: u32) -> impl Iterator<Item = Permission> {
+    (0..).zip(Permission::ALL).filter(move |(bit, _)| bits >> bit & 1 == 1).map(|(_, one)| *one)
+}
+
+/// The name of the namespace or topic whose record is at `key`.
+pub(crate) fn subject_at(key: &str) -> String {
+    let path = key.strip_prefix(ANNOTATIONS).unwrap_or(key);
+    match path.splitn(4, '/').collect::<Vec<_>>()[..] {
+        [tenant, namespace, domain, local] => format!("{domain}://{tenant}/{namespace}/{local}"),
+        _ => path.trim_end_matches('/').into(),
+    }
+}
+
 impl Annotations {
     pub(crate) fn permissions(&self) -> Permissions {
-        let granted =
-            |bits: u32| (0..).zip(Permission::ALL).filter(move |(bit, _)| bits >> bit & 1 == 1).map(|(_, one)| *one);
         self.grants.iter().map(|(role, bits)| (role.clone(), granted(*bits).collect())).collect()
     }
 
@@ -84,7 +108,11 @@ impl Broker {
             }
             match self.metadata().commit(txn.replace(&key, revision, &new)).await {
                 Err(Error::Conflict) => {}
-                outcome => return Ok(outcome.map(|_| output)?),
+                outcome => {
+                    outcome?;
+                    self.access.learn(&key).await;
+                    return Ok(output);
+                }
             }
         }
         Err(contended())
@@ -98,9 +126,8 @@ impl Broker {
         let (prefix, mut all) = (annotations_prefix(namespace), BTreeMap::new());
         for item in self.metadata().list_all(&prefix).await?.items {
             let permissions = item.decode::<Annotations>()?.permissions();
-            if let Some((domain, local)) = item.key[prefix.len()..].split_once('/').filter(|_| !permissions.is_empty())
-            {
-                all.insert(format!("{domain}://{namespace}/{local}"), permissions);
+            if item.key != prefix && !permissions.is_empty() {
+                all.insert(subject_at(&item.key), permissions);
             }
         }
         Ok(all)

@@ -11,9 +11,10 @@ use geminga_wire::{Task, TopicName};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
+use crate::access::AccessControl;
 use crate::ownership::{Location, Ownership, Steward, follow_owners};
 use crate::topic::{self, Halt, Topic, TopicHandle};
-use crate::{Addresses, BrokerError, catalog, scheduler, upkeep};
+use crate::{Addresses, Authenticator, BrokerError, catalog, scheduler, upkeep};
 
 /// What all producers together may have in flight. Beyond it, their connections are not read.
 pub(crate) const PUBLISH_BYTES_MAX: usize = 64 << 20;
@@ -35,13 +36,17 @@ pub struct BrokerConfig {
     pub topics_per_round: usize,
     /// Whether it hands bundles to brokers that have less to do.
     pub balances_load: bool,
-    /// Reaches other brokers' admin ports.
+    /// Reaches other brokers' admin ports, as a node.
     pub http_dialer: Arc<dyn Dialer>,
+    pub authenticator: Arc<Authenticator>,
+    /// The admin API then serves only its public routes in plain text.
+    pub is_tls_only: bool,
 }
 
 pub struct Broker {
     pub(crate) config: BrokerConfig,
     pub(crate) context: Arc<Context>,
+    pub(crate) access: AccessControl,
     pub(crate) ownership: Ownership,
     pub(crate) policies: Mirror,
     pub(crate) topics: DashMap<TopicName, TopicHandle>,
@@ -62,6 +67,7 @@ impl Broker {
         let metadata = context.metadata.clone();
         catalog::found_cluster(&metadata, &config.cluster_name, config.default_copies).await?;
         let broker = Arc::new(Self {
+            access: AccessControl::start(&metadata, config.authenticator.clone()).await?,
             ownership: Ownership::join(metadata.clone(), config.id.clone(), &config.addresses).await?,
             policies: Mirror::start(metadata, POLICIES).await?,
             // The default follows the number of cores, and the order of iteration with it.

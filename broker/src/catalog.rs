@@ -16,21 +16,21 @@ use crate::scheduler::start_walk;
 use crate::topic::volatile_key;
 use crate::{Broker, BrokerError};
 
-const TENANTS: &str = "/tenants/";
+pub(crate) const TENANTS: &str = "/tenants/";
 /// Then `tenant/namespace/topic`, while that non-persistent topic is open.
 pub(crate) const VOLATILE: &str = "/volatile/";
 pub(crate) const ATTEMPTS_MAX: usize = 20;
 const DELETION_TIMEOUT: Duration = Duration::from_secs(50);
 
 #[derive(Clone, PartialEq, Message)]
-struct TenantRecord {
+pub(crate) struct TenantRecord {
     #[prost(string, repeated, tag = 1)]
-    admin_roles: Vec<String>,
+    pub(crate) admin_roles: Vec<String>,
     #[prost(string, repeated, tag = 2)]
     allowed_clusters: Vec<String>,
 }
 
-fn tenant_key(name: &str) -> String {
+pub(crate) fn tenant_key(name: &str) -> String {
     format!("{TENANTS}{name}")
 }
 
@@ -78,7 +78,11 @@ impl Broker {
             Err(Error::Conflict) if revision == ABSENT => {
                 Err(BrokerError::Conflict(format!("tenant {name} already exists")))
             }
-            outcome => Ok(outcome.map(drop)?),
+            outcome => {
+                outcome?;
+                self.access.learn(&tenant_key(name)).await;
+                Ok(())
+            }
         }
     }
 

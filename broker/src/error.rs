@@ -19,6 +19,10 @@ pub enum BrokerError {
     NoSubscription(String),
     #[error("consumer {0} is not connected")]
     NoConsumer(u64),
+    #[error("{0}")]
+    Unauthenticated(String),
+    #[error("{0}")]
+    Forbidden(String),
     /// It exists already, or is not empty.
     #[error("{0}")]
     Conflict(String),
@@ -80,6 +84,8 @@ impl BrokerError {
         match self {
             Self::Name(_) => ServerError::InvalidTopicName,
             Self::NoTenant(_) | Self::NoNamespace(_) | Self::NoTopic(_) => ServerError::TopicNotFound,
+            Self::Unauthenticated(_) => ServerError::Authentication,
+            Self::Forbidden(_) => ServerError::Authorization,
             Self::NoSubscription(_) => ServerError::SubscriptionNotFound,
             Self::NoConsumer(_) => ServerError::ConsumerNotFound,
             Self::Conflict(_) | Self::Precondition(_) | Self::NotAllowed(_) | Self::Policy(_) => {
@@ -126,6 +132,8 @@ impl BrokerError {
             | Self::Terminated
             | Self::Policy(_)
             | Self::Quota(_) => 412,
+            Self::Unauthenticated(_) => 401,
+            Self::Forbidden(_) => 403,
             Self::NotAllowed(_) => 405,
             Self::NoSchema(_) => 404,
             Self::IncompatibleSchema(_) => 409,

@@ -4,6 +4,7 @@
 
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
+mod access;
 mod admin;
 mod annotations;
 mod broker;
@@ -21,7 +22,8 @@ mod schemas;
 mod topic;
 mod upkeep;
 
-pub use admin::router;
+pub use access::{Authentication, Authenticator, KeyError, KeySource, check_role, tokens};
+pub use admin::{guard_metrics, list_routes, router};
 pub use broker::{Broker, BrokerConfig};
 pub use connection::serve_clients;
 pub use error::BrokerError;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use geminga_ledger::policy::Subject;
 use geminga_ledger::usage::{self, Progress};
@@ -159,16 +160,8 @@ impl Broker {
         let answer = match self.locate(name, false).await? {
             Location::Here(_) => serde_json::from_value(self.answer(name, query).await?),
             Location::Elsewhere(owner) => {
-                let url = format!("http://{}{RELAY_PATH}/{}?authoritative=true", owner.http, http::topic_path(name));
-                match http::request(
-                    &*self.config.http_dialer,
-                    Method::POST,
-                    &url,
-                    json!(query).to_string().into(),
-                    RELAY_TIMEOUT,
-                )
-                .await
-                {
+                let path = format!("{}?authoritative=true", http::topic_path(name));
+                match self.call_broker(&owner.http, &path, json!(query)).await {
                     Ok(body) => serde_json::from_slice(&body),
                     Err(HttpError::Status { status, reason }) => return Err(BrokerError::Relayed { status, reason }),
                     Err(error) => {
@@ -178,6 +171,13 @@ impl Broker {
             }
         };
         answer.map_err(|error| BrokerError::NotReady(format!("the owner of {name} gave a malformed answer: {error}")))
+    }
+
+    /// Posts to `path` under [`RELAY_PATH`], as a node. Whoever it is done for must have been authorised here.
+    pub(crate) async fn call_broker(&self, address: &str, path: &str, body: Value) -> Result<Bytes, HttpError> {
+        let dialer = &*self.config.http_dialer;
+        let url = format!("{}://{address}{RELAY_PATH}/{path}", http::scheme_of(dialer));
+        http::request(dialer, Method::POST, &url, body.to_string().into(), RELAY_TIMEOUT).await
     }
 
     pub(crate) async fn ask_all<T: DeserializeOwned>(

@@ -120,6 +120,7 @@ impl Connection {
             }),
             auth_method_name: token.is_some().then(|| TOKEN_METHOD.into()),
             auth_data: token,
+            original_principal: None,
         });
         let (greet, greeting) = oneshot::channel();
         let driver = Task::spawn({

@@ -133,7 +133,7 @@ impl From<HttpError> for Error {
             HttpError::Status { status: 401 | 403, .. } => ErrorKind::Unauthorized,
             HttpError::Status { status: 404, .. } => ErrorKind::NotFound,
             HttpError::Status { status: 409 | 412, .. } => ErrorKind::Conflict,
-            HttpError::Url(_) | HttpError::Status { status: 400..429, .. } => ErrorKind::Invalid,
+            HttpError::Url(_) | HttpError::Scheme(_) | HttpError::Status { status: 400..429, .. } => ErrorKind::Invalid,
             HttpError::Unreachable { .. } | HttpError::Status { .. } => ErrorKind::Unavailable,
         };
         Self::new(kind, error)

@@ -19,6 +19,7 @@ pub const DUE: &str = "/due/";
 pub const DOOMED: &str = "/doomed/";
 /// Then a topic's path and a line break: the index of its schemas, with each version under it.
 pub const SCHEMAS: &str = "/schemas/";
+pub const ANNOTATIONS: &str = "/annotations/";
 
 pub fn topic_key(topic: &TopicName) -> String {
     format!("{TOPICS}{}", topic.path())
@@ -38,7 +39,7 @@ pub fn due_key(time: Millis, log: u64) -> String {
 
 /// A namespace's properties and permissions are at this very key, and its topics' under it.
 pub fn annotations_prefix(namespace: &NamespaceName) -> String {
-    format!("/annotations/{namespace}/")
+    format!("{ANNOTATIONS}{namespace}/")
 }
 
 pub fn annotations_key(topic: &TopicName) -> String {

@@ -5,6 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use clap::builder::{BoolishValueParser, TypedValueParser};
 use clap::{Args, Command, Subcommand};
 use futures_util::future::{join_all, select_all};
 use geminga_broker::Addresses;
@@ -15,6 +16,7 @@ use serde::Serialize;
 use tokio::process::Child;
 
 use super::ServerCommand;
+use super::access::Access;
 use super::home::{Home, check_port};
 use super::process::{Running, SUPERVISED, say};
 use super::serving::welcome;
@@ -49,6 +51,8 @@ pub struct LocalCluster {
     #[command(flatten)]
     storage: Storage,
     #[command(flatten)]
+    access: Access,
+    #[command(flatten)]
     etcd: Etcd,
     #[command(flatten)]
     history: History,
@@ -74,12 +78,14 @@ struct Cluster<'a> {
     given: &'a Given,
     home: Home,
     nodes: Vec<Node>,
+    secret_file: Option<PathBuf>,
 }
 
 impl LocalCluster {
     pub async fn run(self, given: &Given) -> anyhow::Result<()> {
         self.process.check_durable(&self.data_dir, self.storage.fsync)?;
         self.etcd.check(self.metadata.as_ref())?;
+        self.access.authenticator(&self.process)?;
         let mut running = Running::begin(&self.process)?;
         let mut fixed_ports = Vec::new();
         for first in [self.serving.port, self.serving.http_port].into_iter().chain(self.serving.tls_port) {
@@ -95,7 +101,8 @@ impl LocalCluster {
             }
         }
         let home = Home::open(&self.data_dir, ("bookie", "standalone"))?;
-        let mut cluster = Cluster { settings: &self, given, home, nodes: Vec::new() };
+        let secret_file = self.access.file_secret_in(&home.directory)?;
+        let mut cluster = Cluster { settings: &self, given, home, nodes: Vec::new(), secret_file };
         let started = running.unless_stopped(cluster.start(&fixed_ports)).await;
         if let Ok(Some(())) = started {
             tokio::select! {
@@ -158,7 +165,7 @@ impl Cluster<'_> {
         self.home.write("cluster.json", &serde_json::json!({"nodes": self.nodes}))?;
         let nodes: String =
             self.nodes.iter().map(|node| format!("  {:<10} pid {:<8} {}\n", node.name, node.pid, node.url)).collect();
-        let welcome = first.map(|first| welcome(&first, Some(&self.home.authority()))).unwrap_or_default();
+        let welcome = first.map(|first| welcome(&first, Some(&self.home.authority()), serving)).unwrap_or_default();
         say(&format!(
             "The cluster is ready, with its data, logs and cluster.json in {}\n\n{nodes}\n{welcome}",
             self.home.directory.display()
@@ -184,6 +191,7 @@ impl Cluster<'_> {
         values.remove("config");
         let places = [("data-dir", data_dir.as_ref()), ("certs", Some(&self.home.certs))];
         values.extend(places.into_iter().filter_map(|(flag, path)| Some((flag.into(), path?.display().to_string()))));
+        values.extend(self.secret_file.iter().map(|path| ("token-secret-key".into(), path.display().to_string())));
         let addresses =
             [("port", port.to_string()), ("http-port", http_port.to_string()), ("advertised-address", process.host())];
         values.extend(addresses.into_iter().chain(own).map(|(flag, value)| (flag.into(), value)));
@@ -195,8 +203,9 @@ impl Cluster<'_> {
             .flat_map(Command::get_arguments)
         {
             match setting.get_long().and_then(|flag| Some((format!("--{flag}"), values.remove(flag)?))) {
-                Some((flag, _)) if !setting.get_action().takes_values() => {
-                    argv.extend(process.unsafe_dev.then_some(flag))
+                Some((flag, value)) if !setting.get_action().takes_values() => {
+                    let is_set = BoolishValueParser::new().parse_ref(&Command::new(""), None, value.as_ref())?;
+                    argv.extend(is_set.then_some(flag))
                 }
                 Some((flag, value)) => argv.extend([flag, value]),
                 None => {}

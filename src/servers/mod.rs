@@ -1,6 +1,8 @@
 //! The commands that run servers.
 
+mod access;
 mod home;
+mod http;
 mod local_cluster;
 mod process;
 mod services;

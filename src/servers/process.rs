@@ -1,17 +1,14 @@
-//! What every server does as a process: logs, metrics, signals, and its HTTP port.
+//! What every server does as a process: logs, metrics, and signals.
 
 use std::io::Write;
-use std::net::SocketAddr;
+use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::get;
-use axum::serve::ListenerExt;
+use geminga_broker::{Authenticator, guard_metrics};
 use geminga_metadata::Engine;
-use geminga_wire::Task;
-use geminga_wire::transport::BindError;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -74,22 +71,14 @@ impl Running {
     }
 
     /// The routes of a node that has no admin API.
-    pub fn node_routes(&self) -> Router {
+    pub fn node_routes(&self, authenticator: Arc<Authenticator>) -> Router {
         let metrics = self.metrics.clone();
-        Router::new().route("/health", get("ok")).route("/metrics", get(move || async move { metrics.render() }))
+        let guarded = Router::new().route("/metrics", get(move || async move { metrics.render() }));
+        guard_metrics(guarded, authenticator).route("/health", get("ok"))
     }
 }
 
 /// A server goes on although nobody reads what it prints.
 pub fn say(text: &str) {
     let _ = writeln!(std::io::stdout(), "{text}");
-}
-
-pub async fn bind_http(address: SocketAddr) -> Result<TcpListener, BindError> {
-    TcpListener::bind(address).await.map_err(|error| BindError::new("TCP", address, error))
-}
-
-pub fn serve_http(listener: TcpListener, routes: Router) -> Task {
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    Task::spawn(async move { drop(axum::serve(listener, routes).await) })
 }

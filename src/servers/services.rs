@@ -9,15 +9,18 @@ use clap::Args;
 use geminga_bookie::Bookie;
 use geminga_bookie::disk::OsDisk;
 use geminga_bookie::store::Fsync;
-use geminga_broker::Broker;
+use geminga_broker::{Authenticator, Broker};
 use geminga_ledger::Context;
 use geminga_metadata::{Engine, Metadata, serve_cluster};
 use geminga_wire::Task;
 use geminga_wire::clock::SystemClock;
 use geminga_wire::cluster::certificates::Certificates;
 use geminga_wire::cluster::{RpcClient, serve};
+use geminga_wire::transport::Listener;
 
-use super::process::{Running, bind_http, say, serve_http};
+use super::access::Access;
+use super::http::{bind_http, serve_http};
+use super::process::{Running, say};
 use super::serving::{AdvertisedPorts, Listeners, welcome};
 use super::settings::{Process, Serving, Storage, Transport, plain_name};
 use super::store::Member;
@@ -32,6 +35,8 @@ struct Node {
     transport: Transport,
     #[command(flatten)]
     process: Process,
+    #[command(flatten)]
+    access: Access,
 }
 
 #[derive(Args)]
@@ -57,17 +62,21 @@ impl MetadataService {
         if let Some(command) = self.command {
             return command.run().await;
         }
-        let (Node { certs, transport, process }, data_dir) = (&self.node, self.data_dir.context("give --data-dir")?);
+        let (Node { certs, transport, process, .. }, data_dir) =
+            (&self.node, self.data_dir.context("give --data-dir")?);
         process.check_durable(&data_dir, Fsync::Always)?;
         let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
         let listener = transport.cluster_transport.listen(process.socket(self.port), &certificates).await?;
-        let http = bind_if_asked(process, self.http_port).await?;
+        let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let engine = Arc::new(Engine::open(&data_dir).await?);
         serve_cluster(&Metadata::served_by(engine.clone()), &certificates.cluster_id).await?;
 
         let (url, certs) = (format!("geminga://{}", process.advertised(listener.address().port())), certs.display());
-        let _tasks =
-            (Task::spawn(serve(listener, engine.clone())), http.map(|http| serve_http(http, running.node_routes())));
+        let _tasks = (
+            Task::spawn(serve(listener, engine.clone())),
+            http.map(|http| http.serve(&running)),
+            certificates.follow(),
+        );
         say(&format!(
             "Metadata is ready at {url}\n\nNext: geminga bookie --certs {certs} --metadata {url} --data-dir bookie"
         ));
@@ -75,9 +84,22 @@ impl MetadataService {
     }
 }
 
-async fn bind_if_asked(process: &Process, port: Option<u16>) -> anyhow::Result<Option<tokio::net::TcpListener>> {
-    let Some(port) = port else { return Ok(None) };
-    Ok(Some(bind_http(process.socket(port)).await?))
+/// The HTTP port of a node that has no admin API. Its other port takes only nodes, and needs no more protection.
+struct Watched {
+    listener: Listener,
+    authenticator: Arc<Authenticator>,
+}
+
+impl Watched {
+    async fn bind_if_asked(Node { process, access, .. }: &Node, port: Option<u16>) -> anyhow::Result<Option<Self>> {
+        let Some(port) = port else { return Ok(None) };
+        let authenticator = access.authenticator(process)?;
+        Ok(Some(Self { listener: Listener::http(bind_http(process.socket(port)).await?, None)?, authenticator }))
+    }
+
+    fn serve(self, running: &Running) -> [Task; 2] {
+        [self.authenticator.follow(), serve_http(self.listener, running.node_routes(self.authenticator))]
+    }
 }
 
 #[derive(Args)]
@@ -107,12 +129,12 @@ pub struct BookieService {
 
 impl BookieService {
     pub async fn run(self) -> anyhow::Result<()> {
-        let Node { certs, transport: Transport { cluster_transport }, process } = &self.node;
+        let Node { certs, transport: Transport { cluster_transport }, process, .. } = &self.node;
         process.check_reachable()?;
         process.check_durable(&self.data_dir, self.storage.fsync)?;
         let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
         let listener = cluster_transport.listen(process.socket(self.port), &certificates).await?;
-        let http = bind_if_asked(process, self.http_port).await?;
+        let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let disk = Arc::new(OsDisk::open(&self.data_dir, self.storage.disk_limit)?);
         let Some(metadata) =
             running.unless_stopped(self.member.join(cluster_transport.dialer(&certificates), &certificates)).await?
@@ -130,8 +152,11 @@ impl BookieService {
             .await?,
         );
 
-        let _tasks =
-            (Task::spawn(serve(listener, bookie.clone())), http.map(|http| serve_http(http, running.node_routes())));
+        let _tasks = (
+            Task::spawn(serve(listener, bookie.clone())),
+            http.map(|http| http.serve(&running)),
+            certificates.follow(),
+        );
         let next = format!("geminga broker --certs {} {}", certs.display(), self.member.flags());
         say(&format!("Bookie {} is ready at {address}\n\nNext, once all bookies run: {next}", bookie.id()));
         running.until_stopped().await;
@@ -157,10 +182,11 @@ pub struct BrokerService {
 
 impl BrokerService {
     pub async fn run(self) -> anyhow::Result<()> {
-        let Node { certs, transport, process } = &self.node;
+        let Node { certs, transport, process, access } = &self.node;
+        let authenticator = access.authenticator(process)?;
         process.check_reachable()?;
         let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
-        let mut listeners = Listeners::bind(process, &self.serving).await?;
+        let mut listeners = Listeners::bind(process, &self.serving, authenticator).await?;
         let tls_port =
             self.serving.tls_port.unwrap_or(if self.serving.port == 0 { 0 } else { self.serving.port.wrapping_add(1) });
         listeners.bind_encrypted(process, &self.serving, &certificates, tls_port).await?;
@@ -174,11 +200,10 @@ impl BrokerService {
         let context =
             Context::start(metadata, connector, Arc::new(SystemClock), self.serving.ledger_config(process)).await?;
         let broker =
-            Broker::start(context, self.serving.broker_config(listeners.addresses.clone(), self.default_copies))
-                .await?;
+            Broker::start(context, self.serving.broker_config(&listeners, &certificates, self.default_copies)).await?;
 
-        let welcome = welcome(&listeners.addresses, None);
-        let _listening = listeners.serve(&broker, &running);
+        let welcome = welcome(&listeners.addresses, None, &self.serving);
+        let _listening = listeners.serve(&broker, &running)?;
         say(&format!("The broker is ready\n\n{welcome}"));
         running.until_stopped().await;
         broker.stop().await;

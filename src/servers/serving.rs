@@ -5,13 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use clap::Args;
-use geminga_broker::{Addresses, Broker, router, serve_clients};
+use geminga_broker::{Addresses, Authenticator, Broker, router, serve_clients};
 use geminga_wire::Task;
 use geminga_wire::cluster::certificates::Certificates;
-use geminga_wire::transport::Listener;
+use geminga_wire::transport::{AdminTls, Listener};
 use tokio::net::TcpListener;
 
-use super::process::{Running, bind_http, serve_http};
+use super::http::{bind_http, serve_http};
+use super::process::Running;
 use super::settings::{Process, Serving};
 
 // For a broker whose ports are mapped, as in a container.
@@ -44,12 +45,16 @@ pub struct Listeners {
     /// TCP, and then QUIC and TLS.
     clients: Vec<Listener>,
     http: TcpListener,
+    tls: Option<AdminTls>,
     pub addresses: Addresses,
+    pub authenticator: Arc<Authenticator>,
+    /// They follow the files of keys and certificates.
+    reloaders: Vec<Task>,
 }
 
 impl Listeners {
     /// Binds the ports that need no certificate, so that one in use is found before anything is written.
-    pub async fn bind(process: &Process, serving: &Serving) -> anyhow::Result<Self> {
+    pub async fn bind(process: &Process, serving: &Serving, authenticator: Arc<Authenticator>) -> anyhow::Result<Self> {
         let (tcp, http) = (
             Listener::tcp(process.socket(serving.port), None).await?,
             bind_http(process.socket(serving.http_port)).await?,
@@ -59,7 +64,14 @@ impl Listeners {
             tls: None,
             http: process.advertised(http.local_addr()?.port()),
         };
-        Ok(Self { clients: vec![tcp], http, addresses })
+        Ok(Self {
+            clients: vec![tcp],
+            http,
+            tls: None,
+            addresses,
+            reloaders: vec![authenticator.follow()],
+            authenticator,
+        })
     }
 
     pub async fn bind_encrypted(
@@ -69,28 +81,37 @@ impl Listeners {
         certificates: &Certificates,
         tls_port: u16,
     ) -> anyhow::Result<()> {
-        let config = certificates.for_clients(serving.own_certificate())?;
-        let quic = Listener::quic(self.clients[0].address(), &config)?;
-        let tls = Listener::tcp(process.socket(tls_port), Some(config)).await?;
+        let (configs, reloader) =
+            certificates.for_clients(serving.own_certificate(), self.authenticator.client_authority())?;
+        let quic = Listener::quic(self.clients[0].address(), configs.clients.clone())?;
+        let tls = Listener::tcp(process.socket(tls_port), Some(configs.clients.clone())).await?;
         self.addresses.tls = Some(process.advertised(tls.address().port()));
+        self.clients.retain(|_| !serving.tls_only);
         self.clients.extend([quic, tls]);
+        self.reloaders.extend([reloader, certificates.follow()]);
+        self.tls = Some(configs);
         Ok(())
     }
 
     /// Serves until the tasks are dropped.
-    pub fn serve(self, broker: &Arc<Broker>, running: &Running) -> Vec<Task> {
+    pub fn serve(self, broker: &Arc<Broker>, running: &Running) -> anyhow::Result<Vec<Task>> {
+        let http = serve_http(Listener::http(self.http, self.tls)?, router(broker.clone(), running.metrics.clone()));
         let clients = self.clients.into_iter().map(|listener| Task::spawn(serve_clients(broker.clone(), listener)));
-        clients.chain([serve_http(self.http, router(broker.clone(), running.metrics.clone()))]).collect()
+        Ok(clients.chain([http]).chain(self.reloaders).collect())
     }
 }
 
 /// A broker's addresses, and a first command to try.
-pub fn welcome(Addresses { tcp, tls, http }: &Addresses, authority: Option<&Path>) -> String {
-    let mut text = format!("  Clients  pulsar://{tcp}\n           pulsar+quic://{tcp}\n");
-    text.extend(tls.iter().map(|tls| format!("           pulsar+ssl://{tls}\n")));
+pub fn welcome(Addresses { tcp, tls, http }: &Addresses, authority: Option<&Path>, serving: &Serving) -> String {
+    let plain = (!serving.tls_only).then(|| format!("pulsar://{tcp}"));
+    let encrypted = tls.iter().map(|tls| format!("pulsar+ssl://{tls}"));
+    let urls: Vec<_> = plain.into_iter().chain([format!("pulsar+quic://{tcp}")]).chain(encrypted).collect();
+    let mut text = format!("  Clients  {}\n", urls.join("\n           "));
     text.extend(authority.map(|authority| format!("  TLS CA   {}\n", authority.display())));
-    let url = if tcp == "127.0.0.1:6650" { String::new() } else { format!(" --url pulsar://{tcp}") };
+    let mut flags = if urls[0] == "pulsar://127.0.0.1:6650" { String::new() } else { format!(" --url {}", urls[0]) };
+    flags.extend(authority.filter(|_| serving.tls_only).map(|authority| format!(" --tls-ca {}", authority.display())));
+    let scheme = if serving.tls_only { "https" } else { "http" };
     text + &format!(
-        "  Admin    http://{http}\n\nTry: geminga produce hello -m world{url} && geminga consume hello -n 1{url}"
+        "  Admin    {scheme}://{http}\n\nTry: geminga produce hello -m world{flags} && geminga consume hello -n 1{flags}"
     )
 }

@@ -11,12 +11,15 @@ use clap::Args;
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use geminga_bookie::BookieConfig;
 use geminga_bookie::store::{Fsync, Identity};
-use geminga_broker::{Addresses, BrokerConfig};
+use geminga_broker::BrokerConfig;
 use geminga_ledger::{Allowances, LedgerConfig};
 use geminga_wire::clock::{Millis, SystemClock};
+use geminga_wire::cluster::certificates::Certificates;
 use geminga_wire::cluster::{ClusterTransport, Runner};
-use geminga_wire::transport::{TcpDialer, join_address};
+use geminga_wire::transport::join_address;
 use geminga_wire::units::{DAY, GIB, HOUR, KIB, MIB, SECOND, format_duration, format_size, parse_duration, parse_size};
+
+use super::serving::Listeners;
 
 fn within<E: ToString>(
     range: RangeInclusive<u64>,
@@ -166,7 +169,7 @@ pub struct Serving {
     /// The port for clients: TCP, and QUIC over UDP
     #[arg(long, env = "GEMINGA_PORT", default_value_t = 6650)]
     pub port: u16,
-    /// The port for the admin API and metrics
+    /// The port for the admin API and metrics, over HTTP and HTTPS
     #[arg(long, env = "GEMINGA_HTTP_PORT", value_name = "PORT", default_value_t = 8080)]
     pub http_port: u16,
     /// The port for clients over TLS [default: a free one, which is kept; for `broker`, the next after --port]
@@ -178,6 +181,9 @@ pub struct Serving {
     /// Its PEM private key
     #[arg(long, env = "GEMINGA_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Serve nothing in plain text but the health probes
+    #[arg(long, env = "GEMINGA_TLS_ONLY", value_parser = BoolishValueParser::new())]
+    pub tls_only: bool,
     /// The cluster's name in the admin API and metrics
     #[arg(long, env = "GEMINGA_CLUSTER_NAME", value_name = "NAME", default_value = "standalone", value_parser = plain_name)]
     cluster_name: String,
@@ -250,18 +256,25 @@ impl Serving {
     }
 
     /// For a broker of a cluster, which is known by its address.
-    pub fn broker_config(&self, addresses: Addresses, default_copies: u32) -> BrokerConfig {
+    pub fn broker_config(
+        &self,
+        listeners: &Listeners,
+        certificates: &Certificates,
+        default_copies: u32,
+    ) -> BrokerConfig {
         BrokerConfig {
-            id: addresses.tcp.clone(),
+            id: listeners.addresses.tcp.clone(),
             cluster_name: self.cluster_name.clone(),
-            addresses,
+            addresses: listeners.addresses.clone(),
             is_standalone: false,
             default_copies,
             message_bytes_max: self.max_message_size as usize,
             keep_alive: Duration::from_millis(self.keep_alive),
             topics_per_round: self.topics_per_round.into(),
             balances_load: self.load_balancing,
-            http_dialer: Arc::new(TcpDialer::default()),
+            http_dialer: ClusterTransport::Tls.dialer(certificates),
+            authenticator: listeners.authenticator.clone(),
+            is_tls_only: self.tls_only,
         }
     }
 }

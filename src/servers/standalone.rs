@@ -9,6 +9,7 @@ use geminga_ledger::Context;
 use geminga_metadata::{Engine, Metadata, join_cluster};
 use geminga_wire::clock::SystemClock;
 
+use super::access::Access;
 use super::home::Home;
 use super::process::{Running, say};
 use super::serving::{Listeners, welcome};
@@ -25,14 +26,17 @@ pub struct Standalone {
     serving: Serving,
     #[command(flatten)]
     storage: Storage,
+    #[command(flatten)]
+    access: Access,
 }
 
 impl Standalone {
     pub async fn run(self) -> anyhow::Result<()> {
-        let Self { data_dir, process, serving, storage } = self;
+        let Self { data_dir, process, serving, storage, access } = self;
         process.check_durable(&data_dir, storage.fsync)?;
+        let authenticator = access.authenticator(&process)?;
         let mut running = Running::begin(&process)?;
-        let mut listeners = Listeners::bind(&process, &serving).await?;
+        let mut listeners = Listeners::bind(&process, &serving, authenticator).await?;
         let mut home = Home::open(&data_dir, ("bookie-0", "local-cluster"))?;
         let certificates = home.certificates(process.host())?;
         let tls_port = serving.tls_port.map_or_else(|| home.port("tls", process.bind, &[]), Ok)?;
@@ -55,12 +59,12 @@ impl Standalone {
         let config = BrokerConfig {
             id: "standalone".into(),
             is_standalone: true,
-            ..serving.broker_config(listeners.addresses.clone(), 1)
+            ..serving.broker_config(&listeners, &certificates, 1)
         };
         let broker = Broker::start(context, config).await?;
 
-        let welcome = welcome(&listeners.addresses, Some(&home.authority()));
-        let _listening = listeners.serve(&broker, &running);
+        let welcome = welcome(&listeners.addresses, Some(&home.authority()), &serving);
+        let _listening = listeners.serve(&broker, &running)?;
         say(&format!("Geminga is ready, with its data in {}\n\n{welcome}", home.directory.display()));
         running.until_stopped_or_failed(&engine).await?;
         broker.stop().await;

@@ -24,8 +24,10 @@ const RESPONSE_BYTES_MAX: usize = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum HttpError {
-    #[error("{0:?} is not an admin URL; write it as http://HOST:PORT")]
+    #[error("{0:?} is not an admin URL; write it as http://HOST:PORT or https://HOST:PORT")]
     Url(String),
+    #[error("{0} is not followed, since a call keeps the scheme that it began with")]
+    Scheme(String),
     #[error("cannot reach {address}: {reason}")]
     Unreachable { address: String, reason: String },
     #[error("no answer from {address}: {reason}")]
@@ -45,16 +47,26 @@ pub fn topic_path(topic: &TopicName) -> String {
     format!("{}/{}/{}", topic.domain(), topic.namespace(), escape(topic.local()))
 }
 
-/// The `host:port` of an `http://` URL.
+/// The `host:port` of an `http://` or `https://` URL.
 pub fn address_of(url: &str) -> Result<String, HttpError> {
     parse(url).map(|(address, _)| address)
 }
 
+/// What `dialer` reaches.
+pub fn scheme_of(dialer: &dyn Dialer) -> &'static str {
+    if dialer.is_encrypted() { "https" } else { "http" }
+}
+
+fn is_encrypted(uri: &Uri) -> bool {
+    uri.scheme_str() == Some("https")
+}
+
 fn parse(url: &str) -> Result<(String, Uri), HttpError> {
-    let uri = url.parse::<Uri>().ok().filter(|uri| uri.scheme_str() == Some("http"));
+    let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
     let address = |uri: &Uri| {
         let (authority, host) = (uri.authority()?.as_str(), uri.host()?);
-        let port = if authority == host { 80 } else { uri.port_u16()? };
+        let usual = if is_encrypted(uri) { 443 } else { 80 };
+        let port = if authority == host { usual } else { uri.port_u16()? };
         Some(format!("{host}:{port}"))
     };
     uri.and_then(|uri| Some((address(&uri)?, uri))).ok_or_else(|| HttpError::Url(url.into()))
@@ -75,18 +87,31 @@ pub async fn request(
 pub async fn exchange(
     dialer: &dyn Dialer,
     method: Method,
-    mut urls: Vec<String>,
+    urls: Vec<String>,
     content_type: &str,
+    body: Bytes,
+    timeout: Duration,
+) -> Result<Response<Bytes>, HttpError> {
+    exchange_with(dialer, method, urls, &[("content-type", content_type)], body, timeout).await
+}
+
+/// Like [`exchange`], with any headers. They follow redirects, but never out of TLS.
+pub async fn exchange_with(
+    dialer: &dyn Dialer,
+    method: Method,
+    mut urls: Vec<String>,
+    headers: &[(&str, &str)],
     body: Bytes,
     timeout: Duration,
 ) -> Result<Response<Bytes>, HttpError> {
     for _ in 0..REDIRECTS_MAX {
         let ((address, uri), stream) = connect(dialer, &urls).await?;
-        let request = Request::builder()
+        let request = headers
+            .iter()
+            .fold(Request::builder(), |request, (name, value)| request.header(*name, *value))
             .method(method.clone())
             .uri(uri.path_and_query().map_or("/", |path| path.as_str()))
             .header(header::HOST, &address)
-            .header(header::CONTENT_TYPE, content_type)
             .body(Full::new(body.clone()))
             .map_err(|_| HttpError::Url(uri.to_string()))?;
         let exchange = async {
@@ -113,6 +138,9 @@ async fn connect(dialer: &dyn Dialer, urls: &[String]) -> Result<((String, Uri),
     let mut failure = HttpError::Url(String::new());
     loop {
         if let Some((address, uri)) = untried.next().map(|url| parse(url)).transpose()? {
+            if is_encrypted(&uri) != dialer.is_encrypted() {
+                return Err(HttpError::Scheme(uri.to_string()));
+            }
             dialing.push(async move { (dialer.dial(&address).await, address, uri) });
         }
         let outcome = match untried.len() {

@@ -15,6 +15,7 @@ mod names;
 mod outbox;
 mod position;
 pub mod pulsar;
+mod renewable;
 #[cfg(feature = "simulation")]
 pub mod simulation;
 mod task;
@@ -26,4 +27,5 @@ pub use frames::{FrameError, FrameReader};
 pub use names::{NameError, NamespaceName, TopicName, check_cluster_name, check_subscription_name, check_tenant_name};
 pub use outbox::{Outbox, Sink};
 pub use position::Position;
+pub use renewable::Renewable;
 pub use task::{Task, spawn, spawn_in};

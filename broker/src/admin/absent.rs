@@ -3,12 +3,12 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, any, delete, get};
 use geminga_ledger::policy::Subject;
 use geminga_wire::pulsar::MessageIdData;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Params, malformed};
+use super::routes::{Methods, Need, delete, get};
 use super::topics::show_id;
 use super::{ApiError, Done, NAMESPACE, Outcome, PULSAR, Routes, Shared, for_topics};
 use crate::{Broker, BrokerError};
@@ -50,14 +50,17 @@ pub(super) fn routes() -> Routes {
     let of_subject = |base: &str| {
         let rates = ["publishRate", "dispatchRate", "subscriptionDispatchRate", "replicatorDispatchRate"];
         let paths = rates.map(|path| (path, RATES)).into_iter().chain([("offloadPolicies", OFFLOAD)]);
-        let replication = get(replication).post(set_replication).delete(remove);
+        let replication = get(Need::TenantAdmin, replication)
+            .post(Need::TenantAdmin, set_replication)
+            .delete(Need::TenantAdmin, remove);
         let routes = Routes::new().route(&format!("{base}/replication"), replication);
         paths.fold(routes, |routes, (path, feature)| routes.route(&format!("{base}/{path}"), policy(feature)))
     };
-    let offload = get(offload_status).put(async || ApiError::from(unsupported("offloads")));
+    let offload =
+        get(Need::Lookup, offload_status).put(Need::TenantAdmin, async || ApiError::from(unsupported("offloads")));
     let mut routes = for_topics(PULSAR, |topic| of_subject(topic).route(&format!("{topic}/offload"), offload.clone()))
         .merge(of_subject(NAMESPACE))
-        .route(&format!("{NAMESPACE}/removeOffloadPolicies"), delete(remove));
+        .route(&format!("{NAMESPACE}/removeOffloadPolicies"), delete(Need::TenantAdmin, remove));
     for path in ["offloadThreshold", "offloadThresholdInSeconds", "offloadDeletionLagMs"] {
         routes = routes.route(&format!("{NAMESPACE}/{path}"), policy(OFFLOAD));
     }
@@ -65,7 +68,8 @@ pub(super) fn routes() -> Routes {
         let refuse = move || async move {
             ApiError::from(BrokerError::Relayed { status, reason: unsupported(service).to_string() })
         };
-        routes = routes.route(base, any(refuse)).route(&format!("{base}/{{*rest}}"), any(refuse));
+        let any = get(Need::Role, refuse).put(Need::Role, refuse).post(Need::Role, refuse).delete(Need::Role, refuse);
+        routes = routes.route(base, any.clone()).route(&format!("{base}/{{*rest}}"), any);
     }
     routes
 }
@@ -106,9 +110,12 @@ async fn check_replication(broker: &Broker, given: &Value) -> Outcome<()> {
     }
 }
 
-fn policy(feature: &'static str) -> MethodRouter<std::sync::Arc<Broker>> {
+fn policy(feature: &'static str) -> Methods {
     let set = move |broker, params, body| set(broker, params, body, feature);
-    get(show).post(set).put(set).delete(remove)
+    get(Need::TenantAdmin, show)
+        .post(Need::TenantAdmin, set)
+        .put(Need::TenantAdmin, set)
+        .delete(Need::TenantAdmin, remove)
 }
 
 async fn existing(State(broker): &Shared, params: &Params) -> Outcome<Subject> {

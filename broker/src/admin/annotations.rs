@@ -4,25 +4,37 @@ use std::collections::BTreeSet;
 
 use axum::Json;
 use axum::extract::State;
-use axum::routing::{get, post};
 use geminga_ledger::policy::Subject;
 use geminga_wire::admin::Permission;
 
 use super::extract::{Body, Params};
+use super::routes::{Need, get, post, put};
 use super::{Done, NAMESPACE, Outcome, PULSAR, Routes, Shared, for_topics};
 use crate::annotations::{Annotations, Permissions, Properties};
 
 pub(super) fn routes() -> Routes {
     let of_subject = |base: &str| {
+        let reader = if base == NAMESPACE { Need::TenantAdmin } else { Need::Lookup };
         Routes::new()
-            .route(&format!("{base}/properties"), get(properties).put(set_properties).delete(remove_properties))
-            .route(&format!("{base}/permissions"), get(permissions))
-            .route(&format!("{base}/permissions/{{role}}"), post(grant).delete(revoke))
+            .route(
+                &format!("{base}/properties"),
+                get(reader, properties)
+                    .put(Need::TenantAdmin, set_properties)
+                    .delete(Need::TenantAdmin, remove_properties),
+            )
+            .route(&format!("{base}/permissions"), get(Need::TenantAdmin, permissions))
+            .route(
+                &format!("{base}/permissions/{{role}}"),
+                post(Need::TenantAdmin, grant).delete(Need::TenantAdmin, revoke),
+            )
     };
     for_topics(PULSAR, of_subject)
         .merge(of_subject(NAMESPACE))
-        .route(&format!("{NAMESPACE}/property/{{key}}"), get(property).delete(remove_property))
-        .route(&format!("{NAMESPACE}/property/{{key}}/{{value}}"), axum::routing::put(set_property))
+        .route(
+            &format!("{NAMESPACE}/property/{{key}}"),
+            get(Need::TenantAdmin, property).delete(Need::TenantAdmin, remove_property),
+        )
+        .route(&format!("{NAMESPACE}/property/{{key}}/{{value}}"), put(Need::TenantAdmin, set_property))
 }
 
 async fn change(State(broker): Shared, params: &Params, change: impl Fn(&mut Annotations)) -> Outcome {

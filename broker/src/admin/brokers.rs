@@ -2,17 +2,20 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::routing::{get, put};
 use geminga_wire::admin::BrokerStatus;
 
 use super::extract::Params;
+use super::routes::{Need, get, put};
 use super::{ApiError, Outcome, Routes, Shared};
 use crate::{Broker, BrokerError};
 
 pub(super) fn routes() -> Routes {
     Routes::new()
-        .route("/admin/geminga/v1/brokers", get(async |State(broker): Shared| Json(broker.broker_statuses())))
-        .route("/admin/geminga/v1/brokers/{broker}/drain", put(drain).delete(resume))
+        .route(
+            "/admin/geminga/v1/brokers",
+            get(Need::Superuser, async |State(broker): Shared| Json(broker.broker_statuses())),
+        )
+        .route("/admin/geminga/v1/brokers/{broker}/drain", put(Need::Superuser, drain).delete(Need::Superuser, resume))
 }
 
 /// This broker's status if the path names it, by its id or either address, and else a redirect.
@@ -24,7 +27,10 @@ fn own_status(broker: &Broker, params: &Params) -> Outcome<BrokerStatus> {
     };
     match statuses.iter().find(is_named) {
         Some(status) if status.id == broker.config.id => Ok(status.clone()),
-        Some(status) => Err(ApiError::Elsewhere(format!("{}{}", status.admin_url, params.path()))),
+        Some(status) => {
+            let address = status.admin_url.trim_start_matches("http://");
+            Err(ApiError::Elsewhere(format!("{}://{address}{}", params.scheme, params.path())))
+        }
         None => {
             let ids: Vec<_> = statuses.iter().map(|status| status.id.as_str()).collect();
             let reason = format!("there is no live broker {name:?}; there are: {}", ids.join(", "));

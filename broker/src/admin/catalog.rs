@@ -2,7 +2,6 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::routing::{get, post, put};
 use geminga_ledger::policy::Subject;
 use geminga_metadata::ABSENT;
 use geminga_wire::admin::{Cluster, NamespaceAction, Tenant};
@@ -11,6 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Params, malformed};
+use super::routes::{Need, get, post, put};
 use super::{ApiError, DOMAINS, Done, NAMESPACE, Outcome, Routes, Shared, absent, policy_bodies};
 use crate::BrokerError;
 use crate::annotations::{Annotations, Permissions};
@@ -20,31 +20,44 @@ use crate::queries::Query;
 pub(super) fn routes() -> Routes {
     let lists = DOMAINS.into_iter().fold(Routes::new(), |routes, domain| {
         let list = format!("/admin/v2/{domain}/{{tenant}}/{{namespace}}");
-        routes.route(&format!("{list}/partitioned"), get(partitioned_topics)).route(&list, get(topics))
+        routes
+            .route(&format!("{list}/partitioned"), get(Need::Lookup, partitioned_topics))
+            .route(&list, get(Need::Lookup, topics))
     });
     lists
-        .route("/admin/v2/brokers", get(brokers))
-        .route("/admin/v2/brokers/health", get(health))
-        .route("/admin/v2/brokers/ready", get(health))
-        .route("/admin/v2/brokers/version", get(env!("CARGO_PKG_VERSION")))
-        .route("/admin/v2/brokers/{cluster}", get(brokers))
-        .route("/admin/v2/clusters", get(clusters))
+        .route("/admin/v2/brokers", get(Need::Superuser, brokers))
+        .route("/admin/v2/brokers/health", get(Need::Public, health))
+        .route("/admin/v2/brokers/ready", get(Need::Public, health))
+        .route("/admin/v2/brokers/version", get(Need::Role, env!("CARGO_PKG_VERSION")))
+        .route("/admin/v2/brokers/{cluster}", get(Need::Superuser, brokers))
+        .route("/admin/v2/clusters", get(Need::Role, clusters))
         .route(
             "/admin/v2/clusters/{cluster}",
-            get(cluster)
-                .put(|broker, params, body| store_cluster(broker, params, body, true))
-                .post(|broker, params, body| store_cluster(broker, params, body, false))
-                .delete(delete_cluster),
+            get(Need::Superuser, cluster)
+                .put(Need::Superuser, |broker, params, body| store_cluster(broker, params, body, true))
+                .post(Need::Superuser, |broker, params, body| store_cluster(broker, params, body, false))
+                .delete(Need::Superuser, delete_cluster),
         )
-        .route("/admin/v2/tenants", get(tenants))
-        .route("/admin/v2/tenants/{tenant}", get(tenant).put(create_tenant).post(update_tenant).delete(delete_tenant))
-        .route("/admin/v2/namespaces/{tenant}", get(namespaces))
-        .route(NAMESPACE, get(namespace).put(create_namespace).delete(delete_namespace))
-        .route(&format!("{NAMESPACE}/topics"), get(topics))
-        .route(&format!("{NAMESPACE}/bundles"), get(bundles))
-        .route(&format!("{NAMESPACE}/unload"), put(unload))
-        .route(&format!("{NAMESPACE}/clearBacklog"), post(clear_backlog))
-        .route(&format!("{NAMESPACE}/clearBacklog/{{subscription}}"), post(clear_backlog))
+        .route("/admin/v2/tenants", get(Need::Superuser, tenants))
+        .route(
+            "/admin/v2/tenants/{tenant}",
+            get(Need::Superuser, tenant)
+                .put(Need::Superuser, create_tenant)
+                .post(Need::Superuser, update_tenant)
+                .delete(Need::Superuser, delete_tenant),
+        )
+        .route("/admin/v2/namespaces/{tenant}", get(Need::TenantAdmin, namespaces))
+        .route(
+            NAMESPACE,
+            get(Need::TenantAdmin, namespace)
+                .put(Need::TenantAdmin, create_namespace)
+                .delete(Need::TenantAdmin, delete_namespace),
+        )
+        .route(&format!("{NAMESPACE}/topics"), get(Need::Lookup, topics))
+        .route(&format!("{NAMESPACE}/bundles"), get(Need::Lookup, bundles))
+        .route(&format!("{NAMESPACE}/unload"), put(Need::Superuser, unload))
+        .route(&format!("{NAMESPACE}/clearBacklog"), post(Need::Consume, clear_backlog))
+        .route(&format!("{NAMESPACE}/clearBacklog/{{subscription}}"), post(Need::Consume, clear_backlog))
 }
 
 /// Well means that metadata answers, the lease holds, and some bookie takes writes.

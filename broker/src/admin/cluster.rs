@@ -2,22 +2,25 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::routing::{get, post};
 use geminga_ledger::policy::{NAMESPACE_POLICIES, Rules, Subject, TOPIC_POLICIES};
 use geminga_ledger::{bookies, census, rebalance};
 use geminga_wire::admin::{BookieAction, ClusterStatus, Rebalance, Recovery, StopVerdict};
 
 use super::extract::{Body, Params};
 use super::native::BASE;
+use super::routes::{Need, get, post};
 use super::{Done, Outcome, Routes, Shared};
 
 pub(super) fn routes() -> Routes {
     Routes::new()
-        .route(&format!("{BASE}/cluster/status"), get(status))
-        .route(&format!("{BASE}/bookies/rebalance"), post(rebalance))
-        .route(&format!("{BASE}/bookies/{{bookie}}/actions"), post(act_on_bookie))
-        .route(&format!("{BASE}/bookies/{{bookie}}/can-stop"), get(can_stop))
-        .route(&format!("{BASE}/persistent/{{tenant}}/{{namespace}}/{{topic}}/recovery"), get(assess).post(accept_loss))
+        .route(&format!("{BASE}/cluster/status"), get(Need::Superuser, status))
+        .route(&format!("{BASE}/bookies/rebalance"), post(Need::Superuser, rebalance))
+        .route(&format!("{BASE}/bookies/{{bookie}}/actions"), post(Need::Superuser, act_on_bookie))
+        .route(&format!("{BASE}/bookies/{{bookie}}/can-stop"), get(Need::Superuser, can_stop))
+        .route(
+            &format!("{BASE}/persistent/{{tenant}}/{{namespace}}/{{topic}}/recovery"),
+            get(Need::Superuser, assess).post(Need::Superuser, accept_loss),
+        )
 }
 
 async fn status(State(broker): Shared) -> Outcome<Json<ClusterStatus>> {

@@ -12,8 +12,10 @@ use geminga_ledger::policy::Subject;
 use geminga_wire::{NamespaceName, TopicName};
 use serde::de::DeserializeOwned;
 
+use super::guard::security_of;
 use super::native::BASE;
 use super::{ApiError, LOOKUP, Outcome, PULSAR};
+use crate::access::{Caller, Need, Resource};
 use crate::ownership::Location;
 use crate::partitions::name_a_partition;
 use crate::queries::RELAY_PATH;
@@ -24,6 +26,9 @@ pub(super) struct Params {
     path: BTreeMap<String, String>,
     query: BTreeMap<String, String>,
     uri: Uri,
+    caller: Caller,
+    /// A redirect keeps it.
+    pub(super) scheme: &'static str,
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Params {
@@ -33,11 +38,28 @@ impl<S: Send + Sync> FromRequestParts<S> for Params {
         let Path(path) =
             Path::from_request_parts(parts, state).await.map_err(|error| ApiError::Malformed(error.body_text()))?;
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(|error| ApiError::Malformed(error.body_text()))?;
-        Ok(Self { path, query, uri: parts.uri.clone() })
+        let (caller, scheme) =
+            (parts.extensions.get().cloned().unwrap_or_default(), security_of(&parts.extensions).scheme());
+        Ok(Self { path, query, uri: parts.uri.clone(), caller, scheme })
     }
 }
 
 impl Params {
+    pub(super) fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    /// Refuses a caller who lacks `need` on what the path names.
+    pub(super) async fn require(&self, broker: &Broker, need: Need) -> Outcome<()> {
+        let resource = match (self.subject()?, self.path.get("tenant")) {
+            (Subject::Topic(topic), _) => Resource::Topic(topic),
+            (Subject::Namespace(namespace), _) => Resource::Namespace(namespace),
+            (Subject::Cluster, Some(tenant)) => Resource::Tenant(tenant.clone()),
+            (Subject::Cluster, None) => Resource::Cluster,
+        };
+        Ok(broker.access.require(&self.caller, need, &resource).await?)
+    }
+
     pub(super) fn text(&self, name: &str) -> &str {
         self.path.get(name).map_or("", String::as_str)
     }
@@ -128,7 +150,7 @@ impl Params {
             .split('&')
             .filter(|pair| !pair.is_empty() && !pair.starts_with("authoritative="));
         let query: Vec<_> = kept.chain(["authoritative=true"]).collect();
-        Err(ApiError::Elsewhere(format!("http://{}{}?{}", owner.http, self.uri.path(), query.join("&"))))
+        Err(ApiError::Elsewhere(format!("{}://{}{}?{}", self.scheme, owner.http, self.uri.path(), query.join("&"))))
     }
 }
 

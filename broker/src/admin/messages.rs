@@ -4,7 +4,6 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
@@ -14,6 +13,7 @@ use serde_json::Value;
 use tokio::sync::OnceCell;
 
 use super::extract::Params;
+use super::routes::{Need, get};
 use super::topics::show_id;
 use super::{Outcome, PULSAR, Routes, Shared, for_topics};
 use crate::BrokerError;
@@ -24,10 +24,10 @@ const UNCOMPRESSED_BYTES_MAX: u32 = 128 << 20;
 pub(super) fn routes() -> Routes {
     for_topics(PULSAR, |topic| {
         Routes::new()
-            .route(&format!("{topic}/subscription/{{subscription}}/position/{{place}}"), get(peek))
-            .route(&format!("{topic}/ledger/{{ledger}}/entry/{{entry}}"), get(by_id))
-            .route(&format!("{topic}/examinemessage"), get(examine))
-            .route(&format!("{topic}/messageid/{{time}}"), get(id_since))
+            .route(&format!("{topic}/subscription/{{subscription}}/position/{{place}}"), get(Need::Consume, peek))
+            .route(&format!("{topic}/ledger/{{ledger}}/entry/{{entry}}"), get(Need::Consume, by_id))
+            .route(&format!("{topic}/examinemessage"), get(Need::Consume, examine))
+            .route(&format!("{topic}/messageid/{{time}}"), get(Need::Consume, id_since))
     })
 }
 

@@ -7,11 +7,13 @@ mod catalog;
 mod cluster;
 mod extract;
 mod gauges;
+mod guard;
 mod messages;
 mod native;
 mod partitions;
 mod policies;
 mod policy_bodies;
+mod routes;
 mod schemas;
 mod subscriptions;
 mod topics;
@@ -19,21 +21,21 @@ mod topics;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, Uri};
+use axum::http::{StatusCode, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Redirect, Response};
-use axum::routing::get;
 use axum::{Extension, Json, Router};
 use geminga_wire::admin::Failure;
-use metrics_exporter_prometheus::PrometheusHandle;
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
+pub use self::guard::guard_metrics;
+use self::routes::{Need, Routes, get};
 pub(crate) use self::topics::show_id;
 use crate::{Broker, BrokerError};
 
 const PULSAR: &str = "/admin/v2";
 const LOOKUP: &str = "/lookup/v2/topic";
 
-type Routes = Router<Arc<Broker>>;
 type Shared = State<Arc<Broker>>;
 type Outcome<T = Done> = Result<T, ApiError>;
 
@@ -46,18 +48,15 @@ fn for_topics(base: &str, of_topic: impl Fn(&str) -> Routes) -> Routes {
     of_topic(&paths[0]).merge(of_topic(&paths[1]))
 }
 
-/// `process_metrics` has everything but the topics' gauges, which are made anew for each scrape.
-pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router {
-    let metrics =
-        get(move |State(broker): Shared| async move { process_metrics.render() + &gauges::render(&broker).await });
-    let unknown = async |uri: Uri| BrokerError::Relayed {
-        status: 404,
-        reason: format!("the route {} is not supported", uri.path()),
-    };
-    Router::new()
+fn all_routes(process_metrics: PrometheusHandle) -> Routes {
+    let metrics = get(Need::Metrics, move |State(broker): Shared| async move {
+        process_metrics.render() + &gauges::render(&broker).await
+    });
+    Routes::new()
         .merge(absent::routes())
         .merge(annotations::routes())
         .merge(brokers::routes())
+        .merge(guard::routes())
         .merge(messages::routes())
         .merge(partitions::routes())
         .merge(subscriptions::routes())
@@ -69,7 +68,25 @@ pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router 
         .merge(native::routes())
         .route("/metrics", metrics.clone())
         .route("/metrics/", metrics)
+}
+
+/// Every method and path that the router serves.
+pub fn list_routes() -> Vec<(axum::http::Method, String)> {
+    all_routes(PrometheusBuilder::new().build_recorder().handle()).into_list()
+}
+
+/// `process_metrics` has everything but the topics' gauges, which are made anew for each scrape.
+///
+/// A request that came over TLS must carry its connection's `Security` as an extension.
+pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router {
+    let unknown = async |uri: Uri| BrokerError::Relayed {
+        status: 404,
+        reason: format!("the route {} is not supported", uri.path()),
+    };
+    all_routes(process_metrics)
+        .into_router()
         .fallback(move |uri| async move { ApiError::from(unknown(uri).await) })
+        .layer(Extension(broker.clone()))
         .layer(middleware::from_fn_with_state(broker.clone(), follow_handover))
         .layer(middleware::from_fn(finish_regardless))
         .with_state(broker)
@@ -86,10 +103,12 @@ struct HandedOver;
 
 /// Has such a request made again, which then finds the new owner.
 async fn follow_handover(State(broker): Shared, request: Request, next: Next) -> Response {
-    let path = request.uri().path_and_query().cloned();
+    let (path, scheme) = (request.uri().path_and_query().cloned(), guard::security_of(request.extensions()).scheme());
     let response = next.run(request).await;
     match path.filter(|_| response.extensions().get::<HandedOver>().is_some()) {
-        Some(path) => Redirect::temporary(&format!("http://{}{path}", broker.config.addresses.http)).into_response(),
+        Some(path) => {
+            Redirect::temporary(&format!("{scheme}://{}{path}", broker.config.addresses.http)).into_response()
+        }
         None => response,
     }
 }
@@ -121,7 +140,9 @@ impl IntoResponse for ApiError {
             Self::Refused(error) => {
                 let status = StatusCode::from_u16(error.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
                 let mark = matches!(error, BrokerError::NotOwner).then_some(Extension(HandedOver));
-                (status, mark, Json(Failure { reason: error.to_string() })).into_response()
+                // Never Basic: a browser would ask for a password, and then send it with other sites' requests.
+                let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+                (status, mark, challenge, Json(Failure { reason: error.to_string() })).into_response()
             }
             Self::Malformed(reason) => (StatusCode::BAD_REQUEST, reason).into_response(),
             Self::Elsewhere(url) => Redirect::temporary(&url).into_response(),

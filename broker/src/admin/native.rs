@@ -3,7 +3,6 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
 use geminga_ledger::history;
 use geminga_wire::admin::{
     AppliedPolicies, BookieUsage, Deletion, Explanation, NamespaceAction, NamespaceExplanation, PolicyChange, Preview,
@@ -12,6 +11,7 @@ use geminga_wire::admin::{
 use serde_json::Value;
 
 use super::extract::{Body, Params};
+use super::routes::{Need, get, post};
 use super::{ApiError, Done, Outcome, Routes, Shared, for_topics};
 use crate::partitions::name_a_partition;
 use crate::queries::{Query, RELAY_PATH};
@@ -22,18 +22,24 @@ pub(super) fn routes() -> Routes {
     let namespace = format!("{BASE}/namespaces/{{tenant}}/{{namespace}}");
     let of_topic = |topic: &str| {
         Routes::new()
-            .route(&format!("{topic}/policies"), get(policies).post(change_policy))
-            .route(&format!("{topic}/explain"), get(explain_topic))
-            .route(&format!("{topic}/actions"), post(act_on_topic))
-            .route(&format!("{topic}/deletions"), get(deletions))
+            .route(
+                &format!("{topic}/policies"),
+                get(Need::TenantAdmin, policies).post(Need::TenantAdmin, change_policy),
+            )
+            .route(&format!("{topic}/explain"), get(Need::Lookup, explain_topic))
+            .route(&format!("{topic}/actions"), post(Need::Consume, act_on_topic))
+            .route(&format!("{topic}/deletions"), get(Need::Lookup, deletions))
     };
     for_topics(BASE, of_topic)
-        .merge(for_topics(RELAY_PATH, |topic| Routes::new().route(topic, post(relayed))))
-        .route(&format!("{BASE}/cluster/policies"), get(policies).post(change_policy))
-        .route(&format!("{namespace}/policies"), get(policies).post(change_policy))
-        .route(&format!("{namespace}/explain"), get(explain_namespace))
-        .route(&format!("{namespace}/actions"), post(act_on_namespace))
-        .route(&format!("{BASE}/bookies/usage"), get(bookie_usage))
+        .merge(for_topics(RELAY_PATH, |topic| Routes::new().route(topic, post(Need::Node, relayed))))
+        .route(&format!("{BASE}/cluster/policies"), get(Need::Superuser, policies).post(Need::Superuser, change_policy))
+        .route(
+            &format!("{namespace}/policies"),
+            get(Need::TenantAdmin, policies).post(Need::TenantAdmin, change_policy),
+        )
+        .route(&format!("{namespace}/explain"), get(Need::TenantAdmin, explain_namespace))
+        .route(&format!("{namespace}/actions"), post(Need::Consume, act_on_namespace))
+        .route(&format!("{BASE}/bookies/usage"), get(Need::Superuser, bookie_usage))
 }
 
 async fn policies(State(broker): Shared, params: Params) -> Outcome<Json<AppliedPolicies>> {
@@ -42,6 +48,7 @@ async fn policies(State(broker): Shared, params: Params) -> Outcome<Json<Applied
 
 async fn change_policy(State(broker): Shared, params: Params, Body(change): Body<PolicyChange>) -> Outcome<Response> {
     let subject = params.subject()?;
+    params.require(&broker, super::policies::need_to_change(change.kind())).await?;
     if params.is_dry_run()? {
         return Ok(Json(broker.preview_policy(&subject, change).await?).into_response());
     }
@@ -57,6 +64,10 @@ async fn act_on_namespace(
     params: Params,
     Body(action): Body<NamespaceAction>,
 ) -> Outcome<Json<Preview>> {
+    match action {
+        NamespaceAction::Delete { .. } => params.require(&broker, Need::TenantAdmin).await?,
+        NamespaceAction::ClearBacklog { .. } => {}
+    }
     Ok(Json(broker.act_on_namespace(&params.namespace()?, action, params.is_dry_run()?).await?))
 }
 
@@ -69,6 +80,7 @@ async fn act_on_topic(
     params: Params,
     Body(action): Body<TopicAction>,
 ) -> Outcome<Json<Preview>> {
+    super::topics::permit(&broker, &params, &action).await?;
     Ok(Json(broker.act_on_topic(&params.topic()?, action, params.is_dry_run()?).await?))
 }
 

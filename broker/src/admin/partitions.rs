@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::extract::State;
-use axum::routing::{get, post};
 use geminga_ledger::policy::Subject;
 use geminga_wire::TopicName;
 use geminga_wire::admin::TopicStats;
@@ -12,6 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Params};
+use super::routes::{Need, get, post};
 use super::{Done, Outcome, PULSAR, Routes, Shared, for_topics};
 use crate::annotations::Properties;
 use crate::fan_out::add_stats;
@@ -22,11 +22,17 @@ use crate::{Broker, BrokerError};
 pub(super) fn routes() -> Routes {
     for_topics(PULSAR, |topic| {
         Routes::new()
-            .route(&format!("{topic}/partitions"), get(show).put(create).post(grow).delete(delete))
-            .route(&format!("{topic}/createMissedPartitions"), post(create_missing))
-            .route(&format!("{topic}/terminate/partitions"), post(terminate))
-            .route(&format!("{topic}/partitioned-stats"), get(stats))
-            .route(&format!("{topic}/partitioned-internalStats"), get(internal_stats))
+            .route(
+                &format!("{topic}/partitions"),
+                get(Need::Lookup, show)
+                    .put(Need::TenantAdmin, create)
+                    .post(Need::TenantAdmin, grow)
+                    .delete(Need::TenantAdmin, delete),
+            )
+            .route(&format!("{topic}/createMissedPartitions"), post(Need::TenantAdmin, create_missing))
+            .route(&format!("{topic}/terminate/partitions"), post(Need::TenantAdmin, terminate))
+            .route(&format!("{topic}/partitioned-stats"), get(Need::Lookup, stats))
+            .route(&format!("{topic}/partitioned-internalStats"), get(Need::Lookup, internal_stats))
     })
 }
 

@@ -3,13 +3,13 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodFilter, get, post};
 use geminga_ledger::policy::{Rules, Subject};
 use geminga_wire::admin::{Policy, PolicyKind};
 use serde_json::Value;
 
 use super::extract::{Body, Params};
 use super::policy_bodies::{self, QUOTA_TYPES};
+use super::routes::{Need, get, post};
 use super::{ApiError, Done, NAMESPACE, Outcome, PULSAR, Routes, Shared, for_topics};
 use crate::BrokerError;
 use crate::catalog::no_partition_policies;
@@ -32,21 +32,29 @@ pub(super) fn routes() -> Routes {
     for_topics(PULSAR, routes_under).merge(routes_under(NAMESPACE))
 }
 
+/// What protects other tenants is not for a tenant's admins to lift.
+pub(super) fn need_to_change(kind: PolicyKind) -> Need {
+    const OPERATORS_OWN: &[PolicyKind] = &[];
+    if OPERATORS_OWN.contains(&kind) { Need::Superuser } else { Need::TenantAdmin }
+}
+
 fn routes_under(base: &str) -> Routes {
     let (mut routes, level) = (Routes::new(), usize::from(base != NAMESPACE));
     for (kind, path) in PATHS.map(|(kind, paths)| (kind, paths[level])).into_iter().filter(|(_, path)| !path.is_empty())
     {
         let is_put =
             matches!((kind, base), (PolicyKind::SchemaCompatibility, _) | (PolicyKind::CompactionThreshold, NAMESPACE));
-        let handlers = get(move |broker, params| show(broker, params, kind))
-            .on(if is_put { MethodFilter::PUT } else { MethodFilter::POST }, move |broker, params, body| {
-                set(broker, params, body, path, kind)
-            })
-            .delete(move |broker, params| store(broker, params, Value::Null, kind));
+        let (writer, set) = (need_to_change(kind), move |broker, params, body| set(broker, params, body, path, kind));
+        let handlers = get(Need::TenantAdmin, move |broker, params| show(broker, params, kind))
+            .delete(writer, move |broker, params| store(broker, params, Value::Null, kind));
+        let handlers = if is_put { handlers.put(writer, set) } else { handlers.post(writer, set) };
         routes = routes.route(&format!("{base}/{path}"), handlers);
     }
-    let quota = post(store_quota).delete(|broker, params| store_quota(broker, params, Body(Value::Null)));
-    routes.route(&format!("{base}/backlogQuota"), quota).route(&format!("{base}/backlogQuotaMap"), get(show_quotas))
+    let quota = post(Need::TenantAdmin, store_quota)
+        .delete(Need::TenantAdmin, |broker, params| store_quota(broker, params, Body(Value::Null)));
+    routes
+        .route(&format!("{base}/backlogQuota"), quota)
+        .route(&format!("{base}/backlogQuotaMap"), get(Need::TenantAdmin, show_quotas))
 }
 
 fn subject_of(params: &Params) -> Outcome<Subject> {

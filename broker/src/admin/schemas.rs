@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{get, post};
 use geminga_wire::admin::SchemaVersion;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Params};
+use super::routes::{Need, get, post};
 use super::{Outcome, Routes, Shared};
 use crate::BrokerError;
 use crate::schemas::{Definition, Version};
@@ -18,11 +18,11 @@ use crate::schemas::{Definition, Version};
 pub(super) fn routes() -> Routes {
     let path = |rest: &str| format!("/admin/v2/schemas/{{tenant}}/{{namespace}}/{{topic}}/{rest}");
     Routes::new()
-        .route(&path("schema"), get(show).post(upload).delete(delete))
-        .route(&path("schema/{version}"), get(show))
-        .route(&path("schemas"), get(list))
-        .route(&path("version"), post(find))
-        .route(&path("compatibility"), post(test))
+        .route(&path("schema"), get(Need::Lookup, show).post(Need::Produce, upload).delete(Need::TenantAdmin, delete))
+        .route(&path("schema/{version}"), get(Need::Lookup, show))
+        .route(&path("schemas"), get(Need::Lookup, list))
+        .route(&path("version"), post(Need::Lookup, find))
+        .route(&path("compatibility"), post(Need::Lookup, test))
 }
 
 #[derive(Deserialize)]

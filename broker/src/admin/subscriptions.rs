@@ -2,7 +2,6 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::routing::{get, post, put};
 use geminga_wire::Position;
 use geminga_wire::admin::{Target, TopicAction};
 use geminga_wire::units::SECOND;
@@ -10,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Params};
+use super::routes::{Need, get, post, put};
 use super::topics::{act, ask_one};
 use super::{Done, Outcome, PULSAR, Routes, Shared, for_topics};
 use crate::BrokerError;
@@ -19,15 +19,15 @@ pub(super) fn routes() -> Routes {
     for_topics(PULSAR, |topic| {
         let subscription = |rest: &str| format!("{topic}/subscription/{{subscription}}{rest}");
         Routes::new()
-            .route(&format!("{topic}/subscriptions"), get(list))
-            .route(&format!("{topic}/all_subscription/expireMessages/{{seconds}}"), post(expire_by_age))
-            .route(&subscription(""), put(subscribe).delete(unsubscribe))
-            .route(&subscription("/resetcursor"), post(reset_to_id))
-            .route(&subscription("/resetcursor/{time}"), post(reset_to_time))
-            .route(&subscription("/skip/{count}"), post(skip))
-            .route(&subscription("/skip_all"), post(skip_all))
-            .route(&subscription("/expireMessages"), post(expire_through_id))
-            .route(&subscription("/expireMessages/{seconds}"), post(expire_by_age))
+            .route(&format!("{topic}/subscriptions"), get(Need::Consume, list))
+            .route(&format!("{topic}/all_subscription/expireMessages/{{seconds}}"), post(Need::Consume, expire_by_age))
+            .route(&subscription(""), put(Need::Consume, subscribe).delete(Need::Consume, unsubscribe))
+            .route(&subscription("/resetcursor"), post(Need::Consume, reset_to_id))
+            .route(&subscription("/resetcursor/{time}"), post(Need::Consume, reset_to_time))
+            .route(&subscription("/skip/{count}"), post(Need::Consume, skip))
+            .route(&subscription("/skip_all"), post(Need::Consume, skip_all))
+            .route(&subscription("/expireMessages"), post(Need::Consume, expire_through_id))
+            .route(&subscription("/expireMessages/{seconds}"), post(Need::Consume, expire_by_age))
     })
 }
 

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::routing::{delete, get, post, put};
+use geminga_ledger::COMPACTION;
 use geminga_ledger::policy::Subject;
 use geminga_wire::TopicName;
 use geminga_wire::admin::{Owner, Target, TopicAction};
@@ -10,38 +10,48 @@ use geminga_wire::pulsar::MessageIdData;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Params};
+use super::routes::{Need, delete, get, post, put};
 use super::{Done, LOOKUP, Outcome, PULSAR, Routes, Shared, for_topics};
-use crate::BrokerError;
 use crate::annotations::Properties;
 use crate::broker::Access;
 use crate::ownership::Location;
 use crate::partitions::exists_already;
 use crate::queries::Query;
 use crate::topic::Topic;
+use crate::{Broker, BrokerError};
 
 pub(super) fn routes() -> Routes {
     let of_topic = |base: &str| {
         let topic = |rest: &str| format!("{base}/{rest}");
         Routes::new()
-            .route(base, put(create).delete(delete_topic))
-            .route(&topic("stats"), get(|broker, params| ask_one(broker, params, Query::Stats)))
-            .route(&topic("internalStats"), get(|broker, params| ask_one(broker, params, Query::InternalStats)))
-            .route(&topic("lastMessageId"), get(last_message_id))
-            .route(&topic("unload"), put(|broker, params| order(broker, params, Query::Unload)))
+            .route(base, put(Need::TenantAdmin, create).delete(Need::TenantAdmin, delete_topic))
+            .route(&topic("stats"), get(Need::Lookup, |broker, params| ask_one(broker, params, Query::Stats)))
+            .route(
+                &topic("internalStats"),
+                get(Need::Lookup, |broker, params| ask_one(broker, params, Query::InternalStats)),
+            )
+            .route(&topic("lastMessageId"), get(Need::Consume, last_message_id))
+            .route(&topic("unload"), put(Need::TenantAdmin, |broker, params| order(broker, params, Query::Unload)))
             .route(
                 &topic("compaction"),
-                get(|broker, params| ask_one(broker, params, Query::CompactionStatus))
-                    .put(|broker, params| order(broker, params, Query::Compact)),
+                get(Need::Lookup, |broker, params| ask_one(broker, params, Query::CompactionStatus))
+                    .put(Need::TenantAdmin, |broker, params| order(broker, params, Query::Compact)),
             )
-            .route(&topic("terminate"), post(terminate))
+            .route(&topic("terminate"), post(Need::TenantAdmin, terminate))
             // Pulsar's `trim` only runs retention early.
-            .route(&topic("trim"), post(async |broker, params| order(broker, params, Query::Urge).await.map(drop)))
+            .route(
+                &topic("trim"),
+                post(Need::TenantAdmin, async |broker, params| order(broker, params, Query::Urge).await.map(drop)),
+            )
             .route(
                 &topic("truncate"),
-                delete(|broker, params| act(broker, params, TopicAction::Trim { before: Target::Latest })),
+                delete(Need::TenantAdmin, |broker, params| {
+                    act(broker, params, TopicAction::Trim { before: Target::Latest })
+                }),
             )
     };
-    for_topics(PULSAR, of_topic).merge(for_topics(LOOKUP, |topic| Routes::new().route(topic, get(look_up))))
+    for_topics(PULSAR, of_topic)
+        .merge(for_topics(LOOKUP, |topic| Routes::new().route(topic, get(Need::Lookup, look_up))))
 }
 
 pub(crate) fn show_id(topic: &TopicName, id: &MessageIdData) -> Value {
@@ -68,7 +78,21 @@ pub(super) async fn order(State(broker): Shared, params: Params, query: Query) -
     Ok(Done)
 }
 
+/// The routes that take an action ask for a grant to consume, which is enough only for what subscriptions do.
+pub(super) async fn permit(broker: &Broker, params: &Params, action: &TopicAction) -> Outcome<()> {
+    use TopicAction::*;
+    match action {
+        Trim { .. } | Delete { .. } => params.require(broker, Need::TenantAdmin).await,
+        // That deletes the compacted view.
+        Unsubscribe { subscription, .. } if subscription == COMPACTION => {
+            params.require(broker, Need::TenantAdmin).await
+        }
+        Skip { .. } | Expire { .. } | ClearBacklog { .. } | ResetCursor { .. } | Unsubscribe { .. } => Ok(()),
+    }
+}
+
 pub(super) async fn act(State(broker): Shared, params: Params, action: TopicAction) -> Outcome {
+    permit(&broker, &params, &action).await?;
     Ok(broker.act_on_topic(&params.topic()?, action, false).await.map(|_| Done)?)
 }
 
@@ -88,6 +112,7 @@ async fn look_up(State(broker): Shared, params: Params) -> Outcome<Json<Value>> 
     // Older names for the same. The C++ client fails without one for TLS, even an empty one.
     (answer["nativeUrl"], answer["brokerUrlSsl"]) =
         (addresses.tcp_url().into(), addresses.tls_url().unwrap_or_default().into());
+    answer["httpUrlTls"] = format!("https://{}", addresses.http).into();
     Ok(Json(answer))
 }
 

@@ -11,6 +11,7 @@ use geminga_wire::units::SECOND;
 
 use super::{Attachment, Connection, conclude, is_ready, properties};
 use crate::BrokerError;
+use crate::access::Need;
 use crate::broker::Access;
 use crate::topic::{Halt, Link, Subscribe, Topic, TopicHandle};
 
@@ -57,7 +58,7 @@ impl Connection {
             }
         };
         let made = Attachment {
-            link: Link::new(self.peer.clone(), id),
+            link: Link::new(self.peer.clone(), id, self.claim(Need::Consume, &request.topic)),
             name: request.subscription.as_str().into(),
             topic: None,
         };

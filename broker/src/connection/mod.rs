@@ -1,5 +1,6 @@
 //! One client's connection, in Pulsar's binary protocol.
 
+mod access;
 mod consumers;
 mod heartbeat;
 mod lookup;
@@ -21,6 +22,7 @@ use geminga_wire::{FrameError, FrameReader, Outbox, Task};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use self::access::{Pass, dismissal};
 use crate::topic::{Link, Offer, Peer, TopicHandle};
 use crate::{Broker, BrokerError};
 
@@ -40,7 +42,7 @@ pub async fn serve_clients(broker: Arc<Broker>, mut listener: Listener) {
     }
 }
 
-async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address }: Stream) {
+async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address, security }: Stream) {
     let connections = metrics::gauge!("geminga_connections");
     connections.increment(1);
     let outbox = Outbox::default();
@@ -50,14 +52,20 @@ async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address }: Strea
     });
     let mut frames = FrameReader::new(read, HANDSHAKE_BYTES_MAX);
     let ended = match tokio::time::timeout(HANDSHAKE_TIMEOUT, frames.next()).await.map(|frame| pulsar::decode(frame?)) {
-        Ok(Ok((Command::Connect(connect), _))) => {
-            frames.set_limit(broker.config.message_bytes_max + FRAME_PADDING_BYTES);
-            let mut connection = Connection::accept(broker, outbox.clone(), address, connect);
-            let Err(ended) = connection.run(frames).await;
-            outbox.close();
-            connection.leave_topics().await;
-            ended
-        }
+        Ok(Ok((Command::Connect(connect), _))) => match Pass::issue(&broker, &connect, security).await {
+            Ok(pass) => {
+                frames.set_limit(broker.config.message_bytes_max + FRAME_PADDING_BYTES);
+                let mut connection = Connection::accept(broker, outbox.clone(), address, connect, pass);
+                let Err(ended) = connection.run(frames).await;
+                outbox.close();
+                connection.leave_topics().await;
+                ended
+            }
+            Err(refusal) => {
+                outbox.send(dismissal(&refusal));
+                FrameError::Closed
+            }
+        },
         Ok(Ok(_)) => FrameError::malformed("the first command must be CONNECT"),
         Ok(Err(error)) => error,
         Err(_) => FrameError::Closed,
@@ -88,6 +96,7 @@ struct Attachment {
 struct Connection {
     broker: Arc<Broker>,
     peer: Arc<Peer>,
+    pass: Pass,
     producers: BTreeMap<u64, Attachment>,
     consumers: BTreeMap<u64, Attachment>,
     requests: FuturesUnordered<BoxFuture<'static, Completion>>,
@@ -98,7 +107,13 @@ struct Connection {
 }
 
 impl Connection {
-    fn accept(broker: Arc<Broker>, outbox: Outbox, address: std::net::SocketAddr, connect: commands::Connect) -> Self {
+    fn accept(
+        broker: Arc<Broker>,
+        outbox: Outbox,
+        address: std::net::SocketAddr,
+        connect: commands::Connect,
+        pass: Pass,
+    ) -> Self {
         let is_geminga = connect.feature_flags.is_some_and(|flags| flags.supports_geminga());
         outbox.send(Connected {
             server_version: concat!("Geminga ", env!("CARGO_PKG_VERSION")).into(),
@@ -113,6 +128,7 @@ impl Connection {
         Self {
             broker,
             peer: Arc::new(Peer { outbox, address, client_version: connect.client_version, is_geminga }),
+            pass,
             producers: BTreeMap::new(),
             consumers: BTreeMap::new(),
             requests: FuturesUnordered::new(),
@@ -147,6 +163,7 @@ impl Connection {
             tokio::select! {
                 biased;
                 Some(complete) = self.requests.next() => complete(self),
+                Some(alarm) = self.pass.alarm() => self.heed(alarm)?,
                 frame = next_frame => {
                     let mut frame = Some(frame?);
                     while let Some(bytes) = frame {
@@ -169,7 +186,11 @@ impl Connection {
             return self.gather_send(send, payload).await;
         }
         self.pass_on_sends().await;
+        if !self.permits(&command).await {
+            return Ok(());
+        }
         match command {
+            Command::AuthResponse(response) => self.refresh(response).await?,
             Command::Ping(_) => self.peer.outbox.send(Pong {}),
             Command::Pong(_) => {}
             Command::Lookup(request) => self.look_up(request),

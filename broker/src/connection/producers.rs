@@ -9,6 +9,7 @@ use geminga_wire::pulsar::{Command, Payload, PayloadError, RoutingMetadata};
 
 use super::{Attachment, Connection, PUBLISH_BYTES_MAX, conclude, is_ready, properties};
 use crate::BrokerError;
+use crate::access::Need;
 use crate::broker::Access;
 use crate::topic::{Admitted, Link, NewProducer, Offer, Publish, TopicHandle};
 
@@ -90,7 +91,11 @@ impl Connection {
         let mode = request.producer_access_mode();
         let name =
             request.producer_name.filter(|name| !name.is_empty()).unwrap_or_else(|| self.broker.new_producer_name());
-        let made = Attachment { link: Link::new(self.peer.clone(), id), name: name.into(), topic: None };
+        let made = Attachment {
+            link: Link::new(self.peer.clone(), id, self.claim(Need::Produce, &request.topic)),
+            name: name.into(),
+            topic: None,
+        };
         self.producers.insert(id, made.clone());
         let new = Arc::new(NewProducer {
             link: made.link.clone(),

@@ -5,6 +5,8 @@ use std::sync::{Arc, OnceLock};
 use geminga_wire::Outbox;
 use geminga_wire::pulsar::Command;
 
+use crate::access::{Need, Resource};
+
 /// The far end of a client's connection.
 pub(crate) struct Peer {
     pub(crate) outbox: Outbox,
@@ -19,6 +21,8 @@ pub(crate) struct Link {
     pub(crate) peer: Arc<Peer>,
     /// The client's number for it.
     pub(crate) id: u64,
+    /// What its role must go on being granted. `None` for one that needs no grant.
+    pub(crate) claim: Option<(Need, Resource)>,
     is_closed: AtomicBool,
     /// The answer that told its client that it is ready. A repeated request gets the same.
     pub(crate) announcement: OnceLock<Command>,
@@ -27,8 +31,15 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(peer: Arc<Peer>, id: u64) -> Arc<Self> {
-        Arc::new(Self { peer, id, is_closed: false.into(), announcement: OnceLock::new(), awaits_room: false.into() })
+    pub(crate) fn new(peer: Arc<Peer>, id: u64, claim: Option<(Need, Resource)>) -> Arc<Self> {
+        Arc::new(Self {
+            peer,
+            id,
+            claim,
+            is_closed: false.into(),
+            announcement: OnceLock::new(),
+            awaits_room: false.into(),
+        })
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -50,4 +61,4 @@ impl Link {
 }
 
 /// What Pulsar puts in a close that the broker begins.
-pub(super) const NO_REQUEST: u64 = u64::MAX;
+pub(crate) const NO_REQUEST: u64 = u64::MAX;

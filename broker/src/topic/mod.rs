@@ -28,7 +28,7 @@ use geminga_metadata::Txn;
 use geminga_wire::TopicName;
 use geminga_wire::clock::Millis;
 pub(crate) use handle::{Halt, TopicHandle};
-pub(crate) use link::{Link, Peer};
+pub(crate) use link::{Link, NO_REQUEST, Peer};
 pub(crate) use peek::Wanted;
 pub(crate) use producers::{Offer, Publish};
 use tokio::sync::mpsc;

@@ -164,7 +164,12 @@ impl Connection {
     fn stream(self: &Arc<Self>, side: usize) -> Stream {
         let timer = Box::pin(tokio::time::sleep(Duration::ZERO));
         let read = Box::new(Reader { connection: self.clone(), from: 1 - side, timer, held_since: None });
-        Stream { read, write: Box::new(Writer { connection: self.clone(), side }), peer: NOWHERE }
+        Stream {
+            read,
+            write: Box::new(Writer { connection: self.clone(), side }),
+            peer: NOWHERE,
+            security: Default::default(),
+        }
     }
 
     fn send(&self, side: usize, packet: Packet) {

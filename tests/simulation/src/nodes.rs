@@ -112,6 +112,8 @@ async fn start_broker(process: Arc<Process>) -> anyhow::Result<()> {
         balances_load: true,
         topics_per_round: 16,
         http_dialer: Arc::new(TcpDialer::default()),
+        authenticator: Arc::default(),
+        is_tls_only: false,
     };
     let broker = Broker::start(context, config).await?;
     spawn(serve_clients(broker.clone(), clients));

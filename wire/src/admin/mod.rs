@@ -97,6 +97,22 @@ impl Permission {
         &[Self::Produce, Self::Consume, Self::Functions, Self::Sources, Self::Sinks, Self::Packages];
 }
 
+/// Who a broker takes its caller for, and what they may do.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Caller {
+    /// Whether the broker asks. If not, everyone is a superuser without a role.
+    pub authentication: bool,
+    /// The role.
+    pub role: Option<String>,
+    /// Whether it may do everything.
+    pub superuser: bool,
+    /// The tenants that name it as an admin.
+    pub admin_of: Vec<String>,
+    /// What it is granted, by namespace or topic.
+    pub grants: std::collections::BTreeMap<String, Vec<Permission>>,
+}
+
 /// The broker that serves a topic.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

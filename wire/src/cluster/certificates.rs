@@ -7,18 +7,23 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
 };
 use rustls::ServerConfig;
 
-use crate::transport::tls::{self, ClientTls, Identity, TlsError};
+use super::key_files;
+use super::peers::{Holder, NODE_NAME, Verifier};
+use crate::Task;
+use crate::transport::AdminTls;
+use crate::transport::tls::{self, ClientTls, Identity, ServerTls, TlsError};
 
 pub const AUTHORITY_FILE: &str = "ca.pem";
 const CLUSTER_ID_FILE: &str = "cluster-id";
-const NODE_NAME: &str = "node.geminga.invalid";
+const NODE_KEY_FILE: &str = "node.key";
+const NODE_FILES: [&str; 3] = [AUTHORITY_FILE, "node.pem", NODE_KEY_FILE];
+const EXPIRY: &str = "geminga_certificate_expiry_timestamp_seconds";
 
 #[derive(Debug, thiserror::Error)]
 pub enum CertificateError {
@@ -38,13 +43,48 @@ pub enum CertificateError {
 
 pub struct Certificates {
     pub cluster_id: String,
-    pub(super) node_server: Arc<ServerConfig>,
+    pub(super) node_server: ServerTls,
     pub(super) node_client: ClientTls,
     directory: PathBuf,
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, CertificateError> {
     fs::read(path).map_err(|reason| CertificateError::File { path: path.into(), reason })
+}
+
+/// Shows when the first of a file's certificates expires.
+fn report_expiry(name: &'static str, pem: &[u8]) {
+    let chain = tls::certificates(pem).unwrap_or_default();
+    if let Some(first) = chain.iter().filter_map(|one| Some(Holder::of(one)?.expires_at)).min() {
+        metrics::describe_gauge!(EXPIRY, "When a certificate that is in use expires");
+        metrics::gauge!(EXPIRY, "certificate" => name).set((first / 1000) as f64);
+    }
+}
+
+fn load_node(directory: &Path) -> Result<(ServerConfig, ClientTls), CertificateError> {
+    let [authority, certificate, key] = NODE_FILES.map(|name| read(&directory.join(name)));
+    let (authority, identity) = (authority?, Identity { certificate: &certificate?, key: &key? });
+    let configs = Verifier::of_nodes(&authority).and_then(|nodes| {
+        Ok((tls::server_config(identity, Some(nodes))?, ClientTls::new(Some(&authority), Some(identity))?))
+    });
+    let configs = configs.map_err(|reason| CertificateError::Tls { path: directory.into(), reason })?;
+    report_expiry("ca", &authority);
+    report_expiry("node", identity.certificate);
+    Ok(configs)
+}
+
+fn load_broker(chain: &Path, key: &Path, client_authority: Option<&Path>) -> Result<ServerConfig, CertificateError> {
+    let unusable = |path: &Path, reason| CertificateError::Tls { path: path.into(), reason };
+    let (identity, mut clients) = (Identity { certificate: &read(chain)?, key: &read(key)? }, None);
+    if let Some(path) = client_authority {
+        let authority = read(path)?;
+        clients = Some((Verifier::of_clients(&authority).map_err(|reason| unusable(path, reason))?, authority));
+    }
+    let (verifier, authority) = clients.unzip();
+    let config = tls::server_config(identity, verifier).map_err(|reason| unusable(chain, reason))?;
+    report_expiry("broker", identity.certificate);
+    report_expiry("client-ca", &authority.unwrap_or_default());
+    Ok(config)
 }
 
 impl Certificates {
@@ -56,24 +96,43 @@ impl Certificates {
         if !Self::exist_in(directory) {
             return Err(CertificateError::Missing(directory.into()));
         }
-        let [id, authority, certificate, key] =
-            [CLUSTER_ID_FILE, AUTHORITY_FILE, "node.pem", "node.key"].map(|name| read(&directory.join(name)));
-        let (authority, identity) = (authority?, Identity { certificate: &certificate?, key: &key? });
-        let unusable = |reason| CertificateError::Tls { path: directory.into(), reason };
+        let (id, (server, client)) = (read(&directory.join(CLUSTER_ID_FILE))?, load_node(directory)?);
         Ok(Self {
-            cluster_id: String::from_utf8_lossy(&id?).trim().into(),
-            node_server: tls::server_config(identity, Some(&authority)).map_err(unusable)?,
-            node_client: ClientTls::new(Some(&authority), Some(identity)).map_err(unusable)?.expecting(NODE_NAME),
+            cluster_id: String::from_utf8_lossy(&id).trim().into(),
+            node_server: ServerTls::new(server),
+            node_client: client.expecting(NODE_NAME),
             directory: directory.into(),
         })
     }
 
-    /// What a broker shows its clients: the given certificate and key, or else the cluster's own.
-    pub fn for_clients(&self, own: Option<(&Path, &Path)>) -> Result<Arc<ServerConfig>, CertificateError> {
+    /// Until the task is dropped, new connections between nodes use the files as they are then.
+    pub fn follow(&self) -> Task {
+        let (directory, server, client) = (self.directory.clone(), self.node_server.clone(), self.node_client.clone());
+        key_files::warn_unless_private(&directory.join(NODE_KEY_FILE));
+        key_files::follow("the node's certificates", NODE_FILES.map(|name| directory.join(name)).into(), move || {
+            load_node(&directory).map(|(new_server, new_client)| {
+                server.renew(new_server);
+                client.config.renew(new_client.config.current());
+            })
+        })
+    }
+
+    /// What a broker shows its clients: the given certificate and key, or else the cluster's own. With
+    /// `client_authority`, a client may show a certificate from it. The task follows the files.
+    pub fn for_clients(
+        &self,
+        own: Option<(&Path, &Path)>,
+        client_authority: Option<&Path>,
+    ) -> Result<(AdminTls, Task), CertificateError> {
         let made = (self.directory.join("broker.pem"), self.directory.join("broker.key"));
-        let (certificate, key) = own.unwrap_or((&made.0, &made.1));
-        tls::server_config(Identity { certificate: &read(certificate)?, key: &read(key)? }, None)
-            .map_err(|reason| CertificateError::Tls { path: certificate.into(), reason })
+        let (chain, key) = own.map_or(made, |(chain, key)| (chain.into(), key.into()));
+        let authority = client_authority.map(PathBuf::from);
+        key_files::warn_unless_private(&key);
+        let paths = [&chain, &key].into_iter().chain(&authority).cloned().collect();
+        let load = move || load_broker(&chain, &key, authority.as_deref());
+        let clients = ServerTls::new(load()?);
+        let tls = AdminTls { clients: clients.clone(), nodes: self.node_server.clone(), node_name: NODE_NAME };
+        Ok((tls, key_files::follow("the broker's certificates", paths, move || load().map(|new| clients.renew(new)))))
     }
 
     /// Makes a new cluster. Clients will accept its brokers at `hosts` and on loopback.

@@ -2,7 +2,9 @@
 
 pub mod certificates;
 mod codec;
+pub mod key_files;
 mod lock;
+mod peers;
 mod rpc_client;
 mod rpc_server;
 mod runner;
@@ -13,6 +15,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 pub use lock::{DirectoryLock, LockError};
+pub use peers::{AUTH_FAILURES, Holder};
 pub use rpc_client::{RpcClient, RpcError};
 pub use rpc_server::serve;
 pub use runner::Runner;
@@ -73,7 +76,7 @@ impl ClusterTransport {
     pub async fn listen(self, address: SocketAddr, certificates: &Certificates) -> Result<Listener, BindError> {
         match self {
             Self::Tls => Listener::tcp(address, Some(certificates.node_server.clone())).await,
-            Self::Quic => Listener::quic(address, &certificates.node_server),
+            Self::Quic => Listener::quic(address, certificates.node_server.clone()),
         }
     }
 }

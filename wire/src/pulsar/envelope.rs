@@ -19,6 +19,9 @@ macro_rules! commands {
         }
 
         impl Command {
+            /// Every command's name and number.
+            pub const ALL: &[(&str, u32)] = &[$((stringify!($name), $number),)*];
+
             pub fn number(&self) -> u32 {
                 match self {
                     $(Self::$name(_) => $number,)*

@@ -8,9 +8,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 pub use quic::QuicDialer;
-pub use tcp::TcpDialer;
+pub use tcp::{AdminTls, TcpDialer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 
@@ -26,11 +27,38 @@ pub struct Stream {
     pub read: ReadHalf,
     pub write: WriteHalf,
     pub peer: SocketAddr,
+    pub security: Security,
+}
+
+/// What a stream's handshake has proved.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Security {
+    #[default]
+    Plain,
+    /// With the peer's verified certificate, in DER, if it showed one.
+    Tls(Option<Bytes>),
+    /// TLS with a node of this cluster, on a port that also serves others.
+    Node,
+}
+
+impl Security {
+    fn given(chain: Option<&[rustls::pki_types::CertificateDer<'_>]>) -> Self {
+        Self::Tls(chain.and_then(<[_]>::first).map(|own| Bytes::copy_from_slice(own)))
+    }
+
+    /// Of the URLs that lead to such a stream, when it carries HTTP.
+    pub fn scheme(&self) -> &'static str {
+        if *self == Self::Plain { "http" } else { "https" }
+    }
 }
 
 pub trait Dialer: Send + Sync + 'static {
     /// Connects to `host:port`, or fails within a bounded time.
     fn dial<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Stream>>;
+
+    fn is_encrypted(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -10,9 +10,10 @@ use futures_util::future::{BoxFuture, select_ok};
 use parking_lot::Mutex;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
+use rustls::pki_types::CertificateDer;
 
-use super::tls::ClientTls;
-use super::{BindError, Dialer, Listener, Stream, within_handshake_time};
+use super::tls::{ClientTls, ServerTls};
+use super::{BindError, Dialer, Listener, Security, Stream, within_handshake_time};
 
 const ALPN: &[u8] = b"geminga";
 /// quinn sends ten datagrams in one call, and the kernel drops a call of more than 64 KiB without a word.
@@ -77,7 +78,7 @@ impl QuicDialer {
     }
 
     async fn connect(&self, address: &str, peer: SocketAddr) -> io::Result<Connection> {
-        let mut crypto = (*self.tls.config).clone();
+        let mut crypto = (*self.tls.config.current()).clone();
         crypto.alpn_protocols = vec![ALPN.into()];
         let mut config =
             quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(crypto).map_err(io::Error::other)?));
@@ -94,31 +95,48 @@ impl Dialer for QuicDialer {
         Box::pin(within_handshake_time(async move {
             let connection = self.connection(address).await?;
             let (write, read) = connection.open_bi().await?;
-            Ok(Stream { read: Box::new(read), write: Box::new(write), peer: connection.remote_address() })
+            let (peer, security) = (connection.remote_address(), security_of(&connection));
+            Ok(Stream { read: Box::new(read), write: Box::new(write), peer, security })
         }))
+    }
+
+    fn is_encrypted(&self) -> bool {
+        true
     }
 }
 
+fn security_of(connection: &Connection) -> Security {
+    let chain = connection.peer_identity().and_then(|chain| chain.downcast::<Vec<CertificateDer<'static>>>().ok());
+    Security::given(chain.as_ref().map(|chain| chain.as_slice()))
+}
+
+fn server_config(tls: &rustls::ServerConfig) -> io::Result<quinn::ServerConfig> {
+    let mut crypto = tls.clone();
+    crypto.alpn_protocols = vec![ALPN.into()];
+    let crypto = QuicServerConfig::try_from(crypto).map_err(io::Error::other)?;
+    let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
+    config.transport_config(transport());
+    Ok(config)
+}
+
 impl Listener {
-    pub fn quic(address: SocketAddr, tls: &rustls::ServerConfig) -> Result<Self, BindError> {
+    pub fn quic(address: SocketAddr, tls: ServerTls) -> Result<Self, BindError> {
         let refused = |error| BindError::new("UDP", address, error);
-        let mut crypto = tls.clone();
-        crypto.alpn_protocols = vec![ALPN.into()];
-        let crypto = QuicServerConfig::try_from(crypto).map_err(|error| refused(io::Error::other(error)))?;
-        let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
-        config.transport_config(transport());
-        let endpoint = endpoint(address, Some(config)).map_err(refused)?;
+        let endpoint = endpoint(address, Some(server_config(&tls.current()).map_err(refused)?)).map_err(refused)?;
         Ok(Self::new(endpoint.local_addr().map_err(refused)?, |accepted| async move {
             while let Some(incoming) = endpoint.accept().await {
-                let accepted = accepted.clone();
+                let (accepted, tls) = (accepted.clone(), tls.current());
                 crate::spawn(async move {
                     let peer = incoming.remote_address();
-                    let connection = match incoming.await {
+                    let handshake = async { io::Result::Ok(incoming.accept_with(server_config(&tls)?.into())?.await?) };
+                    let connection = match handshake.await {
                         Ok(connection) => connection,
                         Err(error) => return tracing::debug!(%peer, %error, "handshake failed"),
                     };
+                    let security = security_of(&connection);
                     while let Ok((write, read)) = connection.accept_bi().await {
-                        let stream = Stream { read: Box::new(read), write: Box::new(write), peer };
+                        let stream =
+                            Stream { read: Box::new(read), write: Box::new(write), peer, security: security.clone() };
                         if accepted.send(stream).await.is_err() {
                             // The listener is gone; this sends the client to its successor.
                             return connection.close(0u32.into(), b"stopping");

@@ -1,19 +1,20 @@
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use rustls::ServerConfig;
+use rustls::server::Acceptor;
 use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
 
-use super::tls::ClientTls;
-use super::{BindError, Dialer, Listener, Stream, within_handshake_time};
+use super::tls::{ClientTls, ServerTls};
+use super::{BindError, Dialer, Listener, Security, Stream, within_handshake_time};
 
 /// rustls asks the socket for a few KiB at a time, so a buffer beneath it saves most system calls.
 const TLS_BUFFER_BYTES: usize = 256 << 10;
+/// The first byte of a TLS handshake, and of no HTTP request.
+const TLS_HANDSHAKE: u8 = 0x16;
 
 /// Dials TCP, with or without TLS.
 #[derive(Default)]
@@ -39,17 +40,46 @@ impl Dialer for TcpDialer {
             let peer = socket.peer_addr()?;
             let Some(tls) = &self.tls else { return Ok(plain(socket, peer)) };
             let socket = BufReader::with_capacity(TLS_BUFFER_BYTES, socket);
-            let stream = TlsConnector::from(tls.config.clone()).connect(tls.name_for(address)?, socket).await?;
+            let stream = TlsConnector::from(tls.config.current()).connect(tls.name_for(address)?, socket).await?;
             Ok(encrypted(stream.into(), peer))
         }))
     }
+
+    fn is_encrypted(&self) -> bool {
+        self.tls.is_some()
+    }
+}
+
+/// For a port that serves plain text, clients over TLS, and the nodes that ask for `node_name`.
+#[derive(Clone)]
+pub struct AdminTls {
+    pub clients: ServerTls,
+    pub nodes: ServerTls,
+    pub node_name: &'static str,
+}
+
+#[derive(Clone)]
+enum Encryption {
+    Never,
+    Always(ServerTls),
+    AsAsked(AdminTls),
 }
 
 impl Listener {
-    pub async fn tcp(address: SocketAddr, tls: Option<Arc<ServerConfig>>) -> Result<Self, BindError> {
+    pub async fn tcp(address: SocketAddr, tls: Option<ServerTls>) -> Result<Self, BindError> {
         let refused = |error| BindError::new("TCP", address, error);
         let listener = TcpListener::bind(address).await.map_err(refused)?;
-        Ok(Self::new(listener.local_addr().map_err(refused)?, |accepted| async move {
+        Self::accepting(listener, tls.map_or(Encryption::Never, Encryption::Always)).map_err(refused)
+    }
+
+    /// For HTTP, and with `tls` for HTTPS as well.
+    pub fn http(listener: TcpListener, tls: Option<AdminTls>) -> io::Result<Self> {
+        Self::accepting(listener, tls.map_or(Encryption::Never, Encryption::AsAsked))
+    }
+
+    fn accepting(listener: TcpListener, tls: Encryption) -> io::Result<Self> {
+        let address = listener.local_addr()?;
+        Ok(Self::new(address, |accepted| async move {
             loop {
                 let (socket, peer) = match listener.accept().await {
                     Ok(connection) => connection,
@@ -71,16 +101,26 @@ impl Listener {
     }
 }
 
-async fn handshake(socket: TcpStream, peer: SocketAddr, tls: Option<Arc<ServerConfig>>) -> io::Result<Stream> {
+async fn handshake(socket: TcpStream, peer: SocketAddr, tls: Encryption) -> io::Result<Stream> {
     socket.set_nodelay(true)?;
-    let Some(config) = tls else { return Ok(plain(socket, peer)) };
-    let stream = TlsAcceptor::from(config).accept(BufReader::with_capacity(TLS_BUFFER_BYTES, socket)).await?;
-    Ok(encrypted(stream.into(), peer))
+    let mut first = [0];
+    let (clients, nodes) = match tls {
+        Encryption::Always(clients) => (clients, None),
+        Encryption::AsAsked(tls) if socket.peek(&mut first).await? == 1 && first == [TLS_HANDSHAKE] => {
+            (tls.clients, Some((tls.node_name, tls.nodes)))
+        }
+        _ => return Ok(plain(socket, peer)),
+    };
+    let start =
+        LazyConfigAcceptor::new(Acceptor::default(), BufReader::with_capacity(TLS_BUFFER_BYTES, socket)).await?;
+    let nodes = nodes.filter(|(name, _)| start.client_hello().server_name() == Some(name)).map(|(_, nodes)| nodes);
+    let stream = encrypted(start.into_stream(nodes.as_ref().unwrap_or(&clients).current()).await?.into(), peer);
+    Ok(if nodes.is_some() { Stream { security: Security::Node, ..stream } } else { stream })
 }
 
 fn plain(socket: TcpStream, peer: SocketAddr) -> Stream {
     let (read, write) = socket.into_split();
-    Stream { read: Box::new(read), write: Box::new(write), peer }
+    Stream { read: Box::new(read), write: Box::new(write), peer, security: Security::Plain }
 }
 
 fn encrypted(mut stream: TlsStream<BufReader<TcpStream>>, peer: SocketAddr) -> Stream {
@@ -88,6 +128,7 @@ fn encrypted(mut stream: TlsStream<BufReader<TcpStream>>, peer: SocketAddr) -> S
         TlsStream::Client(stream) => stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER_BYTES)),
         TlsStream::Server(stream) => stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER_BYTES)),
     }
+    let security = Security::given(stream.get_ref().1.peer_certificates());
     let (read, write) = tokio::io::split(stream);
-    Stream { read: Box::new(read), write: Box::new(write), peer }
+    Stream { read: Box::new(read), write: Box::new(write), peer, security }
 }

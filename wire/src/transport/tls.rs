@@ -7,7 +7,10 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
 use rustls::{CipherSuite, ClientConfig, RootCertStore, ServerConfig};
+
+use crate::Renewable;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
@@ -17,7 +20,7 @@ pub enum TlsError {
     Unusable(String),
 }
 
-fn unusable(error: impl ToString) -> TlsError {
+pub(crate) fn unusable(error: impl ToString) -> TlsError {
     TlsError::Unusable(error.to_string())
 }
 
@@ -35,12 +38,12 @@ impl Identity<'_> {
     }
 }
 
-fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+pub(crate) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, TlsError> {
     let chain: Vec<_> = CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>().map_err(unusable)?;
     if chain.is_empty() { Err(TlsError::Missing("certificate")) } else { Ok(chain) }
 }
 
-fn roots(pem: &[u8]) -> Result<RootCertStore, TlsError> {
+pub(crate) fn roots(pem: &[u8]) -> Result<RootCertStore, TlsError> {
     let mut roots = RootCertStore::empty();
     for certificate in certificates(pem)? {
         roots.add(certificate).map_err(unusable)?;
@@ -48,31 +51,31 @@ fn roots(pem: &[u8]) -> Result<RootCertStore, TlsError> {
     Ok(roots)
 }
 
-fn provider() -> Arc<CryptoProvider> {
+pub(crate) fn provider() -> Arc<CryptoProvider> {
     let mut provider = aws_lc_rs::default_provider();
     // The cheapest suite on processors with AES instructions goes first.
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     Arc::new(provider)
 }
 
-/// With `client_authority`, only clients that hold a certificate from it are let in.
-pub fn server_config(identity: Identity<'_>, client_authority: Option<&[u8]>) -> Result<Arc<ServerConfig>, TlsError> {
+/// Each handshake takes the configuration that is current then.
+pub type ServerTls = Renewable<ServerConfig>;
+
+/// Without `clients`, it asks for no certificate.
+pub fn server_config(
+    identity: Identity<'_>,
+    clients: Option<Arc<dyn ClientCertVerifier>>,
+) -> Result<ServerConfig, TlsError> {
     let builder =
         ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().map_err(unusable)?;
-    let builder = match client_authority {
-        Some(pem) => {
-            let verifier = WebPkiClientVerifier::builder_with_provider(roots(pem)?.into(), provider());
-            builder.with_client_cert_verifier(verifier.build().map_err(unusable)?)
-        }
-        None => builder.with_no_client_auth(),
-    };
+    let builder = builder.with_client_cert_verifier(clients.unwrap_or_else(WebPkiClientVerifier::no_client_auth));
     let (chain, key) = identity.parse()?;
-    Ok(Arc::new(builder.with_single_cert(chain, key).map_err(unusable)?))
+    builder.with_single_cert(chain, key).map_err(unusable)
 }
 
 #[derive(Clone)]
 pub struct ClientTls {
-    pub(super) config: Arc<ClientConfig>,
+    pub(crate) config: Renewable<ClientConfig>,
     fixed_name: Option<&'static str>,
 }
 
@@ -94,7 +97,7 @@ impl ClientTls {
             Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(unusable)?,
             None => builder.with_no_client_auth(),
         };
-        Ok(Self { config: Arc::new(config), fixed_name: None })
+        Ok(Self { config: Renewable::new(config), fixed_name: None })
     }
 
     /// Expects every server's certificate to carry `name`, whatever host was dialled.
@@ -103,9 +106,10 @@ impl ClientTls {
     }
 
     /// Offers the application protocol `protocol` in the handshake.
-    pub fn speaking(mut self, protocol: &str) -> Self {
-        Arc::make_mut(&mut self.config).alpn_protocols = vec![protocol.into()];
-        self
+    pub fn speaking(self, protocol: &str) -> Self {
+        let mut config = (*self.config.current()).clone();
+        config.alpn_protocols = vec![protocol.into()];
+        Self { config: Renewable::new(config), ..self }
     }
 
     pub(super) fn name_for(&self, address: &str) -> io::Result<ServerName<'static>> {

@@ -50,6 +50,9 @@ pub struct Connect {
     pub protocol_version: Option<i32>,
     #[prost(string, optional, tag = 5)]
     pub auth_method_name: Option<String>,
+    /// The role on whose behalf a proxy connects.
+    #[prost(string, optional, tag = 7)]
+    pub original_principal: Option<String>,
     #[prost(message, optional, tag = 10)]
     pub feature_flags: Option<FeatureFlags>,
 }

@@ -1,0 +1,90 @@
+//! Stands before every route: finds out who calls, and lets them through only with what the route needs.
+
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use axum::{Extension, Json, Router};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use geminga_wire::transport::Security;
+
+use super::extract::Params;
+use super::native::BASE;
+use super::routes::{Need, get};
+use super::{Outcome, Routes, Shared};
+use crate::access::{Caller, Credentials, Reason, Resource};
+use crate::{Authenticator, Broker};
+
+pub(super) fn routes() -> Routes {
+    let who = async |State(broker): Shared, params: Params| Json(broker.access.rights_of(params.caller()));
+    Routes::new().route(&format!("{BASE}/whoami"), get(Need::Role, who))
+}
+
+/// The loop that accepted the connection has put it there.
+pub(super) fn security_of(extensions: &axum::http::Extensions) -> &Security {
+    extensions.get().unwrap_or(&Security::Plain)
+}
+
+fn credentials_in(request: &Parts) -> Credentials {
+    let header = request.headers.get(AUTHORIZATION).map(|header| String::from_utf8_lossy(header.as_bytes()));
+    let header = header.unwrap_or_default();
+    match header.split_once(' ').unwrap_or((&header, "")) {
+        (scheme, token) if scheme.eq_ignore_ascii_case("bearer") => Credentials::Token(token.to_owned().into()),
+        (scheme, pair) if scheme.eq_ignore_ascii_case("basic") => {
+            Credentials::Basic(BASE64_STANDARD.decode(pair.trim()).unwrap_or_default().into())
+        }
+        _ => Credentials::None,
+    }
+}
+
+async fn identify(authenticator: &Authenticator, request: &Parts) -> Outcome<Caller> {
+    let caller = authenticator.authenticate(credentials_in(request), security_of(&request.extensions)).await?.caller;
+    // To pass over it would lend a proxy's rights to all its users.
+    if caller != Caller::Unchecked && request.headers.contains_key("x-original-principal") {
+        return Err(authenticator.refuse(Reason::Forbidden, "no role may act for another, as a proxy does").into());
+    }
+    Ok(caller)
+}
+
+pub(super) async fn guard(
+    State(need): State<Need>,
+    Extension(broker): Extension<Arc<Broker>>,
+    request: Request,
+    next: Next,
+) -> Outcome<Response> {
+    if need == Need::Public {
+        return Ok(next.run(request).await);
+    }
+    let ((mut parts, body), authenticator) = (request.into_parts(), &broker.access.authenticator);
+    if broker.config.is_tls_only && *security_of(&parts.extensions) == Security::Plain {
+        return Err(authenticator.refuse(Reason::Forbidden, "this broker serves only TLS; use https://").into());
+    }
+    let caller = identify(authenticator, &parts).await?;
+    parts.extensions.insert(caller.clone());
+    if !authenticator.entitles(&caller, need) {
+        Params::from_request_parts(&mut parts, &()).await?.require(&broker, need).await?;
+    }
+    let (method, uri) = (parts.method.clone(), parts.uri.clone());
+    let response = next.run(Request::from_parts(parts, body)).await;
+    if let Some(role) = caller.role().filter(|_| !method.is_safe() && response.status().is_success()) {
+        tracing::info!(?role, %method, path = ?uri.to_string(), "carried out an admin request");
+    }
+    Ok(response)
+}
+
+/// For a node that has no admin API: its `routes` need what a broker's `/metrics` does.
+pub fn guard_metrics(routes: Router, authenticator: Arc<Authenticator>) -> Router {
+    let guard = async |State(authenticator): State<Arc<Authenticator>>, request: Request, next: Next| {
+        let (parts, body) = request.into_parts();
+        let caller = identify(&authenticator, &parts).await?;
+        if !authenticator.entitles(&caller, Need::Metrics) {
+            return Err(authenticator.forbid(&caller, Need::Metrics, &Resource::Cluster).into());
+        }
+        Outcome::Ok(next.run(Request::from_parts(parts, body)).await)
+    };
+    routes.route_layer(from_fn_with_state(authenticator, guard))
+}

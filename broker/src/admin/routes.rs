@@ -1,0 +1,73 @@
+//! The only way to add a route, which has it say what it needs of its caller.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::handler::Handler;
+use axum::http::Method;
+use axum::middleware::from_fn_with_state;
+use axum::routing::{MethodFilter, MethodRouter};
+
+use super::guard::guard;
+use crate::Broker;
+pub(super) use crate::access::Need;
+
+#[derive(Default)]
+pub(super) struct Routes {
+    router: Router<Arc<Broker>>,
+    listed: Vec<(Method, String)>,
+}
+
+impl Routes {
+    pub(super) fn new() -> Self {
+        Self::default()
+    }
+
+    pub(super) fn route(mut self, path: &str, Methods { router, listed }: Methods) -> Self {
+        self.listed.extend(listed.into_iter().map(|method| (method, path.into())));
+        Self { router: self.router.route(path, router), ..self }
+    }
+
+    pub(super) fn merge(mut self, other: Self) -> Self {
+        self.listed.extend(other.listed);
+        Self { router: self.router.merge(other.router), ..self }
+    }
+
+    pub(super) fn into_router(self) -> Router<Arc<Broker>> {
+        self.router
+    }
+
+    pub(super) fn into_list(self) -> Vec<(Method, String)> {
+        self.listed
+    }
+}
+
+/// The handlers of one path.
+#[derive(Clone, Default)]
+pub(super) struct Methods {
+    router: MethodRouter<Arc<Broker>>,
+    listed: Vec<Method>,
+}
+
+impl Methods {
+    fn with(mut self, method: Method, need: Need, handler: MethodRouter<Arc<Broker>>) -> Self {
+        self.listed.push(method);
+        Self { router: self.router.merge(handler.route_layer(from_fn_with_state(need, guard))), ..self }
+    }
+}
+
+macro_rules! methods {
+    ($($name:ident = $method:ident),*) => {$(
+        pub(super) fn $name<T: 'static>(need: Need, handler: impl Handler<T, Arc<Broker>>) -> Methods {
+            Methods::default().$name(need, handler)
+        }
+
+        impl Methods {
+            pub(super) fn $name<T: 'static>(self, need: Need, handler: impl Handler<T, Arc<Broker>>) -> Self {
+                self.with(Method::$method, need, axum::routing::on(MethodFilter::$method, handler))
+            }
+        }
+    )*};
+}
+
+methods!(get = GET, put = PUT, post = POST, delete = DELETE);

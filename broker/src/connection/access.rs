@@ -1,0 +1,299 @@
+//! Who a client is and what it may do, when it connects and for as long as it stays.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use geminga_wire::FrameError;
+use geminga_wire::clock::{Clock, SystemClock};
+use geminga_wire::pulsar::Command;
+use geminga_wire::pulsar::commands::{
+    self, AuthChallenge, AuthData, AuthResponse, CloseConsumer, CloseProducer, Connect, GetOrCreateSchemaResponse,
+    GetSchemaResponse, LookupResponse, LookupType, Outcome, PartitionedMetadataResponse,
+};
+use geminga_wire::transport::Security;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::{Attachment, Connection, consumers, producers};
+use crate::access::{Caller, Credentials, Need, Reason, Resource, Session};
+use crate::topic::NO_REQUEST;
+use crate::{Broker, BrokerError};
+
+/// What tells a stock client to fetch its credentials anew.
+const REFRESH: &[u8] = b"PulsarAuthRefresh";
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);
+/// The wall clock can jump, so expiry is looked at this often at least.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
+
+/// A recognised client.
+pub(super) struct Pass {
+    session: Session,
+    security: Security,
+    method: Option<String>,
+    can_refresh: bool,
+    /// It has been challenged, and must answer by then.
+    answer_by: Option<Instant>,
+    next_look: Option<Instant>,
+    /// In a set, which costs the connection's loop nothing until one rings. Empty where authentication is off.
+    alarms: FuturesUnordered<BoxFuture<'static, Alarm>>,
+}
+
+pub(super) enum Alarm {
+    Grants(watch::Receiver<()>),
+    Keys(watch::Receiver<()>),
+    Time(Instant),
+}
+
+fn credentials(method: Option<&str>, data: Option<Bytes>) -> Credentials {
+    match method {
+        Some("token") => Credentials::Token(data.unwrap_or_default()),
+        Some("basic") => Credentials::Basic(data.unwrap_or_default()),
+        _ => Credentials::None,
+    }
+}
+
+/// Refuses the connection as a whole.
+pub(super) fn dismissal(error: &BrokerError) -> commands::Error {
+    commands::Error { request_id: NO_REQUEST, error: error.code().into(), message: error.to_string() }
+}
+
+impl Pass {
+    pub(super) async fn issue(broker: &Broker, connect: &Connect, security: Security) -> Result<Self, BrokerError> {
+        let (authenticator, method) = (&broker.access.authenticator, connect.auth_method_name.clone());
+        // Before the keys are used, so that no reload is missed.
+        let reloads = authenticator.reloads();
+        let given = credentials(method.as_deref(), connect.auth_data.clone());
+        let session = authenticator.authenticate(given, &security).await?;
+        let can_refresh = connect.feature_flags.as_ref().is_some_and(|flags| flags.supports_auth_refresh());
+        let mut pass = Self {
+            session,
+            security,
+            method,
+            can_refresh,
+            answer_by: None,
+            next_look: None,
+            alarms: FuturesUnordered::new(),
+        };
+        if pass.session.caller != Caller::Unchecked {
+            // To pass over it would lend a proxy's rights to all its users.
+            if !connect.original_principal().is_empty() {
+                return Err(authenticator.refuse(Reason::Forbidden, "no role may act for another, as a proxy does"));
+            }
+            pass.listen(broker.access.changes(), Alarm::Grants);
+            pass.listen(reloads, Alarm::Keys);
+            pass.set_timer();
+        }
+        Ok(pass)
+    }
+
+    pub(super) async fn alarm(&mut self) -> Option<Alarm> {
+        self.alarms.next().await
+    }
+
+    fn listen(&mut self, mut changes: watch::Receiver<()>, alarm: fn(watch::Receiver<()>) -> Alarm) {
+        self.alarms.push(Box::pin(async move {
+            if changes.changed().await.is_err() {
+                std::future::pending().await
+            }
+            alarm(changes)
+        }));
+    }
+
+    fn time_left(&self) -> Option<Duration> {
+        self.session.expires_at.map(|at| Duration::from_millis(at.saturating_sub(SystemClock.now())))
+    }
+
+    /// A timer that rings sooner sets the next one.
+    fn set_timer(&mut self) {
+        let due = self.answer_by.or(self.time_left().map(|left| Instant::now() + left.min(EXPIRY_INTERVAL)));
+        if let Some(due) = due.filter(|due| self.next_look.is_none_or(|next| *due < next)) {
+            self.next_look = Some(due);
+            self.alarms.push(tokio::time::sleep_until(due).map(move |()| Alarm::Time(due)).boxed());
+        }
+    }
+}
+
+/// What a command needs, and the name that it needs it on. Every command is named, so that a new one must be too.
+fn needs_of(command: &Command) -> Option<(&'static [Need], &str)> {
+    use Command::*;
+    Some(match command {
+        Lookup(request) => (&[Need::Lookup], &request.topic),
+        PartitionedMetadata(request) => (&[Need::Lookup], &request.topic),
+        GetTopicsOfNamespace(request) => (&[Need::Lookup], &request.namespace),
+        GetSchema(request) => (&[Need::Lookup], &request.topic),
+        GetOrCreateSchema(request) => (&[Need::Produce], &request.topic),
+        Producer(request) if request.initial_subscription_name().is_empty() => (&[Need::Produce], &request.topic),
+        Producer(request) => (&[Need::Produce, Need::Consume], &request.topic),
+        Subscribe(request) => (&[Need::Consume], &request.topic),
+        // These name a producer or consumer of this connection, which lasts only as long as its grant.
+        Send(_) | CloseProducer(_) | Flow(_) | Ack(_) | Redeliver(_) | GapSeen(_) | Seek(_) | GetLastMessageId(_)
+        | ConsumerStats(_) | Unsubscribe(_) | CloseConsumer(_) => return None,
+        Ping(_) | Pong(_) | AuthResponse(_) => return None,
+        // These are served to nobody.
+        Connect(_)
+        | Connected(_)
+        | SendReceipt(_)
+        | SendError(_)
+        | Delivery(_)
+        | Success(_)
+        | Error(_)
+        | ProducerSuccess(_)
+        | PartitionedMetadataResponse(_)
+        | LookupResponse(_)
+        | ConsumerStatsResponse(_)
+        | ReachedEndOfTopic(_)
+        | GetLastMessageIdResponse(_)
+        | ActiveConsumerChange(_)
+        | GetTopicsOfNamespaceResponse(_)
+        | GetSchemaResponse(_)
+        | AuthChallenge(_)
+        | AckResponse(_)
+        | GetOrCreateSchemaResponse(_)
+        | GapNotice(_)
+        | Heartbeat(_)
+        | Other { .. } => return None,
+    })
+}
+
+/// In the form in which clients await the answer to `command`.
+fn refusal_of(command: &Command, why: &BrokerError) -> Command {
+    let (error, message) = (Some(why.code().into()), Some(why.to_string()));
+    let plain = |request_id| commands::Error { request_id, ..dismissal(why) }.into();
+    match command {
+        Command::Lookup(commands::Lookup { request_id, .. }) => {
+            let response = Some(LookupType::Failed.into());
+            LookupResponse { request_id: *request_id, response, error, message, ..Default::default() }.into()
+        }
+        Command::PartitionedMetadata(commands::PartitionedMetadata { request_id, .. }) => {
+            let response = Some(Outcome::Failed.into());
+            PartitionedMetadataResponse { request_id: *request_id, response, error, message, partitions: None }.into()
+        }
+        Command::GetSchema(commands::GetSchema { request_id, .. }) => GetSchemaResponse {
+            request_id: *request_id,
+            error_code: error,
+            error_message: message,
+            ..Default::default()
+        }
+        .into(),
+        Command::GetOrCreateSchema(commands::GetOrCreateSchema { request_id, .. }) => GetOrCreateSchemaResponse {
+            request_id: *request_id,
+            error_code: error,
+            error_message: message,
+            schema_version: None,
+        }
+        .into(),
+        Command::GetTopicsOfNamespace(request) => plain(request.request_id),
+        Command::Producer(request) => plain(request.request_id),
+        Command::Subscribe(request) => plain(request.request_id),
+        _ => plain(NO_REQUEST),
+    }
+}
+
+impl Connection {
+    fn is_exempt(&self) -> bool {
+        self.broker.access.authenticator.entitles(&self.pass.session.caller, Need::Superuser)
+    }
+
+    /// Whether `command` may be carried out. If not, it has been answered.
+    pub(super) async fn permits(&mut self, command: &Command) -> bool {
+        let Some((needs, name)) = needs_of(command).filter(|_| !self.is_exempt()) else { return true };
+        let (access, caller) = (&self.broker.access, &self.pass.session.caller);
+        let verdict = async {
+            let resource = match command {
+                Command::GetTopicsOfNamespace(_) => Resource::Namespace(name.parse()?),
+                _ => Resource::Topic(name.parse()?),
+            };
+            for need in needs {
+                access.admit(caller, *need, &resource).await?;
+            }
+            Ok(())
+        };
+        verdict.await.map_err(|error| self.peer.outbox.send(refusal_of(command, &error))).is_ok()
+    }
+
+    /// For a new producer or consumer that has been permitted.
+    pub(super) fn claim(&self, need: Need, topic: &str) -> Option<(Need, Resource)> {
+        if self.is_exempt() { None } else { Some((need, Resource::Topic(topic.parse().ok()?))) }
+    }
+
+    pub(super) fn heed(&mut self, alarm: Alarm) -> Result<(), FrameError> {
+        match alarm {
+            Alarm::Grants(changes) => {
+                self.pass.listen(changes, Alarm::Grants);
+                self.end_revoked();
+            }
+            Alarm::Keys(reloads) => {
+                self.pass.listen(reloads, Alarm::Keys);
+                if !self.broker.access.authenticator.upholds(&self.pass.session) {
+                    self.pass.session.expires_at = Some(0);
+                }
+            }
+            Alarm::Time(due) => drop(self.pass.next_look.take_if(|next| *next == due)),
+        }
+        let has_lapsed = self.pass.time_left() == Some(Duration::ZERO);
+        match self.pass.answer_by {
+            None if has_lapsed && self.pass.can_refresh => {
+                let challenge =
+                    AuthData { auth_method_name: self.pass.method.clone(), auth_data: Some(REFRESH.into()) };
+                self.peer.outbox.send(AuthChallenge { challenge: Some(challenge) });
+                self.pass.answer_by = Some(Instant::now() + REFRESH_TIMEOUT.min(self.broker.config.keep_alive));
+            }
+            deadline if has_lapsed && deadline.is_none_or(|deadline| deadline <= Instant::now()) => {
+                let why = "the connection's credentials have lapsed, and were not renewed";
+                return Err(self.dismiss(&self.broker.access.authenticator.refuse(Reason::Expired, why)));
+            }
+            _ => {}
+        }
+        self.pass.set_timer();
+        Ok(())
+    }
+
+    pub(super) async fn refresh(&mut self, AuthResponse { response, .. }: AuthResponse) -> Result<(), FrameError> {
+        let (authenticator, response) = (&self.broker.access.authenticator, response.unwrap_or_default());
+        let given = credentials(self.pass.method.as_deref(), response.auth_data);
+        match authenticator.authenticate(given, &self.pass.security).await {
+            Ok(session) if session.caller == self.pass.session.caller => {
+                (self.pass.session, self.pass.answer_by) = (session, None);
+                self.pass.set_timer();
+                Ok(())
+            }
+            Ok(_) => Err(self.dismiss(&authenticator.refuse(Reason::Invalid, "a connection cannot change its role"))),
+            Err(error) => Err(self.dismiss(&error)),
+        }
+    }
+
+    fn dismiss(&self, error: &BrokerError) -> FrameError {
+        self.peer.outbox.send(dismissal(error));
+        FrameError::Closed
+    }
+
+    /// Their clients try again, and are then told why not.
+    fn end_revoked(&mut self) {
+        let (access, caller) = (&self.broker.access, &self.pass.session.caller);
+        let revoke = |Attachment { link, topic, .. }: &Attachment| {
+            let Some((need, resource)) = &link.claim else { return false };
+            if access.allows(caller, *need, resource) || !link.close() {
+                return false;
+            }
+            tracing::info!(role = ?caller.role().unwrap_or_default(), ?need, "ended a client of {resource}, whose grant is gone");
+            // One that is still being made finds its link closed, and leaves by itself.
+            topic.is_some()
+        };
+        // A producer stays listed, as its sends may still be on their way.
+        for producer in self.producers.values().filter(|producer| revoke(producer)) {
+            let close = CloseProducer { producer_id: producer.link.id, request_id: NO_REQUEST, is_drained: None };
+            geminga_wire::spawn(producers::leave(producer.clone(), Some(close.into())));
+        }
+        self.consumers.retain(|id, consumer| {
+            let is_revoked = revoke(consumer);
+            if is_revoked {
+                self.peer.outbox.send(CloseConsumer { consumer_id: *id, request_id: NO_REQUEST });
+                geminga_wire::spawn(consumers::leave(consumer.clone()));
+            }
+            !is_revoked
+        });
+    }
+}

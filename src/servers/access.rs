@@ -1,0 +1,95 @@
+//! The settings that say who may use a server.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use geminga_broker::{Authentication, Authenticator, KeySource, check_role};
+use geminga_wire::cluster::key_files::create_private;
+
+use super::settings::Process;
+
+const WAYS: &str = "--token-secret-key, --token-public-key, --basic-auth-file or --tls-client-ca";
+
+pub fn role(text: &str) -> Result<String, &'static str> {
+    check_role(text).map(|()| text.into())
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Access")]
+pub struct Access {
+    /// Accept tokens signed with this key: a file, file://PATH or data:;base64,KEY
+    #[arg(
+        long,
+        env = "GEMINGA_TOKEN_SECRET_KEY",
+        value_name = "FILE",
+        hide_env_values = true,
+        hide_default_value = true
+    )]
+    token_secret_key: Option<KeySource>,
+    /// Accept tokens signed with the private half of this key, which is in DER or PEM
+    #[arg(long, env = "GEMINGA_TOKEN_PUBLIC_KEY", value_name = "FILE")]
+    token_public_key: Option<KeySource>,
+    /// Accept only tokens whose `aud` claim has this name
+    #[arg(long, env = "GEMINGA_TOKEN_AUDIENCE", value_name = "NAME")]
+    token_audience: Option<String>,
+    /// Accept the users of this htpasswd file
+    #[arg(long, env = "GEMINGA_BASIC_AUTH_FILE", value_name = "FILE")]
+    basic_auth_file: Option<PathBuf>,
+    /// Accept client certificates from this PEM authority; the common name is the role
+    #[arg(long, env = "GEMINGA_TLS_CLIENT_CA", value_name = "FILE")]
+    tls_client_ca: Option<PathBuf>,
+    /// A role that may do everything; repeat the flag or use commas for several
+    #[arg(long, env = "GEMINGA_SUPERUSER", value_name = "ROLE", value_delimiter = ',', value_parser = role)]
+    superuser: Vec<String>,
+    /// A role that may read /metrics; repeat the flag or use commas for several
+    #[arg(long, env = "GEMINGA_METRICS_ROLE", value_name = "ROLE", value_delimiter = ',', value_parser = role)]
+    metrics_role: Vec<String>,
+    /// The role of callers without credentials [default: they are refused]
+    #[arg(long, env = "GEMINGA_ANONYMOUS_ROLE", value_name = "ROLE", value_parser = role)]
+    anonymous_role: Option<String>,
+    /// Listen beyond loopback although whoever connects may do everything
+    #[arg(long, env = "GEMINGA_ALLOW_UNAUTHENTICATED", value_parser = BoolishValueParser::new())]
+    allow_unauthenticated: bool,
+}
+
+impl Access {
+    /// Refuses settings that leave a server more open than they seem to.
+    pub fn authenticator(&self, process: &Process) -> anyhow::Result<Arc<Authenticator>> {
+        let settings = Authentication {
+            secret_key: self.token_secret_key.clone(),
+            public_key: self.token_public_key.clone(),
+            audience: self.token_audience.clone(),
+            password_file: self.basic_auth_file.clone(),
+            client_authority: self.tls_client_ca.clone(),
+            superusers: self.superuser.iter().cloned().collect(),
+            metrics_roles: self.metrics_role.iter().cloned().collect(),
+            anonymous_role: self.anonymous_role.clone(),
+        };
+        let names_roles = !self.superuser.is_empty() || !self.metrics_role.is_empty() || self.anonymous_role.is_some();
+        if names_roles && !settings.is_on() {
+            bail!("roles mean nothing without authentication; add {WAYS}");
+        }
+        if !process.bind.to_canonical().is_loopback() && !self.allow_unauthenticated {
+            let exposed = format!("--bind {} opens this server to anyone who can reach it", process.bind);
+            if !settings.is_on() {
+                bail!("{exposed}; add {WAYS}, or --allow-unauthenticated if that is meant");
+            }
+            if self.anonymous_role.as_ref().is_some_and(|role| self.superuser.contains(role)) {
+                bail!("{exposed}, as the anonymous role is a superuser; add --allow-unauthenticated if that is meant");
+            }
+        }
+        Ok(Authenticator::load(settings)?)
+    }
+
+    /// Puts a secret key that was given as `data:` in a private file, so that no other process's arguments show it.
+    pub fn file_secret_in(&self, directory: &Path) -> anyhow::Result<Option<PathBuf>> {
+        let Some(source @ KeySource::Inline(_)) = &self.token_secret_key else { return Ok(None) };
+        let path = directory.join("inline-secret.key");
+        let _ = std::fs::remove_file(&path);
+        create_private(&path, &source.read()?).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Some(path))
+    }
+}
