@@ -16,13 +16,16 @@ use crate::{Broker, BrokerError};
 const RATES: &str = "rate limits";
 const OFFLOAD: &str = "offload policies";
 /// Each with the status of a Pulsar that has it turned off.
-const SERVICES: [(&str, &str, u16); 6] = [
+const SERVICES: [(&str, &str, u16); 8] = [
     ("/admin/v3/transactions", "transactions", 503),
     ("/admin/v3/functions", "Pulsar Functions", 409),
     ("/admin/v2/functions", "Pulsar Functions", 409),
     ("/admin/v2/worker", "Pulsar Functions", 409),
     ("/admin/v3/sinks", "Pulsar IO connectors", 409),
     ("/admin/v3/sources", "Pulsar IO connectors", 409),
+    // As the Java client spells them.
+    ("/admin/v3/sink", "Pulsar IO connectors", 409),
+    ("/admin/v3/source", "Pulsar IO connectors", 409),
 ];
 /// The fields of a namespace's body that would turn on something absent.
 const NAMESPACE_FIELDS: [&str; 18] = [

@@ -7,6 +7,9 @@ use super::Connection;
 use crate::BrokerError;
 use crate::ownership::Location;
 
+/// The first thing that a client with transactions asks about.
+const COORDINATORS: &str = "persistent://pulsar/system/transaction_coordinator_assign";
+
 impl Connection {
     pub(super) fn look_up(&mut self, request: Lookup) {
         let (broker, request_id) = (self.broker.clone(), request.request_id);
@@ -58,7 +61,12 @@ impl Connection {
     pub(super) fn count_partitions(&mut self, request: PartitionedMetadata) {
         let (broker, request_id) = (self.broker.clone(), request.request_id);
         let may_create = request.metadata_auto_creation_enabled != Some(false);
-        let counted = async move { broker.partitions_for_client(&request.topic.parse()?, may_create).await };
+        let counted = async move {
+            if request.topic == COORDINATORS {
+                return Err(BrokerError::NotAllowed("Geminga does not support transactions".into()));
+            }
+            broker.partitions_for_client(&request.topic.parse()?, may_create).await
+        };
         self.start(counted, move |connection, counted| {
             let error = counted.as_ref().err();
             connection.peer.outbox.send(PartitionedMetadataResponse {

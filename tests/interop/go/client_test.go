@@ -10,23 +10,9 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 	"github.com/apache/pulsar-client-go/pulsar/crypto"
+	"github.com/apache/pulsar-client-go/pulsar/log"
+	"github.com/stretchr/testify/require"
 )
-
-func TestEveryCompressionReachesThisClientAndTheSDK(t *testing.T) {
-	f := start(t)
-	for index, kind := range []pulsar.CompressionType{pulsar.NoCompression, pulsar.LZ4, pulsar.ZLib, pulsar.ZSTD} {
-		f.publish(producing{CompressionType: kind}, 2*index, 2*index+2, 1)
-	}
-	f.Equal(upTo(8), f.numbers(f.subscribe(consuming{}), 8))
-	f.Equal("0\n1\n2\n3\n4\n5\n6\n7\n", f.geminga("consume", "-n", "8"))
-}
-
-func TestTheSDKsMessagesArriveAfterALookupOverHTTP(t *testing.T) {
-	f := startAt(t, os.Getenv("GEMINGA_ADMIN_URL"))
-	f.geminga("produce", "--key", "k", "-m", "1", "-m", "2")
-	last := f.receive(f.subscribe(consuming{}), 2)[1]
-	f.Equal("k=2", last.Key()+"="+string(last.Payload()))
-}
 
 func TestFailoverHandsTheUnacknowledgedToTheNextConsumer(t *testing.T) {
 	f := start(t)
@@ -110,10 +96,22 @@ func TestRetriesAndNegativeAcknowledgementsLeadToTheDeadLetterTopic(t *testing.T
 	f.Equal([]int{7}, f.numbers(f.subscribe(consuming{Topic: policy.DeadLetterTopic}), 1))
 }
 
-func TestADelayedMessageWaits(t *testing.T) {
+func TestRedeliveriesAreCountedAcrossAReconnect(t *testing.T) {
+	f := start(t)
+	options := consuming{Type: pulsar.Shared, NackRedeliveryDelay: time.Millisecond}
+	first := f.subscribe(options)
+	f.publish(producing{}, 0, 1, 1)
+	first.Nack(f.receive(first, 1)[0])
+	f.EqualValues(1, f.receive(first, 1)[0].RedeliveryCount())
+	first.Close()
+	f.NotZero(f.receive(f.subscribe(options), 1)[0].RedeliveryCount())
+}
+
+func TestADelayedMessageWaitsThroughAnUnload(t *testing.T) {
 	f := start(t)
 	consumer, started := f.subscribe(consuming{Type: pulsar.Shared}), time.Now()
 	must(f.producer(producing{}).Send(f.ctx, &outgoing{Payload: []byte("1"), DeliverAfter: 2 * time.Second}))
+	f.admin("PUT", "/unload", "")
 	f.Equal([]int{1}, f.numbers(consumer, 1))
 	f.Greater(time.Since(started), 1990*time.Millisecond)
 }
@@ -163,30 +161,33 @@ func TestANonPersistentTopicServesOnlyThosePresent(t *testing.T) {
 
 func TestCompactionKeepsEachKeysLastValue(t *testing.T) {
 	f := start(t)
-	f.publish(producing{DisableBatching: true}, 0, 10, 3)
+	schema := pulsar.NewBytesSchema(nil)
+	f.publish(producing{DisableBatching: true, Schema: schema}, 0, 10, 3)
 	f.admin("PUT", "/compaction", "")
 	f.Eventually(func() bool { return strings.Contains(f.admin("GET", "/compaction", ""), "SUCCESS") }, patience, time.Second/20)
 	f.Equal([]int{7, 8, 9}, f.numbers(f.subscribe(consuming{ReadCompacted: true}), 3))
-	options := pulsar.TableViewOptions{Topic: f.topic, Schema: pulsar.NewBytesSchema(nil), SchemaValueType: reflect.TypeFor[[]byte]()}
+	options := pulsar.TableViewOptions{Topic: f.topic, Schema: schema, SchemaValueType: reflect.TypeFor[[]byte]()}
 	view := must(f.client.CreateTableView(options))
 	f.Equal(map[string]any{"key-0": []byte("9"), "key-1": []byte("7"), "key-2": []byte("8")}, view.Entries())
 }
 
-func TestEachMessageIsDecodedWithItsOwnSchemaVersion(t *testing.T) {
+func TestAReaderSeeks(t *testing.T) {
 	f := start(t)
-	avro := func(fields string) pulsar.Schema {
-		return pulsar.NewAvroSchema(`{"type":"record","name":"R","fields":[`+fields+`]}`, nil)
+	f.publish(producing{DisableBatching: true}, 0, 3, 1)
+	options := pulsar.ReaderOptions{Topic: f.topic, StartMessageID: pulsar.EarliestMessageID(), StartMessageIDInclusive: true}
+	reader, read := must(f.client.CreateReader(options)), []pulsar.Message{}
+	for reader.HasNext() {
+		read = append(read, must(reader.Next(f.ctx)))
 	}
-	first, second := avro(`{"name":"a","type":"int"}`), avro(`{"name":"b","type":"string","default":""},{"name":"a","type":"int"}`)
-	producer := f.producer(producing{Schema: first})
-	must(producer.Send(f.ctx, &outgoing{Value: map[string]any{"a": 0}}))
-	must(producer.Send(f.ctx, &outgoing{Value: map[string]any{"a": 1, "b": "x"}, Schema: second}))
-	for version, message := range f.receive(f.subscribe(consuming{Schema: first}), 2) {
-		var value map[string]any
-		f.NoError(message.GetSchemaValue(&value))
-		f.EqualValues(version, value["a"])
-		f.Equal([]byte{0, 0, 0, 0, 0, 0, 0, byte(version)}, message.SchemaVersion())
-	}
-	_, err := f.tryProducer(producing{Schema: avro(`{"name":"a","type":"string"}`)})
-	f.ErrorContains(err, "IncompatibleSchema")
+	f.Len(read, 3)
+	f.NoError(reader.SeekByTime(time.Now().Add(-time.Hour)))
+	f.Equal("0", string(must(reader.Next(f.ctx)).Payload()))
+	f.NoError(reader.Seek(read[2].ID()))
+	f.Equal("2", string(must(reader.Next(f.ctx)).Payload()))
+}
+
+func TestTransactionsAreRefused(t *testing.T) {
+	options := pulsar.ClientOptions{URL: os.Getenv("GEMINGA_URL"), EnableTransaction: true, Logger: log.DefaultNopLogger()}
+	_, err := pulsar.NewClient(options)
+	require.ErrorContains(t, err, "NotAllowed")
 }

@@ -46,7 +46,11 @@ func start(t *testing.T) *fixture { return startAt(t, os.Getenv("GEMINGA_URL")) 
 func startAt(t *testing.T, url string) *fixture {
 	t.Parallel()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	client := must(pulsar.NewClient(pulsar.ClientOptions{URL: url, Logger: log.DefaultNopLogger()}))
+	options := pulsar.ClientOptions{URL: url, Logger: log.DefaultNopLogger()}
+	if strings.HasPrefix(url, "pulsar+ssl") {
+		options.TLSTrustCertsFilePath, options.TLSValidateHostname = os.Getenv("TLS_CA"), true
+	}
+	client := must(pulsar.NewClient(options))
 	t.Cleanup(func() { cancel(); client.Close() })
 	return &fixture{require.New(t), ctx, client, "persistent://" + os.Getenv("NAMESPACE") + "/" + t.Name()}
 }

@@ -59,6 +59,38 @@ public class AdminTest extends Fixture {
     }
 
     @Test
+    public void aThresholdStartsCompaction() throws Exception {
+        admin.topics().createNonPartitionedTopic(topic);
+        admin.topicPolicies().setCompactionThreshold(topic, 1);
+        publish(producer(), 0, 2, 1);
+        eventually(() -> {
+            var builder = client.newReader().topic(topic).readCompacted(true).startMessageId(MessageId.earliest);
+            try (var reader = builder.create()) {
+                return number(reader.readNext()) == 1;
+            }
+        });
+    }
+
+    @Test
+    public void permissionsAndTheCluster() throws Exception {
+        var actions = Set.of(AuthAction.produce, AuthAction.consume);
+        admin.namespaces().grantPermissionOnNamespace(NAMESPACE, "role", actions);
+        assertEquals(Map.of("role", actions), admin.namespaces().getPermissions(NAMESPACE));
+        admin.namespaces().revokePermissionsOnNamespace(NAMESPACE, "role");
+        assertEquals(Map.of(), admin.namespaces().getPermissions(NAMESPACE));
+        admin.brokers().healthcheck();
+        assertEquals(1, admin.brokers().getActiveBrokers().size());
+        assertEquals(System.getenv("GEMINGA_URL"), admin.clusters().getCluster("standalone").getBrokerServiceUrl());
+    }
+
+    @Test
+    public void functionsAndConnectorsAreRefused() {
+        assertThrows(ConflictException.class, () -> admin.functions().getFunctions("public", "default"));
+        assertThrows(ConflictException.class, () -> admin.sinks().listSinks("public", "default"));
+        assertThrows(ConflictException.class, () -> admin.sources().listSources("public", "default"));
+    }
+
+    @Test
     public void partitionedTopics() throws Exception {
         var topics = admin.topics();
         topics.createPartitionedTopic(topic, 3);

@@ -32,7 +32,7 @@ public abstract class Fixture {
 
     @After
     public void disconnect() throws Exception {
-        client.shutdown();
+        client.close();
         admin.close();
     }
 

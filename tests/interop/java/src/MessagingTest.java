@@ -16,7 +16,9 @@ public class MessagingTest extends Fixture {
             var builder = producer().enableBatching(true).compressionType(kind).compressionMinMsgBodySize(0);
             publish(builder, 2 * kind.ordinal(), 2 * kind.ordinal() + 2, 1);
         }
-        assertEquals(upTo(10), numbers(consumer(Exclusive).subscribe(), 10));
+        geminga("produce", "--compression", "lz4", "-m", "10", "-m", "11");
+        geminga("produce", "--compression", "zstd", "-m", "12", "-m", "13");
+        assertEquals(upTo(14), numbers(consumer(Exclusive).subscribe(), 14));
         assertEquals(upTo(10), geminga("consume", "-n", "10").lines().map(Integer::valueOf).toList());
     }
 
@@ -31,6 +33,34 @@ public class MessagingTest extends Fixture {
         publish(producer(), 0, 1, 1);
         assertEquals(List.of(5, "key-0"), List.of(number(theirs), theirs.getKey()));
         assertEquals(consumer.receive().getTopicName(), theirs.getTopicName());
+    }
+
+    @Test
+    public void chunksCrossBothWaysOverTls() throws Exception {
+        client.close();
+        client = PulsarClient.builder().serviceUrl(System.getenv("TLS_URL"))
+                .tlsTrustCertsFilePath(System.getenv("TLS_CA")).build();
+        var payload = "abc".repeat(1000);
+        producer().enableChunking(true).chunkMaxMessageSize(1000).create().send(payload.getBytes());
+        assertEquals(payload + "\n", geminga("consume", "-n", "1"));
+        geminga("produce", "--chunking", "--size", "6M");
+        var consumer = consumer(Exclusive).subscribe();
+        assertEquals(List.of(3000, 6 << 20), List.of(consumer.receive().size(), consumer.receive().size()));
+    }
+
+    @Test
+    public void aReaderSeeks() throws Exception {
+        publish(producer(), 0, 3, 1);
+        var reader = client.newReader().topic(topic).startMessageId(MessageId.earliest).startMessageIdInclusive().create();
+        var ids = new ArrayList<MessageId>();
+        while (reader.hasMessageAvailable()) {
+            ids.add(reader.readNext().getMessageId());
+        }
+        assertEquals(3, ids.size());
+        reader.seek(ids.get(1));
+        assertEquals(1, number(reader.readNext()));
+        reader.seek(System.currentTimeMillis() - HOURS.toMillis(1));
+        assertEquals(0, number(reader.readNext()));
     }
 
     @Test
@@ -118,10 +148,22 @@ public class MessagingTest extends Fixture {
     }
 
     @Test
-    public void aDelayedMessageWaits() throws Exception {
+    public void redeliveriesAreCountedAcrossAReconnect() throws Exception {
+        var builder = consumer(Shared).negativeAckRedeliveryDelay(10, MILLISECONDS);
+        publish(producer(), 0, 1, 1);
+        try (var first = builder.subscribe()) {
+            first.negativeAcknowledge(first.receive());
+            assertEquals(1, first.receive().getRedeliveryCount());
+        }
+        assertNotEquals(0, builder.subscribe().receive().getRedeliveryCount());
+    }
+
+    @Test
+    public void aDelayedMessageWaitsThroughAnUnload() throws Exception {
         var consumer = consumer(Shared).subscribe();
         long due = System.currentTimeMillis() + 2000;
         producer().create().newMessage().value("1".getBytes()).deliverAt(due).send();
+        admin.topics().unload(topic);
         assertEquals(List.of(1), numbers(consumer, 1));
         assertTrue(System.currentTimeMillis() >= due);
     }
@@ -197,6 +239,7 @@ public class MessagingTest extends Fixture {
     @Test
     public void transactionsAreRefused() {
         var builder = PulsarClient.builder().serviceUrl(System.getenv("GEMINGA_URL")).enableTransaction(true);
-        assertThrows(PulsarClientException.class, builder::build);
+        var reason = assertThrows(PulsarClientException.class, builder::build).getMessage();
+        assertTrue(reason, reason.contains("does not support transactions"));
     }
 }
