@@ -46,6 +46,10 @@ fn run() -> anyhow::Result<()> {
 
 fn main() -> ExitCode {
     let Err(error) = run() else { return ExitCode::SUCCESS };
-    let _ = writeln!(std::io::stderr(), "error: {}", format!("{error:#}").replace('\n', " "));
+    let reason = format!("{error:#}").replace('\n', " ");
+    match servers::logs::is_json() {
+        true => tracing::error!("{reason}"),
+        false => drop(writeln!(std::io::stderr(), "error: {}", text::printable(&reason))),
+    }
     ExitCode::from(if error.is::<arguments::UsageError>() { 2 } else { 1 })
 }

@@ -14,6 +14,7 @@ mod registration;
 mod scrub;
 mod service;
 pub mod store;
+mod vitals;
 
 pub use client::BookieClient;
 pub use protocol::{
@@ -21,3 +22,4 @@ pub use protocol::{
     ReadRange, SegmentKey, Status, Usage,
 };
 pub use service::{Bookie, BookieConfig, StartError};
+pub use vitals::Ailment;

@@ -16,6 +16,7 @@ use crate::fences::{Fences, fence_of};
 use crate::protocol::{Operation, Request, Response};
 use crate::records::{BookieRecord, LIVE_BOOKIES, SegmentRecord, SegmentState, segment_key};
 use crate::store::{Append, Fsync, Identity, Store};
+use crate::vitals::{Ailment, Vitals};
 use crate::{
     BookieError, BookieProtocol, Entry, Fence, Found, Holding, Missing, Origin, Orphans, ReadRange, SegmentKey, Status,
     registration,
@@ -83,6 +84,7 @@ pub(crate) struct Shared {
     pub(crate) clock: Arc<dyn Clock>,
     disk_jobs: Semaphore,
     fences: Fences,
+    vitals: Vitals,
     pub(crate) orphans: parking_lot::Mutex<Orphans>,
     /// A creation holds its segment's gate from before it asks metadata until the file exists. A seal-off or deletion,
     /// which metadata has already recorded, thus either finds the file or forbids it.
@@ -113,9 +115,12 @@ impl Bookie {
             clock,
             disk_jobs,
             fences: Fences::default(),
+            vitals: Vitals::register(),
             orphans: Default::default(),
             gates,
         });
+        let measured = shared.clone();
+        runner.run(move || measured.vitals.measure(&measured.store)).await;
         let version = env!("CARGO_PKG_VERSION").into();
         let record =
             BookieRecord { instance: identity.instance, address, is_unsafe, rack, version, name, ..Default::default() };
@@ -129,9 +134,11 @@ impl Bookie {
             Task::spawn(shared.clone().keep_scrubbing(config.scrub_interval, config.scrub_rate)),
             Task::spawn(shared.clone().keep_sweeping(config.scrub_interval)),
         ];
-        let store = shared.store.clone();
+        let (store, commit_seconds) = (shared.store.clone(), shared.vitals.commit_seconds.clone());
         runner.spawn_batcher("bookie", queue, move |queued| {
+            let began = Instant::now();
             commit(&store, queued);
+            commit_seconds.record(began.elapsed());
             if store.is_checkpoint_due() {
                 checkpoint_due.notify_one();
             }
@@ -144,6 +151,26 @@ impl Bookie {
         &self.shared.bookie_id
     }
 
+    /// Fails only where a restart is the cure.
+    pub fn check_alive(&self) -> Result<(), Ailment> {
+        if self.shared.store.has_failed() {
+            Err(Ailment::DiskFailed)
+        } else if self.appends.is_closed() || self.upkeep.iter().any(Task::has_ended) {
+            Err(Ailment::Crashed)
+        } else if self.membership.has_given_up() {
+            Err(Ailment::OtherStore)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether it could take a new segment.
+    pub fn check_ready(&self) -> Result<(), Ailment> {
+        self.check_alive()?;
+        self.membership.lease().ok_or(Ailment::NoLease)?;
+        self.shared.vitals.check_disk()
+    }
+
     pub async fn stop(&self) {
         self.upkeep.iter().for_each(Task::stop);
         if let Err(error) = self.shared.on_disk(Store::close).await {
@@ -153,8 +180,9 @@ impl Bookie {
     }
 
     fn append(&self, append: Append) -> impl Future<Output = Result<(), BookieError>> + use<> {
-        let bytes = append.entries.iter().map(Entry::size).sum::<usize>() + size_of::<Queued>();
-        let place = self.room.clone().try_acquire_many_owned(bytes as u32);
+        let bytes = append.entries.iter().map(Entry::size).sum::<usize>();
+        self.shared.vitals.appended_bytes.increment(bytes as u64);
+        let place = self.room.clone().try_acquire_many_owned((bytes + size_of::<Queued>()) as u32);
         let (sender, outcome) = oneshot::channel();
         if place.is_ok() {
             let _ = self.appends.send((append, sender));
@@ -220,6 +248,7 @@ impl Shared {
                     self.seal_off(key).await?;
                 }
                 let found = self.read(key, range).await?;
+                self.vitals.read_bytes.increment(found.entries.iter().map(Entry::size).sum::<usize>() as u64);
                 let (ids, blobs) = Entry::pack(found.entries);
                 return Ok(Parcel {
                     header: Response::Found { ids, through: found.through, missing: found.missing },
@@ -317,9 +346,11 @@ impl Shared {
             let is_urged = tokio::time::timeout(TICK, checkpoint_due.notified()).await.is_ok();
             let began = Instant::now();
             let is_due = began >= next_checkpoint;
-            let store = self.store.clone();
+            let shared = self.clone();
             // A failure is logged where it happens, and a lack of space passes.
             let has_checkpointed = self.runner.run(move || {
+                let store = &shared.store;
+                shared.vitals.measure(store);
                 if fsync == Fsync::EverySecond {
                     let _ = store.sync();
                 }
@@ -331,8 +362,6 @@ impl Shared {
                 next_checkpoint = began + CHECKPOINT_INTERVAL;
             }
             let Ok(status) = self.status().await else { continue };
-            metrics::gauge!("geminga_bookie_free_bytes").set(status.free_bytes as f64);
-            metrics::gauge!("geminga_bookie_read_only").set(u8::from(status.is_full || status.has_failed));
             match (was_full, status.is_full) {
                 (false, true) => {
                     tracing::warn!(status.free_bytes, "the disk is down to its reserve; appends are refused")

@@ -1,6 +1,8 @@
+use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
-use geminga_bookie::disk::MemoryDisk;
+use geminga_bookie::disk::{Disk, DiskFile, MemoryDisk, Space};
 use geminga_bookie::records::*;
 use geminga_bookie::store::{Append, Fsync, Identity};
 use geminga_bookie::*;
@@ -10,20 +12,23 @@ use geminga_wire::cluster::Runner;
 
 const KEY: SegmentKey = SegmentKey { log: 1, segment: 2 };
 
-async fn start(disk: &MemoryDisk, metadata: &Metadata) -> BookieClient {
-    let config = BookieConfig {
+fn config() -> BookieConfig {
+    BookieConfig {
         identity: Identity { bookie_id: "b".into(), ..Identity::default() },
         address: String::new(),
         rack: String::new(),
-        scrub_interval: std::time::Duration::from_secs(3600),
+        scrub_interval: Duration::from_secs(3600),
         scrub_rate: 1 << 30,
         fsync: Fsync::Always,
         reserve_bytes: None,
         is_unsafe: false,
         runner: Runner::Inline,
         clock: Arc::new(SystemClock),
-    };
-    BookieClient::new("b", Arc::new(Bookie::start(Arc::new(disk.clone()), metadata.clone(), config).await.unwrap()))
+    }
+}
+
+async fn start(disk: &MemoryDisk, metadata: &Metadata) -> BookieClient {
+    BookieClient::new("b", Arc::new(Bookie::start(Arc::new(disk.clone()), metadata.clone(), config()).await.unwrap()))
 }
 
 #[tokio::test]
@@ -47,4 +52,67 @@ async fn a_bookie_that_was_away_serves_nothing_behind_the_fence() {
         let found = bookie.read(KEY, range, false).await.unwrap();
         assert_eq!((found.entries.len(), found.missing), expected);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_disk_makes_a_bookie_unready_and_a_failed_write_calls_for_a_restart() {
+    let (disk, metadata) = (MemoryDisk::default(), Metadata::served_by(Arc::new(Engine::in_memory())));
+    let ensembles = vec![Ensemble { first_entry: 0, bookies: vec!["b".into()] }];
+    let record = SegmentRecord { state: SegmentState::Open.into(), ensembles, ..SegmentRecord::default() };
+    metadata.commit(Txn::default().put(segment_key(KEY), &record)).await.unwrap();
+    let bookie = Arc::new(Bookie::start(Arc::new(disk.clone()), metadata, config()).await.unwrap());
+    let answers_after = async |seconds| {
+        tokio::time::sleep(Duration::from_secs(seconds)).await;
+        (bookie.check_alive(), bookie.check_ready())
+    };
+    disk.set_capacity(1 << 20);
+    assert_eq!(answers_after(2).await, (Ok(()), Err(Ailment::Full)));
+    disk.set_capacity(1 << 30);
+    assert_eq!(answers_after(60).await, (Ok(()), Ok(())));
+    disk.lose_power_after(0);
+    BookieClient::new("b", bookie.clone()).create(KEY, Origin::Writer).await.unwrap_err();
+    assert_eq!(answers_after(0).await, (Err(Ailment::DiskFailed), Err(Ailment::DiskFailed)));
+}
+
+/// Hangs while its gate is held.
+struct SlowDisk(MemoryDisk, parking_lot::Mutex<()>);
+
+impl Disk for SlowDisk {
+    fn install(&self, name: &str, content: &[u8]) -> io::Result<()> {
+        self.0.install(name, content)
+    }
+
+    fn open(&self, name: &str) -> io::Result<Option<Arc<dyn DiskFile>>> {
+        self.0.open(name)
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.0.remove(name)
+    }
+
+    fn list(&self) -> io::Result<Vec<(String, u64)>> {
+        self.0.list()
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        drop(self.1.lock());
+        self.0.space()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[expect(clippy::await_holding_lock, reason = "only the disk's threads wait for it")]
+async fn a_disk_that_hangs_makes_a_bookie_unready() {
+    let disk = Arc::new(SlowDisk(MemoryDisk::default(), parking_lot::Mutex::default()));
+    let metadata = Metadata::served_by(Arc::new(Engine::in_memory()));
+    let bookie =
+        Bookie::start(disk.clone(), metadata, BookieConfig { runner: Runner::Threads, ..config() }).await.unwrap();
+    let gate = disk.1.lock();
+    for _ in 0..400 {
+        tokio::time::advance(Duration::from_millis(100)).await;
+    }
+    assert_eq!((bookie.check_alive(), bookie.check_ready()), (Ok(()), Err(Ailment::Stalled)));
+    drop(gate);
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    assert_eq!(bookie.check_ready(), Ok(()));
 }

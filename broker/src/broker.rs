@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
 use crate::access::AccessControl;
+use crate::monitoring::{Survey, Traffic};
 use crate::ownership::{Location, Ownership, Steward, follow_owners};
 use crate::topic::{self, Halt, Topic, TopicHandle};
 use crate::{Addresses, Authenticator, BrokerError, catalog, scheduler, upkeep};
@@ -36,6 +37,8 @@ pub struct BrokerConfig {
     pub topics_per_round: usize,
     /// Whether it hands bundles to brokers that have less to do.
     pub balances_load: bool,
+    /// How many topics have series of their own in the metrics.
+    pub metrics_topics: usize,
     /// Reaches other brokers' admin ports, as a node.
     pub http_dialer: Arc<dyn Dialer>,
     pub authenticator: Arc<Authenticator>,
@@ -57,6 +60,8 @@ pub struct Broker {
     pub(crate) scheduler_bell: Notify,
     /// Some topic may be marked active in metadata and yet be open nowhere.
     pub(crate) has_strays: AtomicBool,
+    pub(crate) traffic: Traffic,
+    pub(crate) survey: tokio::sync::Mutex<Survey>,
     names_given: AtomicU64,
     tasks: Mutex<Vec<Task>>,
 }
@@ -76,6 +81,8 @@ impl Broker {
             publish_budget: Arc::new(Semaphore::new(PUBLISH_BYTES_MAX)),
             scheduler_bell: Notify::new(),
             has_strays: true.into(),
+            traffic: Traffic::register(&config.cluster_name),
+            survey: Default::default(),
             names_given: 0.into(),
             tasks: Mutex::default(),
             context,
@@ -107,6 +114,10 @@ impl Broker {
             );
         }
         self.ownership.membership.leave().await;
+    }
+
+    pub(crate) fn has_lost_a_task(&self) -> bool {
+        self.tasks.lock().iter().any(Task::has_ended)
     }
 
     pub(crate) fn metadata(&self) -> &Metadata {

@@ -47,9 +47,7 @@ async fn keep_auditing(broker: &Broker) {
         tokio::time::sleep(REQUEST_INTERVAL).await;
         let (changes, began) = (broker.context.bookies.changes(), Instant::now());
         if !broker.ownership.is_chosen_for(AUDIT) {
-            if audited.take().is_some() {
-                metrics::gauge!("geminga_under_replicated_segments").set(0);
-            }
+            audited = None;
         } else if audited != Some(changes) || began >= due {
             match audit::run(&broker.context).await {
                 Ok(has_work) => {

@@ -9,7 +9,7 @@ use geminga_metadata::{Error, Txn};
 
 use crate::census::{Sighting, Walk};
 use crate::records::{Summons, due_key, topic_of};
-use crate::repair::{next_chore, unsound_members};
+use crate::repair::next_chore;
 use crate::roster::{Health, Roster};
 use crate::{Context, bookies};
 
@@ -36,7 +36,7 @@ fn members_without_file<'a>(files: &Files, log: u64, record: &'a SegmentRecord) 
 pub async fn run(context: &Context) -> Result<bool, Error> {
     let (metadata, roster) = (&context.metadata, context.bookies.roster());
     let files = list_files(context, &roster).await;
-    let (mut walk, mut last_summoned, mut has_reported, mut under_replicated) = (Walk::new(metadata), None, false, 0);
+    let (mut walk, mut last_summoned, mut has_reported) = (Walk::new(metadata), None, false);
     let mut idle_leavers: BTreeSet<_> = roster
         .0
         .iter()
@@ -45,15 +45,13 @@ pub async fn run(context: &Context) -> Result<bool, Error> {
         .collect();
     let leavers = idle_leavers.clone();
     let of_interest = |log, record: &SegmentRecord| {
-        !unsound_members(record, &roster).is_empty()
-            || next_chore(record, &roster, false).is_some()
+        next_chore(record, &roster, false).is_some()
             || !members_without_file(&files, log, record).is_empty()
             || record.holders().iter().any(|holder| leavers.contains(holder))
     };
     while let Some(page) = walk.next_page(of_interest).await? {
         idle_leavers.retain(|leaver| !page.iter().any(|sighting| sighting.record.holders().contains(leaver)));
         for Sighting { log, record, .. } in page.into_iter().filter(Sighting::is_live) {
-            under_replicated += u32::from(!unsound_members(&record, &roster).is_empty());
             for member in members_without_file(&files, log, &record) {
                 has_reported |=
                     report_if_still_missing(context, SegmentKey { log, segment: record.id }, member).await?;
@@ -71,7 +69,6 @@ pub async fn run(context: &Context) -> Result<bool, Error> {
     for leaver in idle_leavers {
         bookies::set_tenure(context, leaver, |tenure| (tenure == Tenure::Leaving).then_some(Tenure::Retired)).await?;
     }
-    metrics::gauge!("geminga_under_replicated_segments").set(under_replicated);
     Ok(last_summoned.is_some() || has_reported)
 }
 

@@ -53,6 +53,11 @@ impl Membership {
         self.term.borrow().filter(|term| Instant::now() < term.safe_until).map(|term| term.lease)
     }
 
+    /// It will not join again: the store is no longer the one that the node started with.
+    pub fn has_given_up(&self) -> bool {
+        self.keeper.has_ended()
+    }
+
     /// Resolves when `lease` can no longer be relied on.
     pub fn lost(&self, lease: LeaseId) -> impl Future<Output = ()> + use<> {
         let mut term = self.term.clone();

@@ -149,7 +149,7 @@ impl Consume {
         if self.quiet {
             Ok(())
         } else if self.json {
-            output::line(to_json(message).to_string().as_bytes())
+            output::json_line(&to_json(message))
         } else if on_terminal {
             say!("{}", String::from_utf8_lossy(message.payload()))
         } else {

@@ -8,6 +8,8 @@ use geminga_wire::admin::counted;
 use geminga_wire::units::format_size;
 use serde::Serialize;
 
+use crate::text::{printable, printable_json};
+
 /// Whoever read the output has left, as `head` does. It ends a command without an error.
 #[derive(Debug)]
 pub struct OutputClosed;
@@ -20,10 +22,10 @@ impl fmt::Display for OutputClosed {
 
 impl std::error::Error for OutputClosed {}
 
-/// Prints a formatted line of text.
+/// Prints a formatted line of text. Names and payloads come from other people, and must not steer the terminal.
 macro_rules! say {
     ($($format:tt)*) => {
-        $crate::commands::output::line($crate::commands::output::printable(&format!($($format)*)).as_bytes())
+        $crate::commands::output::line($crate::text::printable(&format!($($format)*)).as_bytes())
     };
 }
 pub(super) use say;
@@ -38,7 +40,11 @@ pub fn line(bytes: &[u8]) -> Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {
-    line(&serde_json::to_vec_pretty(value)?)
+    line(printable_json(&serde_json::to_string_pretty(value)?).as_bytes())
+}
+
+pub fn json_line(value: &impl Serialize) -> Result<()> {
+    line(printable_json(&serde_json::to_string(value)?).as_bytes())
 }
 
 /// A remark on standard error, which leaves standard output fit for a pipe.
@@ -47,17 +53,9 @@ pub fn remark(text: impl fmt::Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&text.to_string()));
 }
 
-/// Escapes control characters: names and payloads come from other people, and must not steer the terminal.
-pub fn printable(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for letter in text.chars() {
-        if letter.is_control() { escaped.extend(letter.escape_default()) } else { escaped.push(letter) }
-    }
-    escaped
-}
-
 /// Prints aligned columns under a header, or nothing if there are no rows.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
     let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
     if rows.len() == 1 {
         return Ok(());

@@ -4,6 +4,8 @@ mod access;
 mod home;
 mod http;
 mod local_cluster;
+pub mod logs;
+mod monitor;
 mod process;
 mod services;
 mod serving;

@@ -20,6 +20,7 @@ use geminga_wire::transport::Listener;
 
 use super::access::Access;
 use super::http::{bind_http, serve_http};
+use super::monitor::Monitor;
 use super::process::{Running, say};
 use super::serving::{AdvertisedPorts, Listeners, welcome};
 use super::settings::{Process, Serving, Storage, Transport, plain_name};
@@ -50,7 +51,7 @@ pub struct MetadataService {
     /// The port for other nodes
     #[arg(long, env = "GEMINGA_PORT", default_value_t = 6660)]
     port: u16,
-    /// A port for /health and /metrics
+    /// A port for /health, /ready and /metrics
     #[arg(long, env = "GEMINGA_HTTP_PORT", value_name = "PORT")]
     http_port: Option<u16>,
     #[command(flatten)]
@@ -65,7 +66,7 @@ impl MetadataService {
         let (Node { certs, transport, process, .. }, data_dir) =
             (&self.node, self.data_dir.context("give --data-dir")?);
         process.check_durable(&data_dir, Fsync::Always)?;
-        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
+        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin("metadata", process)?);
         let listener = transport.cluster_transport.listen(process.socket(self.port), &certificates).await?;
         let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let engine = Arc::new(Engine::open(&data_dir).await?);
@@ -74,7 +75,7 @@ impl MetadataService {
         let (url, certs) = (format!("geminga://{}", process.advertised(listener.address().port())), certs.display());
         let _tasks = (
             Task::spawn(serve(listener, engine.clone())),
-            http.map(|http| http.serve(&running)),
+            http.map(|http| http.serve(running.monitor.with_store(&engine, data_dir))),
             certificates.follow(),
         );
         say(&format!(
@@ -97,8 +98,8 @@ impl Watched {
         Ok(Some(Self { listener: Listener::http(bind_http(process.socket(port)).await?, None)?, authenticator }))
     }
 
-    fn serve(self, running: &Running) -> [Task; 2] {
-        [self.authenticator.follow(), serve_http(self.listener, running.node_routes(self.authenticator))]
+    fn serve(self, monitor: Monitor) -> [Task; 2] {
+        [self.authenticator.follow(), serve_http(self.listener, monitor.routes(self.authenticator))]
     }
 }
 
@@ -116,7 +117,7 @@ pub struct BookieService {
     /// The port that brokers are told to dial, where it is mapped to --port [default: --port]
     #[arg(long, env = "GEMINGA_ADVERTISED_PORT", value_name = "PORT")]
     advertised_port: Option<NonZeroU16>,
-    /// A port for /health and /metrics
+    /// A port for /health, /ready and /metrics
     #[arg(long, env = "GEMINGA_HTTP_PORT", value_name = "PORT")]
     http_port: Option<u16>,
     #[command(flatten)]
@@ -132,7 +133,7 @@ impl BookieService {
         let Node { certs, transport: Transport { cluster_transport }, process, .. } = &self.node;
         process.check_reachable()?;
         process.check_durable(&self.data_dir, self.storage.fsync)?;
-        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
+        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin("bookie", process)?);
         let listener = cluster_transport.listen(process.socket(self.port), &certificates).await?;
         let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let disk = Arc::new(OsDisk::open(&self.data_dir, self.storage.disk_limit)?);
@@ -154,7 +155,7 @@ impl BookieService {
 
         let _tasks = (
             Task::spawn(serve(listener, bookie.clone())),
-            http.map(|http| http.serve(&running)),
+            http.map(|http| http.serve(running.monitor.with_bookie(&bookie))),
             certificates.follow(),
         );
         let next = format!("geminga broker --certs {} {}", certs.display(), self.member.flags());
@@ -185,7 +186,7 @@ impl BrokerService {
         let Node { certs, transport, process, access } = &self.node;
         let authenticator = access.authenticator(process)?;
         process.check_reachable()?;
-        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin(process)?);
+        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin("broker", process)?);
         let mut listeners = Listeners::bind(process, &self.serving, authenticator).await?;
         let tls_port =
             self.serving.tls_port.unwrap_or(if self.serving.port == 0 { 0 } else { self.serving.port.wrapping_add(1) });
@@ -203,7 +204,7 @@ impl BrokerService {
             Broker::start(context, self.serving.broker_config(&listeners, &certificates, self.default_copies)).await?;
 
         let welcome = welcome(&listeners.addresses, None, &self.serving);
-        let _listening = listeners.serve(&broker, &running)?;
+        let _listening = listeners.serve(&broker, running.monitor.clone())?;
         say(&format!("The broker is ready\n\n{welcome}"));
         running.until_stopped().await;
         broker.stop().await;

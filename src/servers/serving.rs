@@ -12,7 +12,7 @@ use geminga_wire::transport::{AdminTls, Listener};
 use tokio::net::TcpListener;
 
 use super::http::{bind_http, serve_http};
-use super::process::Running;
+use super::monitor::Monitor;
 use super::settings::{Process, Serving};
 
 // For a broker whose ports are mapped, as in a container.
@@ -94,8 +94,8 @@ impl Listeners {
     }
 
     /// Serves until the tasks are dropped.
-    pub fn serve(self, broker: &Arc<Broker>, running: &Running) -> anyhow::Result<Vec<Task>> {
-        let http = serve_http(Listener::http(self.http, self.tls)?, router(broker.clone(), running.metrics.clone()));
+    pub fn serve(self, broker: &Arc<Broker>, monitor: Monitor) -> anyhow::Result<Vec<Task>> {
+        let http = serve_http(Listener::http(self.http, self.tls)?, router(broker.clone(), Arc::new(monitor)));
         let clients = self.clients.into_iter().map(|listener| Task::spawn(serve_clients(broker.clone(), listener)));
         Ok(clients.chain([http]).chain(self.reloaders).collect())
     }

@@ -19,6 +19,7 @@ use geminga_wire::cluster::{ClusterTransport, Runner};
 use geminga_wire::transport::join_address;
 use geminga_wire::units::{DAY, GIB, HOUR, KIB, MIB, SECOND, format_duration, format_size, parse_duration, parse_size};
 
+use super::logs::LogFormat;
 use super::serving::Listeners;
 
 fn within<E: ToString>(
@@ -69,6 +70,9 @@ pub struct Process {
     /// error, warn, info, debug or trace
     #[arg(long, env = "GEMINGA_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     pub log_level: tracing::Level,
+    /// How the log is written
+    #[arg(long, env = "GEMINGA_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
 }
 
 impl Process {
@@ -218,6 +222,9 @@ pub struct Serving {
     #[arg(long, env = "GEMINGA_LOAD_BALANCING", value_name = "WHETHER", default_value = "on", action = clap::ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new())]
     load_balancing: bool,
+    /// How many topics have series of their own in /metrics; the others are summed by namespace
+    #[arg(long, env = "GEMINGA_METRICS_TOPICS", value_name = "N", default_value_t = 1000)]
+    metrics_topics: u32,
     /// How many idle topics are opened at a time to apply their policies
     #[arg(long, env = "GEMINGA_TOPICS_PER_ROUND", value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
     topics_per_round: u16,
@@ -271,6 +278,7 @@ impl Serving {
             message_bytes_max: self.max_message_size as usize,
             keep_alive: Duration::from_millis(self.keep_alive),
             topics_per_round: self.topics_per_round.into(),
+            metrics_topics: self.metrics_topics as usize,
             balances_load: self.load_balancing,
             http_dialer: ClusterTransport::Tls.dialer(certificates),
             authenticator: listeners.authenticator.clone(),

@@ -35,7 +35,7 @@ impl Standalone {
         let Self { data_dir, process, serving, storage, access } = self;
         process.check_durable(&data_dir, storage.fsync)?;
         let authenticator = access.authenticator(&process)?;
-        let mut running = Running::begin(&process)?;
+        let mut running = Running::begin("standalone", &process)?;
         let mut listeners = Listeners::bind(&process, &serving, authenticator).await?;
         let mut home = Home::open(&data_dir, ("bookie-0", "local-cluster"))?;
         let certificates = home.certificates(process.host())?;
@@ -64,7 +64,8 @@ impl Standalone {
         let broker = Broker::start(context, config).await?;
 
         let welcome = welcome(&listeners.addresses, Some(&home.authority()), &serving);
-        let _listening = listeners.serve(&broker, &running)?;
+        let monitor = running.monitor.with_bookie(&bookie).with_store(&engine, home.directory.join("metadata"));
+        let _listening = listeners.serve(&broker, monitor)?;
         say(&format!("Geminga is ready, with its data in {}\n\n{welcome}", home.directory.display()));
         running.until_stopped_or_failed(&engine).await?;
         broker.stop().await;

@@ -12,6 +12,7 @@ mod in_etcd;
 mod input;
 mod like_pulsar;
 mod messaging;
+mod monitoring;
 mod partitions;
 mod policies;
 mod reclaim;

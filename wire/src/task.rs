@@ -30,6 +30,10 @@ impl Task {
         Self(spawn(work).abort_handle())
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.0.is_finished()
+    }
+
     pub fn stop(&self) {
         self.0.abort();
     }

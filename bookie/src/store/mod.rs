@@ -208,6 +208,10 @@ impl Store {
         self.space_less(self.owed_bytes.load(Ordering::Relaxed))
     }
 
+    pub fn capacity(&self) -> Result<u64, BookieError> {
+        Ok(self.volume.disk.space().map_err(failed)?.total_bytes)
+    }
+
     fn space_less(&self, owed: u64) -> Result<(u64, u64), BookieError> {
         let space = self.volume.disk.space().map_err(failed)?;
         let reserve = self.reserve.unwrap_or((space.total_bytes / 20).clamp(8 * MIB, GIB));

@@ -2,7 +2,6 @@
 
 use axum::Json;
 use axum::extract::State;
-use geminga_ledger::policy::Subject;
 use geminga_metadata::ABSENT;
 use geminga_wire::admin::{Cluster, NamespaceAction, Tenant};
 use geminga_wire::pulsar::commands::TopicsMode;
@@ -26,8 +25,6 @@ pub(super) fn routes() -> Routes {
     });
     lists
         .route("/admin/v2/brokers", get(Need::Superuser, brokers))
-        .route("/admin/v2/brokers/health", get(Need::Public, health))
-        .route("/admin/v2/brokers/ready", get(Need::Public, health))
         .route("/admin/v2/brokers/version", get(Need::Role, env!("CARGO_PKG_VERSION")))
         .route("/admin/v2/brokers/{cluster}", get(Need::Superuser, brokers))
         .route("/admin/v2/clusters", get(Need::Role, clusters))
@@ -58,16 +55,6 @@ pub(super) fn routes() -> Routes {
         .route(&format!("{NAMESPACE}/unload"), put(Need::Superuser, unload))
         .route(&format!("{NAMESPACE}/clearBacklog"), post(Need::Consume, clear_backlog))
         .route(&format!("{NAMESPACE}/clearBacklog/{{subscription}}"), post(Need::Consume, clear_backlog))
-}
-
-/// Well means that metadata answers, the lease holds, and some bookie takes writes.
-async fn health(State(broker): Shared) -> Outcome<&'static str> {
-    broker.current_rules(&Subject::Cluster).await?;
-    match (broker.ownership.membership.lease(), broker.context.bookies.writable_count()) {
-        (None, _) => Err(BrokerError::NotReady("this broker has no lease".into()).into()),
-        (_, 0) => Err(BrokerError::NotReady("no bookie takes writes".into()).into()),
-        _ => Ok("ok"),
-    }
 }
 
 async fn brokers(State(broker): Shared, params: Params) -> Outcome<Json<Vec<String>>> {

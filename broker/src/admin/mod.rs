@@ -6,13 +6,13 @@ mod brokers;
 mod catalog;
 mod cluster;
 mod extract;
-mod gauges;
 mod guard;
 mod messages;
 mod native;
 mod partitions;
 mod policies;
 mod policy_bodies;
+mod probes;
 mod routes;
 mod schemas;
 mod subscriptions;
@@ -26,11 +26,11 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::{Extension, Json, Router};
 use geminga_wire::admin::Failure;
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
 pub use self::guard::guard_metrics;
-use self::routes::{Need, Routes, get};
+use self::routes::Routes;
 pub(crate) use self::topics::show_id;
+use crate::monitoring::Host;
 use crate::{Broker, BrokerError};
 
 const PULSAR: &str = "/admin/v2";
@@ -48,10 +48,7 @@ fn for_topics(base: &str, of_topic: impl Fn(&str) -> Routes) -> Routes {
     of_topic(&paths[0]).merge(of_topic(&paths[1]))
 }
 
-fn all_routes(process_metrics: PrometheusHandle) -> Routes {
-    let metrics = get(Need::Metrics, move |State(broker): Shared| async move {
-        process_metrics.render() + &gauges::render(&broker).await
-    });
+fn all_routes() -> Routes {
     Routes::new()
         .merge(absent::routes())
         .merge(annotations::routes())
@@ -66,27 +63,25 @@ fn all_routes(process_metrics: PrometheusHandle) -> Routes {
         .merge(schemas::routes())
         .merge(topics::routes())
         .merge(native::routes())
-        .route("/metrics", metrics.clone())
-        .route("/metrics/", metrics)
+        .merge(probes::routes())
 }
 
 /// Every method and path that the router serves.
 pub fn list_routes() -> Vec<(axum::http::Method, String)> {
-    all_routes(PrometheusBuilder::new().build_recorder().handle()).into_list()
+    all_routes().into_list()
 }
 
-/// `process_metrics` has everything but the topics' gauges, which are made anew for each scrape.
-///
 /// A request that came over TLS must carry its connection's `Security` as an extension.
-pub fn router(broker: Arc<Broker>, process_metrics: PrometheusHandle) -> Router {
+pub fn router(broker: Arc<Broker>, host: Arc<dyn Host>) -> Router {
     let unknown = async |uri: Uri| BrokerError::Relayed {
         status: 404,
         reason: format!("the route {} is not supported", uri.path()),
     };
-    all_routes(process_metrics)
+    all_routes()
         .into_router()
         .fallback(move |uri| async move { ApiError::from(unknown(uri).await) })
         .layer(Extension(broker.clone()))
+        .layer(Extension(host))
         .layer(middleware::from_fn_with_state(broker.clone(), follow_handover))
         .layer(middleware::from_fn(finish_regardless))
         .with_state(broker)

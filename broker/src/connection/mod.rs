@@ -43,7 +43,7 @@ pub async fn serve_clients(broker: Arc<Broker>, mut listener: Listener) {
 }
 
 async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address, security }: Stream) {
-    let connections = metrics::gauge!("geminga_connections");
+    let connections = metrics::gauge!("pulsar_active_connections", "cluster" => broker.config.cluster_name.clone());
     connections.increment(1);
     let outbox = Outbox::default();
     let mut writer = geminga_wire::spawn({

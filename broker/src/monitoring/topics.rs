@@ -1,113 +1,193 @@
 //! The figures of the open topics, under Pulsar's names where the meaning is the same.
+//!
+//! However many topics there are, only `metrics_topics` of them are woken and named. The others are summed by
+//! namespace, and beyond as many namespaces all together, so that a sum over any of these metrics is still right.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use futures_util::future::join_all;
 use geminga_ledger::Blocked;
-use geminga_wire::TopicName;
-use geminga_wire::admin::{Hold, TopicStats};
-use metrics::Label;
-use metrics_exporter_prometheus::PrometheusBuilder;
+use geminga_wire::admin::{Hold, SubscriptionStats, TopicStats};
+use geminga_wire::cluster::Runner;
+use geminga_wire::{NamespaceName, TopicName};
 
+use super::{Exposition, PATIENCE};
 use crate::Broker;
-use crate::topic::Halt;
+use crate::topic::{Figures, Halt, Topic};
 
-/// A topic that is still opening is left out.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// On average.
+const SUBSCRIPTIONS_PER_TOPIC: usize = 4;
 
-/// Uses a recorder of its own, so that a topic's series end with the topic.
-pub(super) async fn render(broker: &Broker) -> String {
-    let asked = broker.loaded_topics().into_iter().map(|(name, handle)| async move {
-        let report = handle.look(|topic| match topic.log.explain() {
-            Err(Blocked::Wait) => Err(Halt::Wait),
-            explained => Ok((topic.stats()?, explained.map(|explanation| explanation.held_by).unwrap_or_default())),
-        });
-        Some((name, tokio::time::timeout(ANSWER_TIMEOUT, report).await.ok()?.ok()?))
+/// A name, its help, and how to get its value.
+type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
+
+/// After `pulsar_`, and for the sum of all after `pulsar_broker_`.
+const SUMMED: [Metric<Figures>; 11] = [
+    ("topics_count", "Open topics", |it| it.topics as f64),
+    ("producers_count", "Connected producers", |it| it.producers as f64),
+    ("consumers_count", "Connected consumers", |it| it.consumers as f64),
+    ("subscriptions_count", "Subscriptions and readers", |it| it.subscriptions as f64),
+    ("rate_in", "Messages published a second", |it| it.rate_in),
+    ("rate_out", "Messages delivered a second", |it| it.rate_out),
+    ("throughput_in", "Bytes published a second", |it| it.throughput_in),
+    ("throughput_out", "Bytes delivered a second", |it| it.throughput_out),
+    ("msg_backlog", "Unacknowledged entries, over all subscriptions", |it| it.backlog_entries as f64),
+    ("storage_logical_size", "Readable bytes, counting one copy", |it| it.stored_bytes as f64),
+    ("storage_size", "Readable bytes, counting every copy", |it| it.replicated_bytes as f64),
+];
+const OF_TOPIC: [Metric<TopicStats>; 7] = [
+    ("pulsar_in_messages_total", "Messages published", |it| it.msg_in_counter as f64),
+    ("pulsar_in_bytes_total", "Bytes published", |it| it.bytes_in_counter as f64),
+    ("pulsar_out_messages_total", "Messages delivered", |it| it.msg_out_counter as f64),
+    ("pulsar_out_bytes_total", "Bytes delivered", |it| it.bytes_out_counter as f64),
+    ("pulsar_storage_backlog_age_seconds", "The backlog's age, or -1", |it| {
+        it.oldest_backlog_message_age_seconds as f64
+    }),
+    ("pulsar_storage_backlog_quota_limit", "The size quota, or -1", |it| it.backlog_quota_limit_size as f64),
+    ("pulsar_storage_backlog_quota_limit_time", "The age quota, or -1", |it| it.backlog_quota_limit_time as f64),
+];
+const OF_SUBSCRIPTION: [Metric<SubscriptionStats>; 8] = [
+    ("pulsar_subscription_back_log", "Unacknowledged entries", |it| it.msg_backlog as f64),
+    ("pulsar_subscription_unacked_messages", "Messages that its consumers hold", |it| it.unacked_messages as f64),
+    ("pulsar_subscription_delayed", "Entries that are not due yet", |it| it.msg_delayed as f64),
+    ("pulsar_subscription_consumers_count", "Connected consumers", |it| it.consumers.len() as f64),
+    ("pulsar_subscription_msg_rate_out", "Messages delivered a second", |it| it.msg_rate_out),
+    ("pulsar_subscription_total_msg_expired", "Messages that the TTL took", |it| it.total_msg_expired as f64),
+    ("geminga_subscription_backlog_messages", "Unacknowledged messages", |it| it.backlog_messages as f64),
+    ("geminga_subscription_evicted_messages", "Messages that a backlog quota took", |it| it.total_msg_evicted as f64),
+];
+const OF_HOLD: [Metric<Hold>; 2] = [
+    ("geminga_held_bytes", "The bytes of the largest hold of each reason", |it| it.bytes as f64),
+    ("geminga_held_messages", "The messages of the largest hold of each reason", |it| it.messages as f64),
+];
+
+/// What a topic says when it is asked.
+struct Report {
+    figures: Figures,
+    stats: TopicStats,
+    holds: Vec<Hold>,
+}
+
+fn report(topic: &mut Topic) -> Result<Report, Halt> {
+    let holds = match topic.log.explain() {
+        Err(Blocked::Wait) => return Err(Halt::Wait),
+        explained => explained.map(|explanation| explanation.held_by).unwrap_or_default(),
+    };
+    Ok(Report { stats: topic.stats()?, figures: topic.figures(), holds })
+}
+
+pub(super) async fn render(broker: &Broker) -> Exposition {
+    let (cluster, limit, open) =
+        (broker.config.cluster_name.clone(), broker.config.metrics_topics, broker.loaded_topics());
+    let ranked = Runner::Threads.run(move || {
+        let mut named: Vec<_> =
+            open.into_iter().filter_map(|(name, handle)| Some((name, handle.figures()?, handle))).collect();
+        let rest = keep_first(&mut named, limit, |(name, figures, _)| (rank(figures), name.clone()));
+        (named, sum_by_namespace(rest.iter().map(|(name, figures, _)| (name, figures)), limit))
     });
-    let reports: Vec<_> = join_all(asked).await.into_iter().flatten().collect();
-    let recorder = PrometheusBuilder::new().build_recorder();
-    metrics::with_local_recorder(&recorder, || {
-        let cluster = [Label::new("cluster", broker.config.cluster_name.clone())];
-        set(
-            &cluster,
-            [
-                ("pulsar_broker_topics_count", reports.len() as f64),
-                ("geminga_cache_bytes", broker.context.cached_bytes() as f64),
-                ("geminga_writable_bookies", broker.context.bookies.writable_count() as f64),
-                ("geminga_clock_doubtful", f64::from(u8::from(broker.context.is_clock_doubtful()))),
-            ],
-        );
-        reports.iter().for_each(|(name, (stats, holds))| record_topic(&cluster, name, stats, holds));
+    let (named, rest) = ranked.await;
+    let asked = named.into_iter().map(async |(name, figures, handle)| {
+        let answer = tokio::time::timeout(PATIENCE, handle.look(report)).await;
+        (name, figures, answer.ok().and_then(Result::ok))
     });
-    recorder.handle().render()
+    let named = join_all(asked).await;
+    Runner::Threads.run(move || write(&cluster, &named, &rest, limit)).await
 }
 
-fn set<const N: usize>(labels: &[Label], values: [(&'static str, f64); N]) {
-    values.into_iter().for_each(|(name, value)| metrics::gauge!(name, labels.to_vec()).increment(value));
+/// Topics near a quota come first, and then the large and the busy. It is coarse, so that few change places.
+fn rank(figures: &Figures) -> Reverse<(bool, Option<u32>)> {
+    let minute_of_traffic = (figures.throughput_in + figures.throughput_out) * 60.0;
+    let weight = (figures.stored_bytes + figures.backlog_bytes).saturating_add(minute_of_traffic as u64);
+    Reverse((figures.quota_used >= Some(0.5), weight.checked_ilog(4)))
 }
 
-fn with(labels: &[Label], name: &'static str, value: impl ToString) -> Vec<Label> {
-    labels.iter().cloned().chain([Label::new(name, value.to_string())]).collect()
+/// Returns the others.
+fn keep_first<T, K: Ord>(items: &mut Vec<T>, limit: usize, key: impl FnMut(&T) -> K) -> Vec<T> {
+    items.sort_by_cached_key(key);
+    items.split_off(limit.min(items.len()))
 }
 
-fn record_topic(cluster: &[Label], name: &TopicName, stats: &TopicStats, holds: &[Hold]) {
-    let topic = with(&with(cluster, "namespace", name.namespace()), "topic", name);
-    let subscriptions = || stats.subscriptions.values();
-    let (producers, consumers) =
-        (stats.publishers.len() as f64, subscriptions().map(|one| one.consumers.len()).sum::<usize>() as f64);
-    let backlog = subscriptions().filter(|one| one.is_durable).map(|one| one.msg_backlog).sum::<u64>() as f64;
-    set(
-        cluster,
-        [
-            ("pulsar_broker_producers_count", producers),
-            ("pulsar_broker_consumers_count", consumers),
-            ("pulsar_broker_msg_backlog", backlog),
-            ("pulsar_broker_rate_in", stats.msg_rate_in),
-            ("pulsar_broker_rate_out", stats.msg_rate_out),
-        ],
-    );
-    set(
-        &topic,
-        [
-            ("pulsar_in_messages_total", stats.msg_in_counter as f64),
-            ("pulsar_in_bytes_total", stats.bytes_in_counter as f64),
-            ("pulsar_out_messages_total", stats.msg_out_counter as f64),
-            ("pulsar_out_bytes_total", stats.bytes_out_counter as f64),
-            ("pulsar_rate_in", stats.msg_rate_in),
-            ("pulsar_rate_out", stats.msg_rate_out),
-            ("pulsar_throughput_in", stats.msg_throughput_in),
-            ("pulsar_throughput_out", stats.msg_throughput_out),
-            ("pulsar_producers_count", producers),
-            ("pulsar_consumers_count", consumers),
-            ("pulsar_subscriptions_count", stats.subscriptions.len() as f64),
-            ("pulsar_msg_backlog", backlog),
-            ("pulsar_storage_logical_size", stats.storage_size as f64),
-            ("pulsar_storage_size", stats.storage_size as f64),
-            ("pulsar_storage_backlog_size", stats.backlog_size as f64),
-            ("pulsar_storage_backlog_age_seconds", stats.oldest_backlog_message_age_seconds as f64),
-            ("pulsar_storage_backlog_quota_limit", stats.backlog_quota_limit_size as f64),
-            ("pulsar_storage_backlog_quota_limit_time", stats.backlog_quota_limit_time as f64),
-        ],
-    );
-    for (name, subscription) in stats.subscriptions.iter().filter(|(_, one)| one.is_durable) {
-        set(
-            &with(&topic, "subscription", name),
-            [
-                ("pulsar_subscription_back_log", subscription.msg_backlog as f64),
-                ("pulsar_subscription_unacked_messages", subscription.unacked_messages as f64),
-                ("pulsar_subscription_total_msg_expired", subscription.total_msg_expired as f64),
-                ("geminga_subscription_backlog_messages", subscription.backlog_messages as f64),
-                ("geminga_subscription_evicted_messages", subscription.total_msg_evicted as f64),
-            ],
-        );
+fn sum<'a>(all: impl IntoIterator<Item = &'a Figures>) -> Figures {
+    all.into_iter().fold(Figures::default(), Figures::plus)
+}
+
+/// The sum without a name is that of the namespaces beyond `limit`.
+fn sum_by_namespace<'a>(
+    topics: impl Iterator<Item = (&'a TopicName, &'a Figures)>,
+    limit: usize,
+) -> Vec<(Option<NamespaceName>, Figures)> {
+    let mut sums = BTreeMap::<&NamespaceName, Figures>::new();
+    for (name, figures) in topics {
+        let sum = sums.entry(name.namespace()).or_default();
+        *sum = sum.plus(figures);
     }
-    // Holds come largest first, and those of one reason overlap.
-    let largest: BTreeMap<_, _> = holds.iter().rev().map(|hold| (hold.reason, hold)).collect();
-    for (reason, hold) in largest {
-        set(
-            &with(&topic, "reason", reason),
-            [("geminga_held_bytes", hold.bytes as f64), ("geminga_held_messages", hold.messages as f64)],
-        );
+    let mut named: Vec<_> = sums.into_iter().map(|(name, sum)| (Some(name.clone()), sum)).collect();
+    let rest = keep_first(&mut named, limit, |(_, sum)| rank(sum));
+    named.extend((!rest.is_empty()).then(|| (None, sum(rest.iter().map(|(_, figures)| figures)))));
+    named
+}
+
+fn add_all<T>(page: &mut Exposition, metrics: &[Metric<T>], rows: &[(String, &T)]) {
+    for (name, help, value) in metrics {
+        page.add(name, help, rows.iter().map(|(labels, row)| (labels, value(row))));
     }
+}
+
+/// A topic that did not answer has only the figures of its last tick.
+fn write(
+    cluster: &str,
+    named: &[(TopicName, Figures, Option<Report>)],
+    rest: &[(Option<NamespaceName>, Figures)],
+    limit: usize,
+) -> Exposition {
+    let of_namespace = |name: Option<&NamespaceName>| {
+        Exposition::labels([("cluster", cluster)].into_iter().chain(name.map(|name| ("namespace", name.as_str()))))
+    };
+    let of_topic = |name: &TopicName, more: Option<(&str, &str)>| {
+        let own = [("cluster", cluster), ("namespace", name.namespace().as_str()), ("topic", name.as_str())];
+        Exposition::labels(own.into_iter().chain(more))
+    };
+    let mut rows: Vec<_> = rest.iter().map(|(name, sum)| (of_namespace(name.as_ref()), sum)).collect();
+    let (mut topics, mut subscriptions, mut holds) = (Vec::new(), Vec::new(), Vec::new());
+    for (name, at_last_tick, report) in named {
+        rows.push((of_topic(name, None), report.as_ref().map_or(at_last_tick, |report| &report.figures)));
+        let Some(report) = report else { continue };
+        topics.push((of_topic(name, None), &report.stats));
+        subscriptions.extend(report.stats.subscriptions.iter().filter(|(_, it)| it.is_durable).map(|it| (name, it)));
+        // Holds come largest first, and those of one reason overlap.
+        let largest: BTreeMap<_, _> = report.holds.iter().rev().map(|hold| (hold.reason.as_str(), hold)).collect();
+        holds.extend(largest.into_iter().map(|(reason, hold)| (of_topic(name, Some(("reason", reason))), hold)));
+    }
+    let unnamed = keep_first(&mut subscriptions, limit * SUBSCRIPTIONS_PER_TOPIC, |(topic, (name, stats))| {
+        (Reverse(stats.backlog_messages.checked_ilog(4)), *topic, *name)
+    });
+    let subscriptions: Vec<_> = subscriptions
+        .into_iter()
+        .map(|(topic, (name, it))| (of_topic(topic, Some(("subscription", name))), it))
+        .collect();
+
+    let (mut page, all, cluster) = (Exposition::default(), sum(rows.iter().map(|row| row.1)), of_namespace(None));
+    for (name, help, value) in SUMMED {
+        page.add(&format!("pulsar_broker_{name}"), help, [(&cluster, value(&all))]);
+        page.add(&format!("pulsar_{name}"), help, rows.iter().map(|(labels, row)| (labels, value(row))));
+    }
+    let backlogs = rows.iter().map(|(labels, row)| (labels, row.backlog_bytes as f64));
+    page.add("pulsar_storage_backlog_size", "Bytes from the oldest unacknowledged entry to the end", backlogs);
+    let quotas = rows.iter().filter_map(|(labels, row)| Some((labels, row.quota_used?)));
+    page.add("geminga_backlog_quota_used_ratio", "The backlog as a share of its nearest quota", quotas);
+    add_all(&mut page, &OF_TOPIC, &topics);
+    add_all(&mut page, &OF_SUBSCRIPTION, &subscriptions);
+    add_all(&mut page, &OF_HOLD, &holds);
+    for (name, help, count) in [
+        (
+            "geminga_unnamed_topics",
+            "Open topics without series of their own",
+            rest.iter().map(|(_, sum)| sum.topics).sum(),
+        ),
+        ("geminga_unnamed_subscriptions", "Named topics' subscriptions without series", unnamed.len() as u64),
+    ] {
+        page.add(name, help, [(&cluster, count as f64)]);
+    }
+    page
 }

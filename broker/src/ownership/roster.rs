@@ -62,6 +62,10 @@ impl Ownership {
         reports
     }
 
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.report.lock().is_stopping
+    }
+
     /// Whether a chore that one broker does for all falls to this one.
     pub(crate) fn is_chosen_for(&self, work: &str) -> bool {
         choose(self.records().keys(), work).is_none_or(|id| *id == self.id)

@@ -2,9 +2,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use geminga_ledger::{Blocked, LedgerError, Ticket};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::{Ending, Publish, Topic};
+use super::{Ending, Figures, Publish, Topic};
 use crate::BrokerError;
 
 /// Why a job has no result.
@@ -58,6 +59,7 @@ pub(super) struct Signals {
     /// Why the topic did not open, or did not close in good order.
     pub(super) failure: OnceLock<BrokerError>,
     pub(super) activity: Activity,
+    pub(super) figures: Mutex<Option<Figures>>,
 }
 
 /// What a topic adds to its broker's load.
@@ -88,6 +90,11 @@ fn answering<T: Send + 'static>(
 impl TopicHandle {
     pub(crate) fn activity(&self) -> &Activity {
         &self.signals.activity
+    }
+
+    /// As of the topic's last tick, or `None` while it opens.
+    pub(crate) fn figures(&self) -> Option<Figures> {
+        *self.signals.figures.lock()
     }
 
     pub(crate) fn reread_policies(&self) {

@@ -9,6 +9,7 @@ mod dispatch;
 mod handle;
 mod keyed;
 mod link;
+mod meters;
 mod peek;
 mod producers;
 mod stats;
@@ -29,6 +30,7 @@ use geminga_wire::TopicName;
 use geminga_wire::clock::Millis;
 pub(crate) use handle::{Halt, TopicHandle};
 pub(crate) use link::{Link, NO_REQUEST, Peer};
+pub(crate) use meters::Figures;
 pub(crate) use peek::Wanted;
 pub(crate) use producers::{Offer, Publish};
 use tokio::sync::mpsc;
@@ -36,8 +38,8 @@ use tokio::time::Instant;
 
 use self::dispatch::Drains;
 use self::handle::{Job, Mail, Signals};
+use self::meters::Meters;
 use self::producers::Producers;
-use self::stats::Meters;
 use self::subscription::Subscription;
 use crate::ownership::Lodging;
 use crate::{Broker, BrokerError};
@@ -156,12 +158,14 @@ async fn run(
         log,
     };
     topic.reread_policies();
+    *signals.figures.lock() = Some(topic.figures());
     let served = tokio::select! {
         biased;
         reason = broker.ownership.evicted(lodging) => Err(reason),
         served = topic.serve(mailbox, signals, lodging) => served.map_err(BrokerError::from),
     };
     topic.close_producers();
+    topic.sample();
     topic.subscriptions.values_mut().for_each(|subscription| subscription.close_consumers(&mut topic.log));
     let ending = served?;
     if topic.log.is_volatile() {
@@ -197,7 +201,7 @@ impl Topic {
                 () = &mut leaving, if self.ending.is_none() => self.end(Ending::Unload),
                 () = self.log.progress() => {}
                 Some(()) = self.drains.next() => {}
-                _ = ticks.tick() => self.tick(),
+                _ = ticks.tick() => self.tick(signals),
                 Some(mail) = mailbox.recv(), if takes_mail => self.take(mail),
                 () = std::future::ready(()), if self.ending.is_some() && self.log.is_closable() => {}
             }
@@ -320,8 +324,9 @@ impl Topic {
         }
     }
 
-    fn tick(&mut self) {
-        self.meters.sample(self.log.end());
+    fn tick(&mut self, signals: &Signals) {
+        self.sample();
+        *signals.figures.lock() = Some(self.figures());
         self.drop_abandoned_readers();
     }
 

@@ -141,9 +141,11 @@ impl Topic {
             }
         }
         self.producers.answers.push_back((self.producers.last_accepted, Answer::Budget(budget)));
+        self.time_send(self.producers.last_accepted);
     }
 
     pub(super) fn send_receipts(&mut self) {
+        self.time_receipt();
         let end = self.log.end().sequence;
         let ready = self.producers.answers.partition_point(|(sequence, _)| *sequence <= end);
         for (sequence, answer) in self.producers.answers.drain(..ready) {
@@ -172,6 +174,7 @@ impl Topic {
     /// Their clients connect again, and resend what has no receipt.
     pub(super) fn close_producers(&mut self) {
         self.send_receipts();
+        self.meters.forget_send();
         self.dismiss_producers();
         for (_, answer) in std::mem::take(&mut self.producers).answers {
             let Answer::Other(link, command) = answer else { continue };

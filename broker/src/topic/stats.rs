@@ -1,12 +1,11 @@
 use std::sync::Arc;
 
-use geminga_ledger::{Blocked, Stamp};
+use geminga_ledger::Blocked;
 use geminga_wire::admin::{ConsumerStats, PublisherStats, SubscriptionStats, TopicStats};
 use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::pulsar::commands::ConsumerStatsResponse;
 use geminga_wire::units::SECOND;
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
 use super::dispatch::UNACKED_MESSAGES_MAX;
 use super::subscription::{Subscription, name_of};
@@ -26,22 +25,6 @@ impl Count {
     }
 }
 
-/// Rates run from the older of two samples, and so cover between one and two sampling periods.
-pub(super) struct Meters {
-    pub(super) out: Count,
-    samples: [(Instant, Stamp, Count); 2],
-}
-
-impl Meters {
-    pub(super) fn starting_at(end: Stamp) -> Self {
-        Self { out: Count::default(), samples: [(Instant::now(), end, Count::default()); 2] }
-    }
-
-    pub(super) fn sample(&mut self, end: Stamp) {
-        self.samples = [self.samples[1], (Instant::now(), end, self.out)];
-    }
-}
-
 impl Topic {
     pub(crate) fn stats(&mut self) -> Result<TopicStats, Halt> {
         let backlog_age = match self.log.backlog_age() {
@@ -50,8 +33,7 @@ impl Topic {
             age => age.ok().flatten(),
         };
         let (end, fence, out) = (self.log.end(), self.log.fence(), self.meters.out);
-        let (since, end_then, out_then) = self.meters.samples[0];
-        let rate = |now: u64, then: u64| (now - then) as f64 / since.elapsed().as_secs_f64().max(1.0);
+        let figures = self.figures();
         let (size_quota, age_quota) =
             self.log.rules().map_or((None, None), |rules| (rules.size_quota(), rules.age_quota()));
         let publishers = self.producers.by_name.iter().map(|(name, producer)| PublisherStats {
@@ -62,18 +44,18 @@ impl Topic {
             client_version: producer.link.peer.client_version.clone(),
         });
         Ok(TopicStats {
-            msg_rate_in: rate(end.messages, end_then.messages),
-            msg_throughput_in: rate(end.bytes, end_then.bytes),
-            msg_rate_out: rate(out.messages, out_then.messages),
-            msg_throughput_out: rate(out.bytes, out_then.bytes),
+            msg_rate_in: figures.rate_in,
+            msg_throughput_in: figures.throughput_in,
+            msg_rate_out: figures.rate_out,
+            msg_throughput_out: figures.throughput_out,
             msg_in_counter: end.messages,
             bytes_in_counter: end.bytes,
             msg_out_counter: out.messages,
             bytes_out_counter: out.bytes,
-            storage_size: end.bytes - fence.bytes,
+            storage_size: figures.stored_bytes,
             compacted_size: self.log.view_amount().bytes,
             storage_messages: end.messages - fence.messages,
-            backlog_size: self.log.backlog_bytes(),
+            backlog_size: figures.backlog_bytes,
             backlog_quota_limit_size: size_quota.map_or(-1, |(limit, _)| limit as i64),
             backlog_quota_limit_time: age_quota.map_or(-1, |(limit, _)| limit.div_ceil(SECOND) as i64),
             oldest_backlog_message_age_seconds: backlog_age.map_or(-1, |age| (age / SECOND) as i64),
@@ -109,6 +91,8 @@ impl Topic {
             backlog_size: end.bytes - cursor.mark().bytes,
             unacked_bytes: backlog.bytes,
             unacked_messages: subscription.consumers.iter().map(|consumer| consumer.unacked_messages).sum(),
+            msg_rate_out: self.meters.rate(subscription.out.messages, subscription.out_samples[0].messages),
+            msg_throughput_out: self.meters.rate(subscription.out.bytes, subscription.out_samples[0].bytes),
             msg_out_counter: subscription.out.messages,
             bytes_out_counter: subscription.out.bytes,
             total_msg_expired: cursor.expired_messages,
@@ -118,7 +102,7 @@ impl Topic {
         })
     }
 
-    /// What a client asks about its own consumer. Rates are kept for the topic only.
+    /// What a client asks about its own consumer. No rates are kept for that.
     pub(crate) fn consumer_stats(&self, name: &str, link: &Arc<Link>) -> Result<ConsumerStatsResponse, BrokerError> {
         let stats = self.subscriptions.get(name).and_then(|subscription| {
             let index = subscription.consumers.iter().position(|consumer| Arc::ptr_eq(&consumer.link, link))?;

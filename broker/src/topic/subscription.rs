@@ -78,6 +78,8 @@ pub(super) struct Subscription {
     /// It has been moved by a seek or a reset since the topic was opened.
     pub(super) was_moved: bool,
     pub(super) out: Count,
+    /// As it was at the topic's last two ticks.
+    pub(super) out_samples: [Count; 2],
 }
 
 /// As Pulsar writes it.
@@ -120,6 +122,7 @@ impl Subscription {
             kept_until: None,
             was_moved: false,
             out: Count::default(),
+            out_samples: Default::default(),
         }
     }
 

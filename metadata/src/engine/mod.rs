@@ -22,11 +22,13 @@ use self::leases::Leases;
 use self::state::State;
 pub use self::storage::MemoryStorage;
 use self::storage::{SLED_DIRECTORY, SledStorage, Storage};
+use crate::identity::CLUSTER_KEY;
 use crate::protocol::{Request, Response};
-use crate::{Error, MetadataProtocol};
+use crate::{Error, Metadata, MetadataProtocol};
 
 const QUEUED_REQUESTS_MAX: usize = 100_000;
 const LEASE_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+const READY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -82,7 +84,15 @@ impl Engine {
         let history = Arc::new(History::starting_after(state.revision()));
         let (jobs, queue) = mpsc::unbounded_channel();
         let (on_failure, failure) = watch::channel(None);
-        let mut worker = Worker { state, history: history.clone(), failure: on_failure };
+        metrics::describe_counter!("geminga_metadata_requests_total", "Reads and writes of the store");
+        metrics::describe_histogram!("geminga_metadata_commit_seconds", "Doing and syncing one group with a write");
+        let mut worker = Worker {
+            state,
+            history: history.clone(),
+            failure: on_failure,
+            requests: metrics::counter!("geminga_metadata_requests_total"),
+            commit_seconds: metrics::histogram!("geminga_metadata_commit_seconds"),
+        };
         runner.spawn_batcher("metadata", queue, move |jobs| worker.serve(jobs))?;
         let expiry = Task::spawn(expire_leases(leases.clone(), jobs.clone()));
         Ok(Self {
@@ -105,6 +115,18 @@ impl Engine {
     pub async fn failed(&self) -> Error {
         let _ = self.failure.clone().wait_for(Option::is_some).await;
         self.fault().unwrap_or_else(stopped)
+    }
+
+    /// Anyone may be told the reason, so it names no path.
+    pub fn check_alive(&self) -> Result<(), &'static str> {
+        self.fault().map_or(Ok(()), |_| Err("the metadata store has failed; restart this process"))
+    }
+
+    /// A read waits for the sync of the writes before it, and so shows a disk that hangs.
+    pub async fn check_ready(self: &Arc<Self>) -> Result<(), &'static str> {
+        self.check_alive()?;
+        let read = tokio::time::timeout(READY_TIMEOUT, Metadata::served_by(self.clone()).get(CLUSTER_KEY)).await;
+        read.ok().and_then(Result::ok).map(drop).ok_or("the metadata store does not answer")
     }
 
     fn fault(&self) -> Option<Error> {
@@ -161,6 +183,8 @@ struct Worker {
     history: Arc<History>,
     /// After a failed write, memory and disk may differ, so nothing more is answered.
     failure: watch::Sender<Option<String>>,
+    requests: metrics::Counter,
+    commit_seconds: metrics::Histogram,
 }
 
 impl Worker {
@@ -182,9 +206,14 @@ impl Worker {
     }
 
     fn carry_out(&mut self, requests: Vec<(Request, Instant)>) -> io::Result<Vec<Result<Response, Error>>> {
+        let began = Instant::now();
+        self.requests.increment(requests.len() as u64);
         let responses =
             requests.into_iter().map(|(request, now)| self.state.handle(request, now)).collect::<io::Result<_>>()?;
         let changes = self.state.sync()?;
+        if !changes.is_empty() {
+            self.commit_seconds.record(began.elapsed());
+        }
         self.history.publish(changes, self.state.revision());
         Ok(responses)
     }

@@ -15,7 +15,6 @@ use geminga_wire::spawn;
 use geminga_wire::transport::{Listener, TcpDialer};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
 use crate::machine::{Machine, Process, Role};
 use crate::taps::{self, Tap};
@@ -111,20 +110,16 @@ async fn start_broker(process: Arc<Process>) -> anyhow::Result<()> {
         keep_alive: Duration::from_secs(30),
         balances_load: true,
         topics_per_round: 16,
+        metrics_topics: 0,
         http_dialer: Arc::new(TcpDialer::default()),
         authenticator: Arc::default(),
         is_tls_only: false,
     };
     let broker = Broker::start(context, config).await?;
     spawn(serve_clients(broker.clone(), clients));
-    spawn(serve_http(http, router(broker.clone(), no_metrics())));
+    spawn(serve_http(http, router(broker.clone(), Arc::new(()))));
     process.on_terminate(async move { broker.stop().await });
     Ok(())
-}
-
-fn no_metrics() -> PrometheusHandle {
-    thread_local!(static HANDLE: PrometheusHandle = PrometheusBuilder::new().build_recorder().handle());
-    HANDLE.with(Clone::clone)
 }
 
 /// `axum::serve` would spawn tasks that belong to no machine, and put the real date in its answers.

@@ -101,6 +101,10 @@ macro_rules! causes {
         }
 
         impl Cause {
+            /// All that this program knows.
+            #[cfg(feature = "cluster")]
+            pub const ALL: &[Self] = &[$(Self::$cause),*];
+
             /// The name in JSON, metrics and logs.
             pub fn as_str(self) -> &'static str {
                 match self {

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// A topic's figures, under Pulsar's names. Rates are a second; sizes count one copy.
+/// A topic's figures, under Pulsar's names. Rates are a second, over the last 5 to 10 s; sizes count one copy.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 #[cfg_attr(not(feature = "cluster"), non_exhaustive)]
@@ -63,7 +63,7 @@ pub struct PublisherStats {
 }
 
 /// A subscription's figures.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 #[cfg_attr(not(feature = "cluster"), non_exhaustive)]
 pub struct SubscriptionStats {
@@ -88,6 +88,10 @@ pub struct SubscriptionStats {
     pub unacked_bytes: u64,
     /// Messages that a Shared subscription's consumers hold and have not acknowledged.
     pub unacked_messages: u64,
+    /// Messages delivered a second.
+    pub msg_rate_out: f64,
+    /// Bytes delivered a second.
+    pub msg_throughput_out: f64,
     /// Messages delivered since the topic was loaded.
     pub msg_out_counter: u64,
     /// Bytes delivered since the topic was loaded.

@@ -1,0 +1,140 @@
+//! A topic's rates and totals. They are worked out at each tick, so a message costs no more than an addition.
+
+use geminga_ledger::Stamp;
+use tokio::time::Instant;
+
+use super::Topic;
+use super::stats::Count;
+
+/// Rates run from the older of two samples, and so cover between one and two sampling periods.
+pub(super) struct Meters {
+    pub(super) out: Count,
+    samples: [(Instant, Stamp, Count); 2],
+    /// One send is timed after each tick.
+    stopwatch: Stopwatch,
+}
+
+enum Stopwatch {
+    Wound,
+    Running { sequence: u64, since: Instant },
+    Stopped,
+}
+
+impl Meters {
+    pub(super) fn starting_at(end: Stamp) -> Self {
+        let samples = [(Instant::now(), end, Count::default()); 2];
+        Self { out: Count::default(), samples, stopwatch: Stopwatch::Wound }
+    }
+
+    /// `then` is from the older sample.
+    pub(super) fn rate(&self, now: u64, then: u64) -> f64 {
+        (now - then) as f64 / self.samples[0].0.elapsed().as_secs_f64().max(1.0)
+    }
+
+    /// The entries in flight will have no receipt.
+    pub(super) fn forget_send(&mut self) {
+        self.stopwatch = Stopwatch::Stopped;
+    }
+}
+
+/// What can be known of an open topic without waking it, or the sum over several. Rates are a second.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Figures {
+    pub(crate) topics: u64,
+    pub(crate) producers: u64,
+    pub(crate) consumers: u64,
+    pub(crate) subscriptions: u64,
+    pub(crate) rate_in: f64,
+    pub(crate) rate_out: f64,
+    pub(crate) throughput_in: f64,
+    pub(crate) throughput_out: f64,
+    /// Over all durable subscriptions.
+    pub(crate) backlog_entries: u64,
+    pub(crate) backlog_bytes: u64,
+    pub(crate) stored_bytes: u64,
+    /// Times the write quorum.
+    pub(crate) replicated_bytes: u64,
+    /// The share of the size or age quota, whichever is nearer. Of several topics, the highest.
+    pub(crate) quota_used: Option<f64>,
+}
+
+impl Figures {
+    pub(crate) fn plus(self, other: &Self) -> Self {
+        Self {
+            topics: self.topics + other.topics,
+            producers: self.producers + other.producers,
+            consumers: self.consumers + other.consumers,
+            subscriptions: self.subscriptions + other.subscriptions,
+            rate_in: self.rate_in + other.rate_in,
+            rate_out: self.rate_out + other.rate_out,
+            throughput_in: self.throughput_in + other.throughput_in,
+            throughput_out: self.throughput_out + other.throughput_out,
+            backlog_entries: self.backlog_entries + other.backlog_entries,
+            backlog_bytes: self.backlog_bytes + other.backlog_bytes,
+            stored_bytes: self.stored_bytes + other.stored_bytes,
+            replicated_bytes: self.replicated_bytes + other.replicated_bytes,
+            quota_used: self.quota_used.into_iter().chain(other.quota_used).reduce(f64::max),
+        }
+    }
+}
+
+impl Topic {
+    /// Takes a sample, and adds what has passed since the last to the broker's counters.
+    pub(super) fn sample(&mut self) {
+        let (meters, end, traffic) = (&mut self.meters, self.log.end(), &self.broker.traffic);
+        let (_, end_then, out_then) = meters.samples[1];
+        traffic.published_messages.increment(end.messages - end_then.messages);
+        traffic.published_bytes.increment(end.bytes - end_then.bytes);
+        traffic.delivered_messages.increment(meters.out.messages - out_then.messages);
+        traffic.delivered_bytes.increment(meters.out.bytes - out_then.bytes);
+        meters.samples = [meters.samples[1], (Instant::now(), end, meters.out)];
+        self.subscriptions.values_mut().for_each(|one| one.out_samples = [one.out_samples[1], one.out]);
+        if matches!(meters.stopwatch, Stopwatch::Stopped) {
+            meters.stopwatch = Stopwatch::Wound;
+        }
+    }
+
+    pub(super) fn time_send(&mut self, sequence: u64) {
+        if matches!(self.meters.stopwatch, Stopwatch::Wound) && sequence > self.log.end().sequence {
+            self.meters.stopwatch = Stopwatch::Running { sequence, since: Instant::now() };
+        }
+    }
+
+    pub(super) fn time_receipt(&mut self) {
+        if let Stopwatch::Running { sequence, since } = self.meters.stopwatch
+            && sequence <= self.log.end().sequence
+        {
+            self.broker.traffic.publish_seconds.record(since.elapsed());
+            self.meters.stopwatch = Stopwatch::Stopped;
+        }
+    }
+
+    pub(crate) fn figures(&mut self) -> Figures {
+        let (size_quota, age_quota, persistence) = self.log.rules().map_or((None, None, None), |rules| {
+            (rules.size_quota(), rules.age_quota(), rules.applied().values.persistence)
+        });
+        let (end, backlog_bytes) = (self.log.end(), self.log.backlog_bytes());
+        let share = |used: u64, limit: u64| used as f64 / limit.max(1) as f64;
+        let by_age = age_quota.and_then(|(limit, _)| Some(share(self.log.backlog_age().ok()?.unwrap_or(0), limit)));
+        let by_size = size_quota.map(|(limit, _)| share(backlog_bytes, limit));
+        let (meters, stored_bytes) = (&self.meters, end.bytes - self.log.fence().bytes);
+        let (_, end_then, out_then) = meters.samples[0];
+        let cursors =
+            self.subscriptions.values().filter(|one| one.is_durable).filter_map(|one| self.log.cursor(one.cursor));
+        Figures {
+            topics: 1,
+            producers: self.producers.by_name.len() as u64,
+            consumers: self.subscriptions.values().map(|one| one.consumers.len() as u64).sum(),
+            subscriptions: self.subscriptions.len() as u64,
+            rate_in: meters.rate(end.messages, end_then.messages),
+            rate_out: meters.rate(meters.out.messages, out_then.messages),
+            throughput_in: meters.rate(end.bytes, end_then.bytes),
+            throughput_out: meters.rate(meters.out.bytes, out_then.bytes),
+            backlog_entries: cursors.map(|cursor| cursor.unacked_between(&cursor.mark(), &end).entries).sum(),
+            backlog_bytes,
+            stored_bytes,
+            replicated_bytes: stored_bytes * persistence.map_or(1, |quorum| u64::from(quorum.write_quorum)),
+            quota_used: by_size.into_iter().chain(by_age).reduce(f64::max),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+# For `promtool test rules`. Each test has series that must fire beside some that must not.
+rule_files: [alerts.yml]
+tests:
+  - name: nodes
+    interval: 1m
+    input_series:
+      - {series: 'up{job="geminga", instance="dead"}', values: 0x10}
+      - {series: 'up{job="geminga", instance="restarted"}', values: 1 1 1 1 0 0 1x5}
+      - {series: 'up{job="other", instance="foreign"}', values: 0x10}
+      - {series: 'geminga_ready{instance="cut-off"}', values: 0x10}
+      - {series: 'geminga_ready{instance="well"}', values: 1x10}
+      - {series: 'geminga_clock_doubtful{instance="jumped"}', values: 1x10}
+      - {series: 'geminga_clock_doubtful{instance="well"}', values: 0x10}
+    alert_rule_test:
+      - alertname: GemingaNodeDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: geminga, instance: dead}
+            exp_annotations: {summary: dead does not answer}
+      - alertname: GemingaNodeNotReady
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: cut-off}
+            exp_annotations: {summary: cut-off is not ready; its /ready says why}
+      - alertname: GemingaClockDoubtful
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: jumped}
+            exp_annotations: {summary: "jumped doubts its clock, and deletes nothing by time"}
+
+  - name: disks
+    interval: 1m
+    input_series:
+      - {series: 'geminga_bookie_writable_bytes{instance="low"}', values: 100x60}
+      - {series: 'geminga_bookie_writable_bytes{instance="sinking"}', values: 520-2x60}
+      - {series: 'geminga_bookie_writable_bytes{instance="steady"}', values: 300x60}
+      - {series: 'geminga_bookie_writable_bytes{instance="new"}', values: 950-5x60}
+      - {series: 'geminga_bookie_capacity_bytes{instance="low"}', values: 1000x60}
+      - {series: 'geminga_bookie_capacity_bytes{instance="sinking"}', values: 1000x60}
+      - {series: 'geminga_bookie_capacity_bytes{instance="steady"}', values: 1000x60}
+      - {series: 'geminga_bookie_capacity_bytes{instance="new"}', values: 1000x60}
+      - {series: 'geminga_bookie_read_only{instance="full"}', values: 1x60}
+      - {series: 'geminga_bookie_read_only{instance="low"}', values: 0x60}
+      - {series: 'geminga_metadata_free_bytes{instance="m"}', values: 500x20 50x40}
+      - {series: 'geminga_metadata_capacity_bytes{instance="m"}', values: 1000x60}
+      - {series: 'geminga_bookie_damage_found_total{instance="rotting"}', values: 0x30 1x30}
+      - {series: 'geminga_bookie_damage_found_total{instance="mended"}', values: 3x60}
+    alert_rule_test:
+      - alertname: GemingaDiskFilling
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: low}
+            exp_annotations: {summary: Appends may take only 10% more of the disk of low}
+          - exp_labels: {severity: warning, instance: sinking}
+            exp_annotations: {summary: Appends may take only 40% more of the disk of sinking}
+      - alertname: GemingaBookieReadOnly
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: full}
+            exp_annotations: {summary: The disk of full is full or has failed}
+      - {alertname: GemingaMetadataDiskFilling, eval_time: 20m}
+      - alertname: GemingaMetadataDiskFilling
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: m}
+            exp_annotations: {summary: The metadata disk of m has 5% free}
+      - alertname: GemingaDamageFound
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: rotting}
+            exp_annotations: {summary: rotting has found damaged data on its disk}
+
+  - name: quotas, of a topic that changes brokers and of those that have no series of their own
+    interval: 1m
+    input_series:
+      - series: geminga_backlog_quota_used_ratio{cluster="c", namespace="a/b", topic="t", instance="one"}
+        values: 0.9x3 stale
+      - series: geminga_backlog_quota_used_ratio{cluster="c", namespace="a/b", topic="t", instance="two"}
+        values: _x4 0.9x6
+      - {series: 'geminga_backlog_quota_used_ratio{cluster="c", namespace="a/b", topic="calm"}', values: 0.7x10}
+      - {series: 'geminga_backlog_quota_used_ratio{cluster="c", namespace="a/many"}', values: 1x10}
+    alert_rule_test:
+      - alertname: GemingaQuotaNear
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: c, namespace: a/b, topic: t}
+            exp_annotations: {summary: The backlog of t is at 90% of its quota}
+          - exp_labels: {severity: warning, cluster: c, namespace: a/many}
+            exp_annotations: {summary: The backlog of a/many is at 100% of its quota}
+
+  - name: segments
+    interval: 1m
+    input_series:
+      - {series: 'geminga_under_replicated_segments{cluster="stuck"}', values: 4x20}
+      - {series: 'geminga_under_replicated_segments{cluster="repaired"}', values: 4x10 0x10}
+      - {series: 'geminga_endangered_segments{cluster="stuck"}', values: 2x20}
+      - {series: 'geminga_endangered_segments{cluster="repaired"}', values: 0x20}
+      - {series: 'geminga_overdue_reclaim_segments{cluster="stuck"}', values: 3x20}
+      - {series: 'geminga_overdue_reclaim_segments{cluster="repaired"}', values: 3x10 0x10}
+      - {series: 'geminga_deletion_paused{cluster="stuck"}', values: 1x300}
+    alert_rule_test:
+      - {alertname: GemingaUnderReplicated, eval_time: 10m}
+      - alertname: GemingaUnderReplicated
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: stuck}
+            exp_annotations: {summary: 4 segments of stuck lack a copy}
+      - alertname: GemingaSegmentsEndangered
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: stuck}
+            exp_annotations: {summary: 2 segments of stuck have no copy to count on}
+      - alertname: GemingaReclaimOverdue
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: stuck}
+            exp_annotations: {summary: 3 deleted segments of stuck are still on a disk}
+      - {alertname: GemingaDeletionPaused, eval_time: 3h}
+      - alertname: GemingaDeletionPaused
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: stuck}
+            exp_annotations: {summary: Deletion is still paused in stuck}
+
+  - name: gaps
+    interval: 1m
+    input_series:
+      - {series: 'geminga_gaps_total{job="geminga", cause="size_quota", cursor="subscription"}', values: 0x5 1x30}
+      - {series: 'geminga_gaps_total{job="geminga", cause="operator", cursor="subscription"}', values: 0+1x35}
+      - {series: 'geminga_gaps_total{job="geminga", cause="ttl", cursor="subscription"}', values: 0+1x35}
+      - {series: 'geminga_segments_with_loss_total{instance="b"}', values: 0x5 1x30}
+    alert_rule_test:
+      - alertname: GemingaMessagesSkipped
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: geminga, cause: size_quota, cursor: subscription}
+            exp_annotations: {summary: A subscription was moved past messages that it never got (size_quota)}
+      - {alertname: GemingaMessagesSkipped, eval_time: 30m}
+      - {alertname: GemingaMessagesLost, eval_time: 5m}
+      - alertname: GemingaMessagesLost
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: b}
+            exp_annotations: {summary: b has written off entries that no bookie has}
+
+  - name: certificates, which expire after 1, 10 and 100 days
+    interval: 1m
+    input_series:
+      - {series: 'geminga_certificate_expiry_timestamp_seconds{instance="b", certificate="broker"}', values: 86400x5}
+      - {series: 'geminga_certificate_expiry_timestamp_seconds{instance="b", certificate="node"}', values: 864000x5}
+      - {series: 'geminga_certificate_expiry_timestamp_seconds{instance="b", certificate="ca"}', values: 8640000x5}
+    alert_rule_test:
+      - alertname: GemingaCertificateExpiring
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b, certificate: broker}
+            exp_annotations: {summary: The broker certificate of b has under 21 days left}
+          - exp_labels: {severity: warning, instance: b, certificate: node}
+            exp_annotations: {summary: The node certificate of b has under 21 days left}
+      - alertname: GemingaCertificateAboutToExpire
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: b, certificate: broker}
+            exp_annotations: {summary: The broker certificate of b has under 3 days left}
