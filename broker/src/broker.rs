@@ -39,6 +39,8 @@ pub struct BrokerConfig {
     pub balances_load: bool,
     /// How many topics have series of their own in the metrics.
     pub metrics_topics: usize,
+    /// The names by which browsers may reach it without credentials, besides the advertised one.
+    pub http_hosts: Vec<String>,
     /// Reaches other brokers' admin ports, as a node.
     pub http_dialer: Arc<dyn Dialer>,
     pub authenticator: Arc<Authenticator>,
@@ -62,6 +64,8 @@ pub struct Broker {
     pub(crate) has_strays: AtomicBool,
     pub(crate) traffic: Traffic,
     pub(crate) survey: tokio::sync::Mutex<Survey>,
+    /// What rankings are made from. Its lock lets one inventory be taken at a time.
+    pub(crate) standings: tokio::sync::Mutex<Option<Arc<crate::ranking::Standings>>>,
     names_given: AtomicU64,
     tasks: Mutex<Vec<Task>>,
 }
@@ -83,6 +87,7 @@ impl Broker {
             has_strays: true.into(),
             traffic: Traffic::register(&config.cluster_name),
             survey: Default::default(),
+            standings: None.into(),
             names_given: 0.into(),
             tasks: Mutex::default(),
             context,

@@ -17,6 +17,7 @@ pub mod monitoring;
 mod ownership;
 mod partitions;
 mod queries;
+mod ranking;
 mod salvage;
 mod scheduler;
 mod schemas;

@@ -44,6 +44,8 @@ pub(crate) enum Query {
         action: TopicAction,
         is_dry_run: bool,
     },
+    /// With what a change at a level would do.
+    Layout(Option<(Level, PolicyChange)>),
     Unload,
     /// Runs the policies now.
     Urge,
@@ -89,6 +91,7 @@ impl Broker {
                 }
                 json!(preview)
             }
+            Query::Layout(proposed) => json!(self.inspect(name, move |topic| topic.layout(proposed)).await?),
             Query::Unload => {
                 if !self.has_topic(name).await? {
                     return Err(BrokerError::NoTopic(name.clone()));

@@ -16,6 +16,7 @@ mod entry;
 mod error;
 pub mod history;
 mod ids;
+pub mod inventory;
 mod lifecycle;
 mod log;
 pub mod policy;

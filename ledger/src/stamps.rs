@@ -56,6 +56,10 @@ impl StampIndex {
         page.and_then(|(first, page)| page.touch().get((sequence - first) as usize)).ok_or(Need(sequence))
     }
 
+    pub(crate) fn known(&self) -> impl Iterator<Item = Stamp> {
+        self.pages.values().flat_map(|page| &page.heads).map(|head| head.stamp)
+    }
+
     /// The last stamp in `low..=high` that passes `test`, or `low`. Once a stamp fails it, all later ones must.
     pub(crate) fn last_where(
         &self,

@@ -112,6 +112,7 @@ pub fn welcome(Addresses { tcp, tls, http }: &Addresses, authority: Option<&Path
     flags.extend(authority.filter(|_| serving.tls_only).map(|authority| format!(" --tls-ca {}", authority.display())));
     let scheme = if serving.tls_only { "https" } else { "http" };
     text + &format!(
-        "  Admin    {scheme}://{http}\n\nTry: geminga produce hello -m world{flags} && geminga consume hello -n 1{flags}"
+        "  Admin    {scheme}://{http}\n  Console  {scheme}://{http}/console/\n\n\
+         Try: geminga produce hello -m world{flags} && geminga consume hello -n 1{flags}"
     )
 }

@@ -225,6 +225,9 @@ pub struct Serving {
     /// How many topics have series of their own in /metrics; the others are summed by namespace
     #[arg(long, env = "GEMINGA_METRICS_TOPICS", value_name = "N", default_value_t = 1000)]
     metrics_topics: u32,
+    /// A DNS name by which browsers may reach the admin port without credentials; give several with commas
+    #[arg(long, env = "GEMINGA_HTTP_HOST", value_name = "NAME", value_delimiter = ',', value_parser = plain_name)]
+    http_host: Vec<String>,
     /// How many idle topics are opened at a time to apply their policies
     #[arg(long, env = "GEMINGA_TOPICS_PER_ROUND", value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
     topics_per_round: u16,
@@ -280,6 +283,7 @@ impl Serving {
             topics_per_round: self.topics_per_round.into(),
             metrics_topics: self.metrics_topics as usize,
             balances_load: self.load_balancing,
+            http_hosts: self.http_host.clone(),
             http_dialer: ClusterTransport::Tls.dialer(certificates),
             authenticator: listeners.authenticator.clone(),
             is_tls_only: self.tls_only,

@@ -144,6 +144,10 @@ impl Authenticator {
         self.settings.is_on()
     }
 
+    pub(crate) fn admits_strangers(&self) -> bool {
+        !self.is_on() || self.settings.anonymous_role.is_some()
+    }
+
     pub(crate) fn reloads(&self) -> watch::Receiver<()> {
         self.reloads.subscribe()
     }

@@ -5,6 +5,8 @@ mod annotations;
 mod brokers;
 mod catalog;
 mod cluster;
+mod console;
+mod cross_site;
 mod extract;
 mod guard;
 mod messages;
@@ -59,6 +61,7 @@ fn all_routes() -> Routes {
         .merge(subscriptions::routes())
         .merge(catalog::routes())
         .merge(cluster::routes())
+        .merge(console::routes())
         .merge(policies::routes())
         .merge(schemas::routes())
         .merge(topics::routes())
@@ -84,6 +87,7 @@ pub fn router(broker: Arc<Broker>, host: Arc<dyn Host>) -> Router {
         .layer(Extension(host))
         .layer(middleware::from_fn_with_state(broker.clone(), follow_handover))
         .layer(middleware::from_fn(finish_regardless))
+        .layer(middleware::from_fn_with_state(Arc::new(cross_site::Sites::of(&broker)), cross_site::guard))
         .with_state(broker)
 }
 

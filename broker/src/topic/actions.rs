@@ -1,6 +1,7 @@
 //! What operators do to a topic. Each is previewed and carried out from the same steps.
 
 use geminga_ledger::{Amount, COMPACTION, CompactionStatus, CursorId, Entry, Hypothesis, Step, Ticket};
+use geminga_wire::admin::console::Layout;
 use geminga_wire::admin::{Cause, Level, PolicyChange, Target, TopicAction, TopicPreview};
 use geminga_wire::pulsar::MessageIdData;
 use serde_json::{Value, json};
@@ -140,5 +141,13 @@ impl Topic {
         let rules = self.log.rules()?.with_change(level, change);
         let overridden = rules.applied().sources.get(&change.kind()).is_some_and(|source| *source > level);
         Ok(TopicPreview { overridden, ..self.log.preview(&Hypothesis { rules: Some(rules), steps: Vec::new() })? })
+    }
+
+    pub(crate) fn layout(&mut self, proposed: Option<(Level, PolicyChange)>) -> Result<Layout, Halt> {
+        let Some((level, change)) = proposed else { return Ok(self.log.layout(None)?) };
+        let (preview, rules) = (self.preview_policy(level, change)?, self.log.rules()?.with_change(level, change));
+        let mut layout = self.log.layout(Some(rules))?;
+        layout.proposal.iter_mut().for_each(|proposal| proposal.preview.overridden = preview.overridden);
+        Ok(layout)
     }
 }

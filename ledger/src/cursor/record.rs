@@ -11,7 +11,7 @@ use crate::records::Place;
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct CursorRecord {
     #[prost(message, required, tag = 1)]
-    mark: Stamp,
+    pub(crate) mark: Stamp,
     /// The encoded [`Acks`], if they are small.
     #[prost(bytes = "vec", tag = 2)]
     pub(crate) acks: Vec<u8>,

@@ -12,6 +12,7 @@ mod deleter;
 mod explain;
 mod fetch;
 mod gaps;
+mod layout;
 mod losses;
 mod open;
 mod preview;

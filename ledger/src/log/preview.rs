@@ -68,6 +68,13 @@ impl ManagedLog {
         decide(&self.situation(cursors)).map(|decision| (ids, decision)).map_err(|need| self.load_heads(need))
     }
 
+    /// The same, were `rules` in force.
+    pub(super) fn decide_under(&mut self, rules: &Rules) -> Result<(Vec<CursorId>, Decision), Blocked> {
+        let (ids, cursors) = self.subscriptions().unzip();
+        let situation = Situation { rules: Some(rules), ..self.situation(cursors) };
+        decide(&situation).map(|decision| (ids, decision)).map_err(|need| self.load_heads(need))
+    }
+
     /// What would go now.
     pub fn preview(&mut self, hypothesis: &Hypothesis) -> Result<TopicPreview, Blocked> {
         let (end, now) = (self.end.stamp, self.context.now());

@@ -109,6 +109,7 @@ async fn start_broker(process: Arc<Process>) -> anyhow::Result<()> {
         message_bytes_max: 1 << 20,
         keep_alive: Duration::from_secs(30),
         balances_load: true,
+        http_hosts: Vec::new(),
         topics_per_round: 16,
         metrics_topics: 0,
         http_dialer: Arc::new(TcpDialer::default()),

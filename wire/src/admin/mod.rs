@@ -5,6 +5,8 @@
 mod actions;
 mod brokers;
 mod cluster;
+#[cfg(feature = "cluster")]
+pub mod console;
 mod explain;
 mod policies;
 mod schemas;

@@ -1,0 +1,84 @@
+// Calls to the broker that served the page, and the addresses of things.
+
+const CREDENTIALS = "geminga-authorization";
+
+export class Refusal extends Error {
+  /**
+   * @param {number} status 0 if there was no answer.
+   * @param {string} reason
+   */
+  constructor(status, reason) {
+    super(reason);
+    this.status = status;
+  }
+}
+
+/** Credentials last as long as the tab, and are sent only by this module: there is no cookie to ride on. */
+export const credentials = {
+  get: () => sessionStorage.getItem(CREDENTIALS),
+  /** @param {string} authorization */
+  set: (authorization) => sessionStorage.setItem(CREDENTIALS, authorization),
+  forget: () => sessionStorage.removeItem(CREDENTIALS),
+};
+
+/**
+ * @param {string} path After `/admin/`.
+ * @param {{ signal?: AbortSignal, body?: unknown, authorization?: string | null }} [options] With a body, it posts.
+ * @returns {Promise<any>}
+ */
+export async function call(path, { signal, body, authorization = credentials.get() } = {}) {
+  const headers = { "X-Requested-With": "geminga-console", ...(authorization && { Authorization: authorization }) };
+  const post = body !== undefined && { method: "POST", body: JSON.stringify(body) };
+  const answer = await fetch(`../admin/${path}`, { headers, signal, cache: "no-store", ...post }).catch(() => {
+    throw new Refusal(0, "the broker does not answer");
+  });
+  const text = await answer.text();
+  if (answer.ok) return text ? JSON.parse(text) : null;
+  throw new Refusal(answer.status, reasonIn(text) || `the broker answered with status ${answer.status}`);
+}
+
+/** @param {string} text */
+function reasonIn(text) {
+  try {
+    return String(JSON.parse(text).reason ?? "");
+  } catch {
+    return text.slice(0, 300);
+  }
+}
+
+/** @param {unknown} error */
+export const reasonOf = (error) => (error instanceof Error ? error.message : String(error));
+
+/**
+ * `tenant/namespace/topic`.
+ * @param {string} topic
+ */
+export const pathOf = (topic) => topic.replace(/^persistent:\/\//, "");
+
+/** @param {string} name A namespace or a topic. */
+export const escaped = (name) => pathOf(name).split("/").map(encodeURIComponent).join("/");
+
+/** @param {string} topic */
+export const topicLink = (topic) => `#/topics/${escaped(topic)}`;
+
+/** @param {string} namespace */
+export const namespaceLink = (namespace) => `#/namespaces/${escaped(namespace)}`;
+
+/** The state of a view is kept in the address, so that a link shows the same. */
+export const query = {
+  /** @param {string} name */
+  get: (name) => new URLSearchParams(location.hash.split("?")[1]).get(name) ?? "",
+  /** @param {Record<string, string>} changes An empty value is left out. */
+  set(changes) {
+    const [path, before] = location.hash.split("?");
+    const merged = Object.entries({ ...Object.fromEntries(new URLSearchParams(before)), ...changes });
+    const after = new URLSearchParams(merged.filter(([, value]) => value)).toString();
+    history.replaceState(null, "", `${path || "#/"}${after && `?${after}`}`);
+  },
+};
+
+/**
+ * @param {Identity} who
+ * @param {string} name A namespace, or a topic's path.
+ */
+export const administers = (who, name) => who.superuser || who.admin_of.includes(name.split("/")[0] ?? "");

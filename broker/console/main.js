@@ -1,0 +1,98 @@
+// Finds out who is looking, and shows the page that the address names.
+
+import { call, credentials, Refusal, reasonOf } from "./api.js";
+import { empty, h, patch } from "./dom.js";
+import { failure } from "./live.js";
+import { clusterPage, namespacePage, overviewPage } from "./pages.js";
+import { signInForm } from "./sign-in.js";
+import { topicPage } from "./topic.js";
+
+const RETRY_DELAY = 3000;
+
+const part = (/** @type {string} */ id) => /** @type {HTMLElement} */ (document.getElementById(id));
+const [main, sections, identity] = [part("page"), part("sections"), part("identity")];
+let current = new AbortController();
+
+function leavePage() {
+  current.abort();
+  current = new AbortController();
+  return current.signal;
+}
+
+function pathParts() {
+  try {
+    return (location.hash.split("?")[0] ?? "").split("/").slice(1).map(decodeURIComponent);
+  } catch {
+    return ["unknown"];
+  }
+}
+
+/**
+ * @param {Visit} visit
+ * @returns {{ title: string, above?: Child, body: Child }}
+ */
+function pageFor(visit) {
+  const [section, ...names] = pathParts();
+  const name = names.join("/");
+  // A link must not be able to steer a call to another route.
+  const isSound = name.split("/").every((part) => !["", ".", ".."].includes(part));
+  if (!section) return overviewPage(visit);
+  if (section === "cluster") return clusterPage(visit);
+  if (section === "namespaces" && names.length === 2 && isSound) return namespacePage(visit, name);
+  if (section === "topics" && names.length === 3 && isSound) return topicPage(visit, name);
+  const home = h("a", { href: "#/" }, "Go to the overview");
+  return { title: "Not found", body: h("div", "card", empty("The console has no such page", home)) };
+}
+
+/** @param {Identity} who */
+function drawHeader(who) {
+  /** @type {(section: string, title: string) => Child} */
+  const link = (section, title) =>
+    h("a", { href: `#/${section}`, "aria-current": (pathParts()[0] ?? "") === section && "page" }, title);
+  patch(sections, link("", "Overview"), who.superuser && link("cluster", "Cluster"));
+  const signOut = () => {
+    credentials.forget();
+    show();
+  };
+  const action = credentials.get()
+    ? h("button", { type: "button", onclick: signOut }, "Sign out")
+    : h("button", { type: "button", onclick: () => askToSignIn("") }, "Sign in");
+  const open = h("span", "muted roomy", "Authentication is off");
+  patch(identity, who.authentication ? [h("bdi", "muted", who.role), action] : open);
+}
+
+/** @param {string} reason */
+function askToSignIn(reason) {
+  leavePage();
+  credentials.forget();
+  patch(sections, h("a", { href: "#/", onclick: show }, "Overview"));
+  patch(identity);
+  document.title = "Sign in · Geminga";
+  main.replaceChildren(signInForm(reason, show));
+  main.querySelector("input")?.focus();
+}
+
+async function show() {
+  const signal = leavePage();
+  try {
+    /** @type {Identity} */
+    const who = await call("geminga/v1/whoami", { signal });
+    if (signal.aborted) return;
+    const { title, above, body } = pageFor({ who, signal });
+    const heading = h("h1", {}, h("bdi", {}, title));
+    document.title = `${heading.textContent} · Geminga`;
+    drawHeader(who);
+    main.replaceChildren(h("div", "stack", h("div", "heading", above, heading), body));
+    main.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  } catch (error) {
+    if (signal.aborted) return;
+    if (error instanceof Refusal && error.status === 401) return askToSignIn(credentials.get() ? reasonOf(error) : "");
+    main.replaceChildren(h("div", "card", failure(error)));
+    setTimeout(() => signal.aborted || show(), RETRY_DELAY);
+  }
+}
+
+addEventListener("hashchange", show);
+addEventListener("signed-out", show);
+show();

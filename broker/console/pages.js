@@ -1,0 +1,172 @@
+// The overview, and the pages of the cluster and of a namespace.
+
+import { administers, call, escaped, namespaceLink, pathOf, reasonOf, topicLink } from "./api.js";
+import { card, empty, h, notice, patch, table } from "./dom.js";
+import { cause, counted, number, sentence, size } from "./format.js";
+import { healthBanner, nodes } from "./health.js";
+import { live } from "./live.js";
+import { picture } from "./picture.js";
+import { policyEditor } from "./policy-editor.js";
+import { rankingCard, totalsOf } from "./ranking.js";
+import { layoutOf } from "./topic.js";
+
+/** The status reads every segment's record, so it is asked for less often than the rest. */
+const STATUS_PERIOD = 5000;
+const AFFECTED_MAX = 8;
+const LISTED_MAX = 500;
+
+/** @type {(signal: AbortSignal) => Promise<ClusterStatus>} */
+const clusterStatus = (signal) => call("geminga/v1/cluster/status", { signal });
+
+/** @param {Identity} who */
+function grantsCard({ grants }) {
+  const rows = Object.entries(grants).map(([name, actions]) => {
+    const href = name.startsWith("persistent://") ? topicLink(name) : !name.includes("://") && namespaceLink(name);
+    return [h(href ? "a" : "span", { href }, h("bdi", {}, pathOf(name))), actions.join(", ")];
+  });
+  return rows.length > 0 && card("Granted to you", null, table([["Namespace or topic", "name"], ["Rights"]], rows));
+}
+
+/** @param {Visit} visit */
+export function overviewPage({ who, signal }) {
+  if (!who.superuser && who.admin_of.length === 0) {
+    const nothing = empty("Nothing is granted to you", "Ask a tenant's admin for the right to produce or consume.");
+    return { title: "Overview", body: grantsCard(who) || h("div", "card", nothing) };
+  }
+  const totals = h("div", "stack");
+  const banner = (/** @type {ClusterStatus} */ status) => healthBanner(status, h("a", { href: "#/cluster" }, "Nodes"));
+  return {
+    title: "Overview",
+    body: [
+      who.superuser && live(signal, STATUS_PERIOD, clusterStatus, banner).element,
+      totals,
+      rankingCard(signal, { of: "namespaces", limit: 5 }),
+      rankingCard(signal, { of: "topics", limit: 20, onLoad: (ranking) => patch(totals, totalsOf(ranking)) }),
+      !who.superuser && grantsCard(who),
+    ],
+  };
+}
+
+/**
+ * Policies above the topics. A dry run lists those that lose most, and is drawn on one of them.
+ * @param {AbortSignal} signal
+ * @param {Level} level
+ * @param {string} route
+ * @param {string} scope Of the ranking that finds a topic to draw when none loses anything.
+ */
+function widePolicies(signal, level, route, scope) {
+  const sample = h("div", "sample");
+  let round = new AbortController();
+
+  /** @type {(change: PolicyChange, preview: Preview, chosen?: string) => Promise<void>} */
+  async function draw(change, preview, chosen) {
+    round.abort();
+    round = new AbortController();
+    const until = AbortSignal.any([signal, round.signal]);
+    const largest = async () => (await call(`geminga/v1/ranking?limit=1${scope}`, { signal: until })).rows[0]?.name;
+    const rows = preview.topics.slice(0, AFFECTED_MAX);
+    try {
+      const topic = chosen ?? rows[0]?.topic ?? (await largest());
+      if (!topic) return;
+      const layout = await layoutOf(topic, until, [level, change]);
+      const cells = rows.map((one) => {
+        const onclick = () => draw(change, preview, one.topic);
+        const props = { type: "button", class: "link", "aria-pressed": String(one.topic === topic), onclick };
+        const lost = one.subscriptions.reduce((sum, loss) => sum + loss.messages, 0);
+        return [
+          h("button", props, h("bdi", {}, pathOf(one.topic))),
+          one.overridden ? "Has its own policy" : one.limit && sentence(cause(one.limit)),
+          number(lost),
+          size(one.bytes),
+        ];
+      });
+      const others = preview.topics.length - rows.length;
+      const show = () =>
+        patch(
+          sample,
+          h("h3", {}, "The dry run on ", h("a", { href: topicLink(topic) }, h("bdi", {}, pathOf(topic)))),
+          picture(layout, show),
+          rows.length > 1 &&
+            table(
+              [
+                ["Topic", "name"],
+                ["By", "roomy"],
+                ["Unacknowledged lost", "number roomy"],
+                ["Deleted", "number"],
+              ],
+              cells,
+            ),
+          others > 0 && h("footer", "muted", `And ${counted(others, "other topic")}.`),
+        );
+      if (!until.aborted) show();
+    } catch (error) {
+      if (!until.aborted) patch(sample, notice("warn", `No log can be drawn: ${reasonOf(error)}.`));
+    }
+  }
+
+  const editor = policyEditor({
+    level,
+    route: () => route,
+    mayEdit: true,
+    onDraft(draft) {
+      if (draft) return draw(draft.change, draft.preview);
+      round.abort();
+      patch(sample);
+      return undefined;
+    },
+    onApplied: () => current.reload(),
+  });
+  const current = live(
+    signal,
+    5000,
+    async (signal) => editor.show(await call(route, { signal })),
+    () => null,
+  );
+  const [title, hint] = level === "cluster" ? ["Default policies", "Namespaces"] : ["Policies", "Topics"];
+  return card(title, h("span", "muted roomy", `${hint} may override them`), current.element, editor.element, sample);
+}
+
+/** @param {Visit} visit */
+export function clusterPage({ who, signal }) {
+  const draw = (/** @type {ClusterStatus} */ status) => h("div", "stack", healthBanner(status), nodes(status));
+  return {
+    title: "Cluster",
+    body: [
+      live(signal, STATUS_PERIOD, clusterStatus, draw).element,
+      who.superuser && widePolicies(signal, "cluster", "geminga/v1/cluster/policies", ""),
+    ],
+  };
+}
+
+/** @param {string[]} topics */
+function topicList(topics) {
+  if (topics.length === 0) return empty("No topics yet");
+  const links = topics
+    .slice(0, LISTED_MAX)
+    .map((topic) => [h("a", { href: topicLink(topic) }, h("bdi", {}, pathOf(topic)))]);
+  const others = topics.length - links.length;
+  return [table([["Topic", "name"]], links), others > 0 && h("footer", "muted", `And ${number(others)} more.`)];
+}
+
+/**
+ * @param {Visit} visit
+ * @param {string} namespace
+ */
+export function namespacePage({ who, signal }, namespace) {
+  const above = h("a", { href: "#/" }, "Namespaces");
+  if (!administers(who, namespace)) {
+    const load = (/** @type {AbortSignal} */ signal) => call(`v2/namespaces/${escaped(namespace)}/topics`, { signal });
+    return { title: namespace, above, body: card("Topics", null, live(signal, 10_000, load, topicList).element) };
+  }
+  const totals = h("div", "stack");
+  const route = `geminga/v1/namespaces/${escaped(namespace)}/policies`;
+  return {
+    title: namespace,
+    above,
+    body: [
+      totals,
+      widePolicies(signal, "namespace", route, `&namespace=${encodeURIComponent(namespace)}`),
+      rankingCard(signal, { of: "topics", limit: 20, namespace, onLoad: (it) => patch(totals, totalsOf(it)) }),
+    ],
+  };
+}

@@ -1,0 +1,279 @@
+// The picture of a log: what is kept, what holds it, and what a proposed policy would take.
+
+import { query } from "./api.js";
+import { choices, empty, h, percent } from "./dom.js";
+import { cause, counted, moment, number, rate, sentence, size, span } from "./format.js";
+import { sizeScale, timeScale } from "./scale.js";
+
+const BARS = { wide: 96, narrow: 40 };
+/** A log that was written in one burst is drawn by size, unless time is asked for. */
+const BURST = 5000;
+const CURSORS_AT_FIRST = 6;
+/** The share of the width, left of the fence, for what is unreadable and still on disk. It is not to scale. */
+const GUTTER = 0.11;
+const RECLAIMING = ["delete_delay", "unreachable_bookie", "pending_reclaim"];
+
+/** @type {Record<string, [title: string, holder?: string]>} */
+const REASONS = {
+  subscription: ["Subscription", "the subscription"],
+  reader: ["Reader", "the reader"],
+  retention: ["Retention", "retention"],
+  grace: ["Grace", "the grace, as no retention is set"],
+  compaction: ["Compaction", "compaction, which has yet to reach it"],
+  deletion_paused: ["Deletion paused", "a pause of deletion"],
+  doubtful_clock: ["Doubtful clock", "the broker's doubt of its clock"],
+  cursor_not_durable: ["Unsaved progress", "an acknowledgement that is not stored yet"],
+  pending_reclaim: ["Being erased"],
+};
+
+/** @param {Hold} hold */
+export const titleOf = ({ reason }) => REASONS[reason]?.[0] ?? sentence(reason.replaceAll("_", " "));
+
+/** @param {Hold} hold */
+const isCursor = ({ reason }) => reason === "subscription" || reason === "reader";
+
+/** @param {Hold} hold */
+export const toneOf = ({ reason }) =>
+  reason === "subscription" ? "backlog" : RECLAIMING.includes(reason) ? "reclaim" : "retained";
+
+/** @param {Layout} layout */
+const bindingHold = (layout) => layout.explanation.held_by.find((hold) => !RECLAIMING.includes(hold.reason));
+
+/** @param {Layout} layout */
+function headline(layout) {
+  const [{ messages, bytes, now }, hold] = [layout.explanation, bindingHold(layout)];
+  if (messages === 0) return h("p", "headline", "Nothing is kept.");
+  const amount = [h("strong", {}, `${size(bytes)} in ${counted(messages, "message")}`), " can be read. "];
+  if (!hold) return h("p", "headline", amount, "Nothing holds that any more.");
+  const holder = [REASONS[hold.reason]?.[1] ?? titleOf(hold), isCursor(hold) && [" ", h("bdi", {}, hold.name)]];
+  const until =
+    hold.releases_at === null
+      ? "No deadline makes it let go."
+      : `It lets go of that message within ${span(hold.releases_at - now)}.`;
+  return h("p", "headline", amount, "The oldest is held by ", h("strong", {}, holder), ". ", h("span", "muted", until));
+}
+
+/** @param {Layout} layout */
+function legend({ reclaimed, fence, acknowledged, end, proposal }) {
+  /** @type {(tone: string, title: string, bytes: number, meaning: string) => Child} */
+  const item = (tone, title, bytes, meaning) =>
+    h(
+      "div",
+      { "data-zone": tone },
+      h("dt", {}, h("i", `swatch ${tone}`), title),
+      h("dd", "figure", size(bytes)),
+      h("dd", "muted", meaning),
+    );
+  return h(
+    "dl",
+    "legend",
+    item("reclaim", "Awaiting reclaim", fence - reclaimed, "Unreadable, still on disk"),
+    item("retained", "Retained", Math.max(acknowledged - fence, 0), "No subscription waits for it"),
+    item("backlog", "Backlog", end - acknowledged, "From the slowest cursor on"),
+    proposal && item("doomed", "Would be deleted", proposal.preview.bytes, "Dry run: nothing has changed"),
+  );
+}
+
+/**
+ * @param {Layout} layout
+ * @param {{ at: (place: number) => number }} scale
+ */
+function frameOf(layout, scale) {
+  const { reclaimed, fence, acknowledged, end, proposal } = layout;
+  const gutter = reclaimed < fence ? (end > fence ? GUTTER : 0.7) : 0;
+  const within = (/** @type {number} */ fraction) => gutter + (1 - gutter) * fraction;
+  const x = (/** @type {number} */ place) =>
+    place < fence ? (gutter * Math.max(place - reclaimed, 0)) / (fence - reclaimed || 1) : within(scale.at(place));
+  /** @type {(from: number, to: number) => Record<string, string>} */
+  const across = (from, to) => ({ left: percent(x(from)), width: percent(x(to) - x(from)) });
+  const doomed = proposal?.fence ?? fence;
+  /** @type {[tone: string, from: number, to: number][]} */
+  const zones = [
+    ["reclaim", reclaimed, fence],
+    ["doomed", fence, doomed],
+    ["retained", doomed, acknowledged],
+    ["backlog", Math.max(doomed, acknowledged), end],
+  ];
+  /** @type {(kind: string, label: Child, track: Child, figure?: Child) => HTMLElement} */
+  const row = (kind, label, track, figure) =>
+    h(
+      "div",
+      `row ${kind}`,
+      h("div", "label", label),
+      h(
+        "div",
+        "track",
+        doomed > fence && h("i", { class: "wash", style: across(fence, doomed) }),
+        track,
+        h("i", { class: "fence", style: { left: percent(gutter) } }),
+      ),
+      h("div", "amount", figure),
+    );
+  return { x, within, across, row, doomed, zones: zones.filter(([, from, to]) => from < to) };
+}
+
+/** @typedef {ReturnType<typeof frameOf>} Frame */
+
+/** @type {(main: Child, aside: Child) => Child} */
+const twoLines = (main, aside) => [h("span", {}, main), h("small", {}, aside)];
+
+/** @type {(layout: Layout, frame: Frame) => Child} */
+function flags({ fence, explanation: { marks, now } }, { x, row, doomed }) {
+  const passed = marks.fence
+    ? `${counted(marks.fence.messages, "message")} before it ${marks.fence.messages === 1 ? "is" : "are"} deleted`
+    : "Nothing is deleted yet";
+  const proposed = doomed > fence && x(doomed);
+  const isCrowded = proposed !== false && proposed - x(fence) < 0.12;
+  const track = [
+    !isCrowded &&
+      h(
+        "span",
+        { class: "flag", style: { left: percent(x(fence)) } },
+        h("b", {}, "Fence"),
+        proposed === false && x(fence) < 0.5 && h("span", "muted roomy", ` ${passed}`),
+      ),
+    proposed !== false &&
+      h(
+        "span",
+        { class: `flag proposed ${proposed > 0.8 ? "leftward" : ""}`, style: { left: percent(proposed) } },
+        h("b", {}, "New fence"),
+      ),
+  ];
+  return row("flags", null, track, marks.end && h("small", {}, `Newest: ${span(now - marks.end.time)} ago`));
+}
+
+/** @type {(scale: NonNullable<ReturnType<typeof timeScale>>, frame: Frame) => Child} */
+function pace(scale, { row, within, zones }) {
+  const count = innerWidth > 760 ? BARS.wide : BARS.narrow;
+  const bins = Array.from({ length: count }, (_, at) => ({
+    from: scale.placeAt(at / count),
+    to: scale.placeAt((at + 1) / count),
+  }));
+  const most = Math.max(...bins.map(({ from, to }) => to - from));
+  const bars = bins.map(({ from, to }, at) => {
+    const parts = zones.map(([tone, start, stop]) => {
+      const share = (Math.min(to, stop) - Math.max(from, start)) / (to - from);
+      return share > 0 && h("i", { class: tone, style: { height: percent(share) } });
+    });
+    const title = `${size(to - from)} from ${moment(scale.start + (scale.length * at) / count)}`;
+    return h("span", { title, style: { height: percent(to > from ? Math.max((to - from) / most, 0.02) : 0) } }, parts);
+  });
+  const track = h("div", { class: "bars", style: { left: percent(within(0)) } }, bars);
+  const peak = twoLines(rate((most * count * 1000) / scale.length), "at the peak");
+  return row("pace", twoLines("Published", `over ${span(scale.length)}`), track, peak);
+}
+
+/** @type {(layout: Layout, frame: Frame) => Child} */
+function segments({ segments, reclaimed, fence }, { x, row, across, zones }) {
+  const outlines = segments
+    .filter((run) => run.to > Math.max(run.from, reclaimed))
+    .map((run) => {
+      const name = run.count > 1 ? `${run.count} segments from ${run.first_id}` : `Segment ${run.first_id}`;
+      const content = `${size(run.to - run.from)} in ${counted(run.messages, "message")}`;
+      const title = `${name}${run.is_open ? " (open)" : ""}: ${content}, on ${run.bookies.join(", ")}`;
+      const kind = x(run.to) - x(run.from) < 0.006 ? "segment thin" : "segment";
+      const label = h("span", {}, run.count === 1 && run.from >= fence && String(run.first_id));
+      return h("span", { class: kind, title, style: across(run.from, run.to) }, label);
+    });
+  const fills = zones.map(([tone, from, to]) => h("i", { class: `fill ${tone}`, style: across(from, to) }));
+  const count = segments.reduce((sum, run) => sum + run.count, 0);
+  const state = segments.at(-1)?.is_open ? "the last is open" : "all sealed";
+  return row("segments", "Segments", [fills, outlines], twoLines(number(count), state));
+}
+
+/** @type {(layout: Layout, frame: Frame) => Child} */
+function holdLanes(layout, { row, across, doomed }) {
+  const holds = layout.explanation.held_by.filter((hold) => !isCursor(hold));
+  const released = layout.fence - (holds.find((hold) => hold.reason === "delete_delay")?.bytes ?? 0);
+  return holds.map((hold) => {
+    const to = hold.reason === "delete_delay" ? layout.fence : toneOf(hold) === "reclaim" ? released : layout.end;
+    const from = to - hold.bytes;
+    const bar = [
+      h("i", { class: `held ${toneOf(hold)}`, style: across(from, to) }),
+      to > layout.fence && from < doomed && h("i", { class: "held doomed", style: across(from, doomed) }),
+    ];
+    const origin = hold.name && (hold.reason === "unreachable_bookie" ? hold.name : `set on the ${hold.name}`);
+    const figure = twoLines(size(hold.bytes), counted(hold.messages, "message"));
+    return row("lane", twoLines(titleOf(hold), origin), bar, figure);
+  });
+}
+
+/** @type {(cursor: CursorPlace, layout: Layout, frame: Frame) => Child} */
+function cursorLane({ name, at, is_reader, is_connected, unacked_messages }, layout, { x, row, across }) {
+  const { end, fence, proposal } = layout;
+  const move = proposal?.moves.find((move) => move.name === name);
+  const losses = proposal?.preview.subscriptions.filter((loss) => loss.name === name) ?? [];
+  const lost = losses.reduce((sum, loss) => sum + loss.messages, 0);
+  const tone = is_reader ? "reader" : "backlog";
+  const track = [
+    h("i", { class: "passed", style: across(fence, at) }),
+    at < end && h("i", { class: `held ${tone}`, style: across(at, end) }),
+    move && h("i", { class: "held doomed", title: `Skipped by ${cause(move.cause)}`, style: across(at, move.to) }),
+    h("i", { class: `cursor ${tone}`, style: { left: percent(x(at)) } }),
+    move && h("i", { class: "cursor doomed", style: { left: percent(x(move.to)) } }),
+  ];
+  const kind = is_reader ? "reader" : is_connected ? "subscription" : "subscription, no consumer";
+  const behind = `${number(unacked_messages)} ${is_reader ? "unread" : "unacknowledged"}`;
+  const aside = move ? h("b", "loss", `would lose ${number(lost)}`) : at < end && behind;
+  const figure = twoLines(at < end ? size(end - at) : "Caught up", aside);
+  return row("lane", twoLines(h("bdi", { title: name }, name), kind), track, figure);
+}
+
+/**
+ * @param {Layout} layout
+ * @param {() => void} redraw
+ */
+export function picture(layout, redraw) {
+  if (layout.end === 0 && layout.cursors.length === 0) {
+    return empty("No messages yet", "The log is drawn here once something is published.");
+  }
+  const timed = timeScale(layout);
+  const axis = query.get("axis") || (timed && timed.length > BURST ? "time" : "size");
+  const byTime = axis === "time" ? timed : undefined;
+  const scale = byTime ?? sizeScale(layout);
+  const frame = frameOf(layout, scale);
+  const show = (/** @type {Record<string, string>} */ changes) => {
+    query.set(changes);
+    redraw();
+  };
+  const choose = (/** @type {string} */ axis) => show({ axis });
+  const ticks = scale.ticks
+    .filter(({ at }) => at > 0.03 && at < 0.97 && Math.abs(at - scale.at(frame.doomed)) > 0.035)
+    .map(({ at, label }) => h("span", { class: "tick", style: { left: percent(frame.within(at)) } }, label));
+  const showsAll = query.get("cursors") === "all";
+  const cursors = layout.cursors.slice(0, showsAll ? undefined : CURSORS_AT_FIRST);
+  const lanes = [holdLanes(layout, frame), cursors.map((cursor) => cursorLane(cursor, layout, frame))].flat();
+  const toggle = () => show({ cursors: showsAll ? "" : "all" });
+  return h(
+    "div",
+    "log",
+    h(
+      "div",
+      "summary",
+      headline(layout),
+      timed && choices("Axis", { time: "By time", size: "By size" }, byTime ? "time" : "size", choose),
+    ),
+    legend(layout),
+    h(
+      "div",
+      byTime ? "picture" : "picture by-size",
+      flags(layout, frame),
+      byTime && pace(byTime, frame),
+      layout.reclaimed < layout.end && segments(layout, frame),
+      frame.row(
+        "axis",
+        lanes.length > 0 && h("small", "caption", "Held by"),
+        ticks,
+        !byTime && ticks.length > 0 && h("small", {}, "back from the end"),
+      ),
+      lanes,
+    ),
+    layout.cursors.length > CURSORS_AT_FIRST &&
+      h(
+        "p",
+        "more muted",
+        `The slowest ${cursors.length} of ${counted(layout.cursor_count, "cursor")}. `,
+        h("button", { type: "button", onclick: toggle }, showsAll ? "Show fewer" : "Show more"),
+      ),
+  );
+}

@@ -1,0 +1,240 @@
+// Shows the policies in force, and edits one. A change can be applied only while its dry run is on the page.
+
+import { call, reasonOf } from "./api.js";
+import { h, notice, patch } from "./dom.js";
+import { cause, counted, sentence, size } from "./format.js";
+import { ACTIONS, fromText, KINDS, retentionWords, toText } from "./policies.js";
+
+/** @typedef {import("./policies.js").Kind} Kind */
+
+const TYPING_PAUSE = 250;
+const LOSSES_MAX = 4;
+
+/**
+ * @param {import("./policies.js").Field} field
+ * @param {import("./policies.js").Entered[string] | undefined} value
+ */
+function control(field, value) {
+  const { name, label, type, blank } = field;
+  if (type === "switch") return h("label", "switch", h("input", { type: "checkbox", name, checked: !!value }), label);
+  const options = Object.entries(ACTIONS).map(([key, words]) =>
+    h("option", { value: key, selected: key === value }, words),
+  );
+  const text = { name, value: toText(field, value), placeholder: blank, autocomplete: "off", spellcheck: "false" };
+  return h("label", "field", label, type === "action" ? h("select", { name }, options) : h("input", text));
+}
+
+/**
+ * @param {Kind} kind
+ * @param {FormData} data
+ * @returns {PolicyChange}
+ */
+function changeIn(kind, data) {
+  if (data.has("inherit")) return { remove: kind.name };
+  const entered = kind.fields.map((field) => {
+    const text = String(data.get(field.name) ?? "");
+    return [field.name, field.type === "switch" ? !!text : field.type === "action" ? text : fromText(field, text)];
+  });
+  return { set: { [kind.name]: kind.fromForm(Object.fromEntries(entered)) } };
+}
+
+/**
+ * @param {Preview} preview
+ * @param {Level} level
+ */
+function verdict({ messages, bytes, topics }, level) {
+  const losses = topics.flatMap((topic) => topic.subscriptions);
+  const [losers, overriding] = [topics.filter((it) => it.messages > 0), topics.filter((it) => it.overridden).length];
+  const isOne = level === "topic" && topics.length === 1;
+  const [limit, noun] = [losers[0]?.limit, level === "topic" ? "partition" : "topic"];
+  const [extent, rule] = isOne
+    ? ["", limit ? `, by ${cause(limit)}` : ""]
+    : [` from ${counted(losers.length, noun)}`, ""];
+  const lost = losses.reduce((sum, loss) => sum + loss.messages, 0);
+  const named = losses.map((loss) => [
+    " ",
+    h("bdi", "name", loss.name),
+    ` would lose ${counted(loss.messages, "message")} that it has not acknowledged.`,
+  ]);
+  const summed = ` ${counted(losses.length, "subscription")} would lose ${counted(lost, "unacknowledged message")}.`;
+  const deleted = `This would delete ${size(bytes)} in ${counted(messages, "message")}${extent} now${rule}.`;
+  return notice(
+    messages > 0 || losses.length > 0 ? "bad" : "good",
+    h("strong", {}, messages > 0 ? deleted : "This would delete nothing now."),
+    losses.length > 0 && (isOne && losses.length <= LOSSES_MAX ? named : summed),
+    overriding > 0 && ` ${counted(overriding, "topic")} would keep a policy that overrides this one.`,
+  );
+}
+
+/**
+ * @param {object} options
+ * @param {Level} options.level
+ * @param {() => string} options.route That of the policies.
+ * @param {boolean} options.mayEdit
+ * @param {(draft?: { change: PolicyChange, preview: Preview }) => Promise<void> | void} options.onDraft Draws it.
+ * @param {() => void} [options.onApplied]
+ */
+export function policyEditor({ level, route, mayEdit, onDraft, onApplied }) {
+  const [strip, slot, outcome] = [h("div"), h("div"), h("div", { role: "status" })];
+  /** @type {AppliedPolicies} */
+  let applied = { values: {}, sources: {} };
+  /** @type {{ kind: Kind, renew: () => void, stop: () => void } | undefined} */
+  let open;
+
+  /** @param {Kind} kind */
+  function chip(kind) {
+    const source = applied.sources[kind.name];
+    const cap = kind.name === "retention" && applied.retention_cap;
+    const origin = source === level ? "Set here" : source ? `From the ${source}` : "Default";
+    const content = [
+      h("small", {}, kind.title),
+      h("b", {}, kind.words(applied.values)),
+      h("small", {}, origin, cap && `; capped at ${retentionWords(cap)}`),
+    ];
+    if (!mayEdit) return h("div", "chip", content);
+    const isOpen = open?.kind === kind;
+    const props = { type: "button", class: "chip", "data-key": kind.name, "aria-expanded": String(isOpen) };
+    return h("button", { ...props, onclick: () => (isOpen ? close() : edit(kind)) }, content, h("u", {}, "Edit"));
+  }
+
+  function drawStrip() {
+    const kinds = KINDS.filter((kind) => level !== "topic" || kind.name !== "deletion_paused");
+    patch(strip, h("div", "chips", kinds.map(chip)));
+  }
+
+  function close() {
+    const button = strip.querySelector("[aria-expanded=true]");
+    open?.stop();
+    open = undefined;
+    slot.replaceChildren();
+    drawStrip();
+    if (button instanceof HTMLElement) button.focus({ preventScroll: true });
+    onDraft();
+  }
+
+  /** @param {Kind} kind */
+  function edit(kind) {
+    close();
+    patch(outcome);
+    const { form, ...controls } = formFor(kind);
+    open = { kind, ...controls };
+    slot.replaceChildren(form);
+    drawStrip();
+    form.querySelector("input")?.focus();
+  }
+
+  /** @param {Kind} kind */
+  function formFor(kind) {
+    const values = kind.toForm(applied.values);
+    const controls = kind.fields.map((field) => control(field, values[field.name]));
+    const fields = h("fieldset", { "aria-label": kind.title }, controls);
+    const inherit = h("input", { type: "checkbox", name: "inherit" });
+    const removal = h("label", "switch", inherit, level === "cluster" ? "Use the default" : "Inherit instead");
+    const [result, apply] = [h("div", { role: "status" }), h("button", { type: "button" })];
+    const form = h(
+      "form",
+      { class: "editor", "aria-label": `Edit ${kind.title}` },
+      h("p", "muted", kind.about),
+      h(
+        "div",
+        "fields",
+        fields,
+        applied.sources[kind.name] === level && removal,
+        h(
+          "div",
+          "buttons",
+          h("button", { type: "submit" }, "Dry run"),
+          apply,
+          h("button", { type: "button", onclick: close }, "Cancel"),
+        ),
+      ),
+      result,
+    );
+    let [round, timer] = [new AbortController(), 0];
+    /** @type {PolicyChange | undefined} */
+    let previewed;
+
+    /** @param {{ change: PolicyChange, preview: Preview }} [draft] */
+    function offer(draft) {
+      const { bytes = 0, topics = [] } = draft?.preview ?? {};
+      const skips = topics.some((topic) => topic.subscriptions.length > 0);
+      previewed = draft?.change;
+      apply.disabled = !draft;
+      apply.className = bytes > 0 || skips ? "danger" : "primary";
+      patch(apply, bytes > 0 ? `Apply and delete ${size(bytes)}` : skips ? "Apply and skip messages" : "Apply");
+    }
+
+    function stop() {
+      clearTimeout(timer);
+      round.abort();
+    }
+
+    /** @param {boolean} isRenewal The same change as is shown. */
+    async function dryRun(isRenewal) {
+      stop();
+      round = new AbortController();
+      const { signal } = round;
+      try {
+        const change = changeIn(kind, new FormData(form));
+        if (!isRenewal) patch(result, notice("plain", "Working out what would go…"));
+        /** @type {Preview} */
+        const preview = await call(`${route()}?dry_run=true`, { signal, body: change });
+        if (!isRenewal && !signal.aborted) await onDraft({ change, preview });
+        if (signal.aborted) return;
+        patch(result, verdict(preview, level));
+        offer({ change, preview });
+      } catch (error) {
+        if (signal.aborted) return;
+        offer();
+        onDraft();
+        patch(result, notice("warn", `${sentence(reasonOf(error))}.`));
+      }
+    }
+
+    apply.addEventListener("click", async () => {
+      const body = previewed;
+      if (!body) return;
+      stop();
+      offer();
+      try {
+        await call(route(), { body });
+        if (open?.kind === kind) close();
+        onApplied?.();
+        patch(outcome, notice("good", `${kind.title}: the change is applied.`));
+      } catch (error) {
+        patch(result, notice("bad", `${sentence(reasonOf(error))}. Check the policy in force before you try again.`));
+      }
+    });
+    // A dry run above a topic opens every topic under it, so there it waits to be asked for.
+    const hint = level === "topic" ? "Change a value to see what would go." : "Apply follows a dry run.";
+    form.addEventListener("input", () => {
+      stop();
+      offer();
+      fields.disabled = inherit.checked;
+      if (level === "topic") timer = window.setTimeout(() => dryRun(false), TYPING_PAUSE);
+      else {
+        patch(result, notice("plain", hint));
+        onDraft();
+      }
+    });
+    form.addEventListener("submit", (event) => {
+      event.preventDefault();
+      dryRun(false);
+    });
+    form.addEventListener("keydown", (event) => event.key === "Escape" && close());
+    offer();
+    patch(result, notice("plain", hint));
+    return { form, stop, renew: () => previewed && dryRun(true) };
+  }
+
+  return {
+    element: h("div", "policies", strip, slot, outcome),
+    /** Repeats the dry run that is shown, as the log moves on. */
+    renew: () => open?.renew(),
+    /** @param {AppliedPolicies} policies */
+    show(policies) {
+      applied = policies;
+      drawStrip();
+    },
+  };
+}

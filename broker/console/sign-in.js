@@ -1,0 +1,64 @@
+// Asks for a token, or a user and a password.
+
+import { call, credentials, reasonOf } from "./api.js";
+import { choices, h, notice, patch } from "./dom.js";
+import { sentence } from "./format.js";
+
+/** @param {FormData} data */
+function authorizationIn(data) {
+  const token = data.get("token")?.toString().trim();
+  if (token !== undefined) {
+    if (!/^[!-~]+$/.test(token)) throw new Error("that is not a token");
+    return `Bearer ${token}`;
+  }
+  const bytes = new TextEncoder().encode(`${data.get("user")}:${data.get("password")}`);
+  return `Basic ${btoa(String.fromCharCode(...bytes))}`;
+}
+
+/**
+ * @param {string} reason Why earlier credentials stopped working, if they did.
+ * @param {() => void} onSignedIn
+ */
+export function signInForm(reason, onSignedIn) {
+  const [methods, fields, problem] = [h("div"), h("div", "stack"), h("div", { role: "alert" })];
+  /** @type {(label: string, name: string, type: string, autocomplete: string) => HTMLElement} */
+  const field = (label, name, type, autocomplete) =>
+    h("label", "field", label, h("input", { name, type, autocomplete, required: true }));
+  const complain = (/** @type {string} */ words) => patch(problem, words && notice("bad", `${sentence(words)}.`));
+
+  /** @param {string} method */
+  function use(method) {
+    patch(methods, choices("Sign in with", { token: "Token", password: "User and password" }, method, use));
+    const login = [
+      field("User", "user", "text", "username"),
+      field("Password", "password", "password", "current-password"),
+    ];
+    fields.replaceChildren(...(method === "token" ? [field("Token", "token", "password", "off")] : login));
+  }
+
+  const form = h(
+    "form",
+    "card stack sign-in",
+    h("h1", {}, "Sign in"),
+    methods,
+    fields,
+    problem,
+    h("button", { type: "submit", class: "primary" }, "Sign in"),
+    !isSecureContext && notice("warn", "This page came over plain HTTP, so the network can read what you enter."),
+    h("small", {}, "Your credentials stay in this tab until you close it or sign out."),
+  );
+  form.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    try {
+      const authorization = authorizationIn(new FormData(form));
+      await call("geminga/v1/whoami", { authorization });
+      credentials.set(authorization);
+      onSignedIn();
+    } catch (error) {
+      complain(reasonOf(error));
+    }
+  });
+  use("token");
+  complain(reason);
+  return form;
+}

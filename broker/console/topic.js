@@ -1,0 +1,160 @@
+// A topic's page.
+
+import { administers, call, escaped, namespaceLink, Refusal, topicLink } from "./api.js";
+import { badge, card, empty, h, notice, patch, table } from "./dom.js";
+import { cause, counted, moment, sentence, size, span } from "./format.js";
+import { live } from "./live.js";
+import { picture, titleOf, toneOf } from "./picture.js";
+import { policyEditor } from "./policy-editor.js";
+
+const PARTITION = /-partition-(0|[1-9]\d*)$/;
+const DELETIONS_MAX = 10;
+
+/**
+ * @param {string} topic
+ * @param {AbortSignal} signal
+ * @param {[Level, PolicyChange]} [proposed]
+ * @returns {Promise<Layout>}
+ */
+export const layoutOf = (topic, signal, proposed) =>
+  call(`geminga/console/layout/${escaped(topic)}`, { signal, body: proposed });
+
+/** @param {Layout} layout */
+function holds({ explanation: { held_by, now } }) {
+  if (held_by.length === 0) return empty("Nothing holds any data");
+  const rows = held_by.map((hold) => [
+    [h("i", `swatch ${toneOf(hold)}`), titleOf(hold)],
+    [h("div", {}, `${sentence(hold.detail)}.`), hold.command && h("code", "command", hold.command)],
+    size(hold.bytes),
+    hold.releases_at === null ? "Not by itself" : `In ${span(hold.releases_at - now)}`,
+  ]);
+  return table(
+    [["Hold", "tight"], ["Why, and what would free it"], ["Size", "number roomy"], ["Lets go", "number roomy"]],
+    rows,
+  );
+}
+
+/** @param {Deletion} deletion */
+function erasure({ holders }) {
+  const awaited = holders.filter((holder) => holder.confirmed_at === null).map((holder) => holder.bookie);
+  const assumed = holders.filter((holder) => holder.is_assumed).map((holder) => holder.bookie);
+  if (awaited.length > 0) return [badge("warn", "Pending"), h("span", "muted roomy", ` ${awaited.join(", ")}`)];
+  if (assumed.length > 0) return [badge("plain", "Assumed"), h("span", "muted roomy", ` ${assumed.join(", ")}`)];
+  return [badge("good", "Erased"), h("span", "muted roomy", ` on ${counted(holders.length, "bookie")}`)];
+}
+
+/** @param {Deletion[]} all */
+function deletions(all) {
+  if (all.length === 0) return empty("Nothing has been deleted");
+  const latest = all.toSorted((a, b) => b.hidden_at - a.hidden_at).slice(0, DELETIONS_MAX);
+  const rows = latest.map((one) => [
+    moment(one.hidden_at),
+    [sentence(cause(one.cause)), one.role && [" ", h("bdi", "muted", one.role)]],
+    `${one.first} to ${one.last}`,
+    counted(one.messages, "message"),
+    size(one.bytes),
+    erasure(one),
+  ]);
+  return table([["When"], ["By"], ["Range", "roomy"], ["Count", "number roomy"], ["Size", "number"], ["Copies"]], rows);
+}
+
+/** @param {Layout} layout */
+function partitionPicker({ partitions, explanation: { topic } }) {
+  if (partitions === 0) return null;
+  const current = Number(PARTITION.exec(topic)?.[1]);
+  const near = Array.from({ length: 13 }, (_, step) => current + step - 6);
+  const jumps = [0, current - 1000, current - 100, ...near, current + 100, current + 1000, partitions - 1];
+  const indexes = [...new Set(jumps)].filter((index) => index >= 0 && index < partitions).sort((a, b) => a - b);
+  const links = indexes.map((index) => {
+    const href = topicLink(topic.replace(PARTITION, `-partition-${index}`));
+    return h("a", { href, "aria-current": index === current && "page" }, String(index));
+  });
+  const words = h("span", "muted", `${counted(partitions, "partition")}, each with a log of its own`);
+  return h("nav", { class: "partitions", "aria-label": "Partitions" }, h("div", "choices", links), words);
+}
+
+/**
+ * @param {Layout} layout
+ * @param {PolicyChange | undefined} change
+ */
+function warnings({ explanation: { policies }, end, acknowledged }, change) {
+  const proposed = change && "set" in change ? change.set.size_quota : undefined;
+  const quota = proposed ?? policies.values.size_quota;
+  const isFull = quota?.action.startsWith("producer_") && end - acknowledged >= (quota.size_bytes ?? Infinity);
+  const refusal = proposed
+    ? "The backlog is over this quota, so producers would be"
+    : "The backlog is at its quota, so producers are";
+  return [
+    policies.values.deletion_paused && notice("warn", "Deletion is paused: no policy moves a cursor or the fence."),
+    isFull && notice("warn", `${refusal} refused.`),
+  ];
+}
+
+/**
+ * @param {Visit} visit
+ * @param {string} path `tenant/namespace/topic`
+ */
+export function topicPage({ who, signal }, path) {
+  const [tenant, local, ...rest] = path.split("/");
+  const namespace = `${tenant}/${local}`;
+  /** @type {PolicyChange | undefined} */
+  let change;
+  /** @type {Layout | undefined} */
+  let latest;
+  const editor = policyEditor({
+    level: "topic",
+    route: () => `geminga/v1/persistent/${escaped(latest?.partitions ? path.replace(PARTITION, "") : path)}/policies`,
+    mayEdit: administers(who, path),
+    onDraft(draft) {
+      change = draft?.change;
+      return log.reload();
+    },
+  });
+  editor.element.hidden = true;
+
+  /** @param {AbortSignal} round */
+  async function load(round) {
+    const asked = change;
+    const layout = await layoutOf(path, round, asked && ["topic", asked]).catch((error) => {
+      const isGone = error instanceof Refusal && [403, 404].includes(error.status);
+      for (const part of [editor.element, details]) part.hidden ||= isGone;
+      throw error;
+    });
+    const isFirst = !latest;
+    latest = layout;
+    editor.element.hidden = false;
+    editor.show(layout.explanation.policies);
+    // Each dry run of a partitioned topic asks every partition.
+    if (layout.partitions === 0) editor.renew();
+    details.hidden = false;
+    if (isFirst) history.reload();
+    patch(why, holds(layout));
+    return { layout, asked };
+  }
+
+  /** @type {ReturnType<typeof live>} */
+  const log = live(signal, 2000, load, ({ layout, asked }) => [
+    partitionPicker(layout),
+    warnings(layout, asked),
+    picture(layout, log.redraw),
+  ]);
+  const why = h("div");
+  const history = live(
+    signal,
+    5000,
+    async (round) =>
+      latest && call(`geminga/v1/persistent/${escaped(latest.explanation.topic)}/deletions`, { signal: round }),
+    (all) => all && deletions(all),
+  );
+  const details = h(
+    "div",
+    { class: "stack", hidden: true },
+    card("What holds it", h("span", "muted roomy", "Holds overlap, so their sizes do not add up"), why),
+    card("Deleted lately", null, history.element),
+  );
+  return {
+    title: rest.join("/"),
+    above: h("a", { href: namespaceLink(namespace) }, namespace),
+    body: [h("section", { class: "card", "aria-label": "Log and policies" }, log.element, editor.element), details],
+  };
+}

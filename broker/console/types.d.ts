@@ -1,0 +1,176 @@
+// The bodies that the console reads. The Rust types in wire/src/admin describe each field.
+
+type Level = "cluster" | "namespace" | "topic";
+
+interface Identity {
+  authentication: boolean;
+  role: string | null;
+  superuser: boolean;
+  admin_of: string[];
+  grants: Record<string, string[]>;
+}
+
+interface Totals {
+  topics: number;
+  open_topics: number;
+  disk_bytes: number;
+  bytes: number;
+  backlog_bytes: number;
+  bytes_in_per_second: number;
+  bytes_out_per_second: number;
+}
+
+interface Ranking {
+  age_ms: number;
+  totals: Totals;
+  matches: number;
+  rows: (Totals & { name: string })[];
+  silent_nodes: number;
+}
+
+interface Retention {
+  time_ms: number | null;
+  size_bytes: number | null;
+  hard: boolean;
+}
+
+interface Quota {
+  size_bytes: number | null;
+  age_ms: number | null;
+  action: string;
+}
+
+interface Policies {
+  retention?: Retention;
+  message_ttl_ms?: number;
+  size_quota?: Quota;
+  age_quota?: Quota;
+  subscription_expiry_ms?: number;
+  deletion_paused?: boolean;
+}
+
+interface AppliedPolicies {
+  values: Policies;
+  sources: Record<string, Level | undefined>;
+  retention_cap?: Retention;
+}
+
+type PolicyChange = { set: Record<string, unknown> & { size_quota?: Quota } } | { remove: string };
+
+interface Hold {
+  reason: string;
+  name: string | null;
+  messages: number;
+  bytes: number;
+  releases_at: number | null;
+  detail: string;
+  command: string | null;
+}
+
+interface TopicPreview {
+  topic: string;
+  messages: number;
+  bytes: number;
+  limit: string | null;
+  overridden: boolean;
+  subscriptions: { name: string; messages: number; bytes: number; cause: string }[];
+}
+
+interface Preview {
+  messages: number;
+  bytes: number;
+  topics: TopicPreview[];
+}
+
+interface CursorPlace {
+  name: string;
+  is_reader: boolean;
+  is_connected: boolean;
+  at: number;
+  unacked_messages: number;
+}
+
+interface SegmentRun {
+  first_id: number;
+  count: number;
+  from: number;
+  to: number;
+  messages: number;
+  is_open: boolean;
+  bookies: string[];
+}
+
+interface Layout {
+  explanation: {
+    topic: string;
+    now: number;
+    messages: number;
+    bytes: number;
+    policies: AppliedPolicies;
+    marks: { fence: { position: string; messages: number } | null; end: { time: number } | null };
+    held_by: Hold[];
+  };
+  partitions: number;
+  reclaimed: number;
+  fence: number;
+  end: number;
+  samples: [sequence: number, time: number, place: number][];
+  segments: SegmentRun[];
+  cursors: CursorPlace[];
+  cursor_count: number;
+  acknowledged: number;
+  proposal: { preview: TopicPreview; fence: number; moves: { name: string; to: number; cause: string }[] } | null;
+}
+
+interface Deletion {
+  first: string;
+  last: string;
+  messages: number;
+  bytes: number;
+  cause: string;
+  hidden_at: number;
+  role?: string | null;
+  holders: { bookie: string; confirmed_at: number | null; is_assumed: boolean }[];
+}
+
+interface Trouble {
+  under_replicated_segments: number;
+  endangered_segments: number;
+  overdue_segments: number;
+  overdue_bytes: number;
+}
+
+interface ClusterStatus {
+  brokers: {
+    id: string;
+    version: string;
+    is_draining: boolean;
+    bundles: number;
+    topics: number;
+    load: { bytes_per_second: number };
+  }[];
+  bookies: {
+    id: string;
+    address: string;
+    rack: string;
+    state: string;
+    is_up: boolean;
+    segments: number;
+    bytes: number;
+    free_bytes: number;
+    orphan_bytes: number;
+  }[];
+  segments: number;
+  trouble: Trouble;
+  troubled_topics: { topic: string; trouble: Trouble }[];
+  pending_moves: number;
+  is_deletion_paused: boolean;
+}
+
+/** What a page is given. The signal ends when the page is left. */
+interface Visit {
+  who: Identity;
+  signal: AbortSignal;
+}
+
+type Child = Node | string | false | null | undefined | Child[];

@@ -1,0 +1,150 @@
+//! The web console: its files, and the routes that only it needs.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::Redirect;
+use geminga_ledger::policy::Subject;
+use geminga_wire::NamespaceName;
+use geminga_wire::admin::console::{Layout, Ranking};
+use geminga_wire::admin::{Level, PolicyChange};
+
+use super::extract::{Body, Params};
+use super::native::BASE;
+use super::routes::{Need, get, post};
+use super::{ApiError, Outcome, Routes, Shared};
+use crate::Broker;
+use crate::access::Resource;
+use crate::queries::{Query, RELAY_PATH};
+use crate::ranking::RankQuery;
+
+const HOME: &str = "/console/";
+/// It changes with the console, and is no part of the admin API.
+const LAYOUT: &str = "/admin/geminga/console/layout/{tenant}/{namespace}/{topic}";
+
+macro_rules! files {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../console/", $name)))),*]
+    };
+}
+
+const FILES: &[(&str, &str)] = files![
+    "index.html",
+    "icon.svg",
+    "base.css",
+    "forms.css",
+    "tables.css",
+    "picture.css",
+    "api.js",
+    "dom.js",
+    "format.js",
+    "health.js",
+    "live.js",
+    "main.js",
+    "pages.js",
+    "picture.js",
+    "policies.js",
+    "policy-editor.js",
+    "ranking.js",
+    "scale.js",
+    "sign-in.js",
+    "topic.js",
+];
+
+fn file(name: &str) -> Option<&'static (&'static str, &'static str)> {
+    FILES.iter().find(|(known, _)| *known == name || name.is_empty())
+}
+
+pub(super) fn is_file(path: &str) -> bool {
+    matches!(path, "/" | "/console") || path.strip_prefix(HOME).and_then(file).is_some()
+}
+
+pub(super) fn routes() -> Routes {
+    // Relative, so that it works under a proxy's prefix.
+    let to_home = async || Redirect::temporary("console/");
+    let figures = async |State(broker): Shared| Json(broker.open_figures());
+    Routes::new()
+        .route("/", get(Need::Public, to_home))
+        .route("/console", get(Need::Public, to_home))
+        .route(HOME, get(Need::Public, serve_file))
+        .route(&format!("{HOME}{{file}}"), get(Need::Public, serve_file))
+        .route(&format!("{BASE}/ranking"), get(Need::Role, ranking))
+        .route(&format!("{RELAY_PATH}/figures"), post(Need::Node, figures))
+        .route(LAYOUT, get(Need::Lookup, layout).post(Need::TenantAdmin, layout_after))
+}
+
+async fn serve_file(params: Params) -> Outcome<([(header::HeaderName, &'static str); 2], &'static str)> {
+    let missing = || crate::BrokerError::Relayed { status: 404, reason: "the console has no such file".into() };
+    let (name, text) = file(params.text("file")).ok_or_else(missing)?;
+    let kind = match name.rsplit('.').next() {
+        Some("html") => "text/html; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/javascript; charset=utf-8",
+    };
+    Ok(([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")], text))
+}
+
+/// Of the tenants that the caller administers.
+async fn ranking(State(broker): Shared, params: Params) -> Outcome<Json<Ranking>> {
+    let query = RankQuery {
+        of_namespaces: match params.get::<String>("of")?.as_deref() {
+            None | Some("topics") => false,
+            Some("namespaces") => true,
+            Some(other) => return Err(ApiError::Malformed(format!("{other:?} is neither topics nor namespaces"))),
+        },
+        by: params.get("by")?.unwrap_or_default(),
+        contains: params.get::<String>("contains")?.unwrap_or_default().to_lowercase(),
+        offset: params.get("offset")?.unwrap_or(0),
+        limit: params.get("limit")?.unwrap_or(50),
+    };
+    let caller = params.caller();
+    if let Some(only) = params.get::<NamespaceName>("namespace")? {
+        broker.access.require(caller, Need::TenantAdmin, &Resource::Namespace(only.clone())).await?;
+        broker.current_rules(&Subject::Namespace(only.clone())).await?;
+        return Ok(Json(broker.rank(&query, |name| name == only.as_str()).await?));
+    }
+    let rights = broker.access.rights_of(caller);
+    let tenants = if rights.superuser { Vec::new() } else { rights.admin_of };
+    if tenants.is_empty() {
+        params.require(&broker, Need::Superuser).await?;
+    }
+    for tenant in &tenants {
+        broker.access.admit(caller, Need::TenantAdmin, &Resource::Tenant(tenant.clone())).await?;
+    }
+    let is_theirs = |name: &str| tenants.iter().any(|tenant| name.split('/').next() == Some(tenant));
+    Ok(Json(broker.rank(&query, |name| rights.superuser || is_theirs(name)).await?))
+}
+
+async fn layout(State(broker): Shared, params: Params) -> Outcome<Json<Layout>> {
+    layout_of(&broker, &params, None).await
+}
+
+/// Changes nothing.
+async fn layout_after(
+    State(broker): Shared,
+    params: Params,
+    Body((level, change)): Body<(Level, PolicyChange)>,
+) -> Outcome<Json<Layout>> {
+    let subject = match level {
+        Level::Cluster => params.require(broker.as_ref(), Need::Superuser).await.map(|()| Subject::Cluster)?,
+        Level::Namespace => Subject::Namespace(params.namespace()?),
+        Level::Topic => Subject::Topic(params.topic()?.whole()),
+    };
+    drop(broker.check_change(&subject, &broker.current_rules(&subject).await?, change)?);
+    layout_of(&broker, &params, Some((level, change))).await
+}
+
+/// A partitioned topic's own name stands for its first partition.
+async fn layout_of(
+    broker: &Arc<Broker>,
+    params: &Params,
+    proposed: Option<(Level, PolicyChange)>,
+) -> Outcome<Json<Layout>> {
+    let named = params.topic()?;
+    let partitions = broker.partition_count(&named.whole()).await?;
+    let log = if partitions > 0 && named.as_partition().is_none() { named.partition(0) } else { named };
+    Ok(Json(Layout { partitions, ..broker.ask(&log, Query::Layout(proposed)).await? }))
+}

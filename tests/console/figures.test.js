@@ -1,0 +1,31 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { exactSize, exactSpan, parseSize, parseSpan, span } from "../../broker/console/format.js";
+import { timeScale } from "../../broker/console/scale.js";
+
+test("sizes and spans are read as the command line reads them", () => {
+  for (const text of ["10G", "10gb", "10 GiB", "10240M", "10737418240"]) assert.equal(parseSize(text), 10 * 2 ** 30);
+  for (const text of ["G", "-2", "1.5", "1,5G", "10X", "1e3", "99999999P"]) assert.equal(parseSize(text), undefined);
+  for (const text of ["5400", "90m", "1h30m", "1H 30m", "1.5h"]) assert.equal(parseSpan(text), 5_400_000);
+  for (const text of ["", "m", "1m15d", "1h30", "1 0s", "3x"]) assert.equal(parseSpan(text), undefined);
+  assert.deepEqual([parseSize("0.0001K"), parseSpan("500ms"), parseSpan("1m5ms")], [1, 500, 60_005]);
+});
+
+test("a value that is put into a form comes back the same", () => {
+  for (const value of [0, 1, 1023, 1024, 1536, 90_061_001, 2 ** 30, 2 ** 40 + 1, 2 ** 53 - 1]) {
+    assert.deepEqual([parseSize(exactSize(value)), parseSpan(exactSpan(value))], [value, value]);
+  }
+  assert.deepEqual([-5, 59_700, 65_000, 3_634_000, 604_000_000].map(span), ["1s", "1m", "1m 5s", "1h 1m", "7d"]);
+});
+
+test("the time axis is exact between neighbours, and even across what was not sampled", () => {
+  const samples = [
+    [11, 1000, 110],
+    [12, 2000, 120],
+    [22, 5000, 220],
+  ];
+  const scale = timeScale({ fence: 100, end: 220, samples });
+  assert.deepEqual([100, 110, 170, 220].map(scale.at), [0, 0.25, 0.625, 1]);
+  assert.deepEqual([0, 0.2, 0.625, 1].map(scale.placeAt), [100, 110, 170, 220]);
+  assert.equal(timeScale({ fence: 100, end: 110, samples: samples.slice(0, 1) }), undefined);
+});
