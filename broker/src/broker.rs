@@ -6,10 +6,11 @@ use dashmap::{DashMap, DashSet};
 use geminga_ledger::Context;
 use geminga_ledger::policy::{POLICIES, Subject, TOPIC_POLICIES};
 use geminga_metadata::{Metadata, Mirror};
+use geminga_wire::memory::Share;
 use geminga_wire::transport::Dialer;
 use geminga_wire::{Task, TopicName};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 
 use crate::access::AccessControl;
 use crate::monitoring::{Survey, Traffic};
@@ -17,8 +18,6 @@ use crate::ownership::{Location, Ownership, Steward, follow_owners};
 use crate::topic::{self, Halt, Topic, TopicHandle};
 use crate::{Addresses, Authenticator, BrokerError, catalog, scheduler, upkeep};
 
-/// What all producers together may have in flight. Beyond it, their connections are not read.
-pub(crate) const PUBLISH_BYTES_MAX: usize = 64 << 20;
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
@@ -32,6 +31,7 @@ pub struct BrokerConfig {
     /// E and Qw where no policy sets them. Only the first broker of a new cluster has a say.
     pub default_copies: u32,
     pub message_bytes_max: usize,
+    pub connections_max: usize,
     pub keep_alive: Duration,
     /// How many closed topics the scheduler opens at a time.
     pub topics_per_round: usize,
@@ -57,7 +57,9 @@ pub struct Broker {
     pub(crate) topics: DashMap<TopicName, TopicHandle>,
     /// The topics that an operator is recovering with `--accept-loss`.
     pub(crate) accepting_loss: DashSet<TopicName>,
-    pub(crate) publish_budget: Arc<Semaphore>,
+    /// These two count clients' connections: those being served, and those being told that there is no room.
+    pub(crate) connections: Share,
+    pub(crate) refusals: Share,
     /// Wakes the scheduler early.
     pub(crate) scheduler_bell: Notify,
     /// Some topic may be marked active in metadata and yet be open nowhere.
@@ -82,7 +84,8 @@ impl Broker {
             // The default follows the number of cores, and the order of iteration with it.
             topics: DashMap::with_shard_amount(64),
             accepting_loss: DashSet::new(),
-            publish_budget: Arc::new(Semaphore::new(PUBLISH_BYTES_MAX)),
+            connections: Share::new(config.connections_max),
+            refusals: Share::new(crate::connection::REFUSALS_MAX),
             scheduler_bell: Notify::new(),
             has_strays: true.into(),
             traffic: Traffic::register(&config.cluster_name),
@@ -165,6 +168,10 @@ impl Broker {
             return Ok(handle.clone());
         }
         let Location::Here(title) = self.locate(name, false).await? else { return Err(BrokerError::NotOwner) };
+        // No share pays for an open topic. An operator and the scheduler can still open one, to free something.
+        if access == Access::Create && self.context.memory().whole.free() == 0 {
+            return Err(BrokerError::out_of_memory("another open topic"));
+        }
         let log = match (name.is_persistent(), matches!(access, Access::Create | Access::Found)) {
             (true, true) => Some(self.ensure_topic(name).await?.0),
             (true, false) => Some(self.log_of(name).await?.0),

@@ -326,14 +326,16 @@ impl Broker {
         }
         if let Some((log, _)) = log {
             txn = txn.put(due_key(0, log), &Summons { log, topic: subject.to_string() });
-        } else if !matches!(
-            change.kind(),
-            PolicyKind::Persistence
-                | PolicyKind::Rollover
-                | PolicyKind::SchemaCompatibility
-                | PolicyKind::MaxMessageSize
-                | PolicyKind::AutoTopicCreation
-        ) {
+        } else if !change.kind().is_limit()
+            && !matches!(
+                change.kind(),
+                PolicyKind::Persistence
+                    | PolicyKind::Rollover
+                    | PolicyKind::SchemaCompatibility
+                    | PolicyKind::MaxMessageSize
+                    | PolicyKind::AutoTopicCreation
+            )
+        {
             txn = start_walk(txn, subject);
         }
         self.metadata().commit(txn).await?;

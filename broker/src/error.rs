@@ -60,6 +60,8 @@ pub enum BrokerError {
     NotReady(String),
     #[error("too many requests are waiting on this connection")]
     TooManyRequests,
+    #[error("the broker has no memory left for {0}; try again later, or raise its --memory-limit")]
+    OutOfMemory(&'static str),
     #[error(transparent)]
     Ledger(#[from] LedgerError),
     #[error(transparent)]
@@ -80,6 +82,12 @@ impl From<BookieOrderError> for BrokerError {
 }
 
 impl BrokerError {
+    /// Also counts the refusal.
+    pub(crate) fn out_of_memory(what: &'static str) -> Self {
+        geminga_wire::Limit::Memory.count_refusal();
+        Self::OutOfMemory(what)
+    }
+
     pub(crate) fn code(&self) -> ServerError {
         match self {
             Self::Name(_) => ServerError::InvalidTopicName,
@@ -100,7 +108,7 @@ impl BrokerError {
             Self::Quota(_) => ServerError::QuotaException,
             Self::NoSchema(_) => ServerError::TopicNotFound,
             Self::InvalidSchema(_) | Self::IncompatibleSchema(_) => ServerError::IncompatibleSchema,
-            Self::TooManyRequests => ServerError::TooManyRequests,
+            Self::TooManyRequests | Self::OutOfMemory(_) => ServerError::TooManyRequests,
             Self::Ledger(LedgerError::TooFewBookies { .. } | LedgerError::Unreadable { .. }) => {
                 ServerError::Persistence
             }
@@ -138,7 +146,7 @@ impl BrokerError {
             Self::NoSchema(_) => 404,
             Self::IncompatibleSchema(_) => 409,
             Self::InvalidSchema(_) => 422,
-            Self::TooManyRequests => 429,
+            Self::TooManyRequests | Self::OutOfMemory(_) => 429,
             Self::NotOwner | Self::Unloaded | Self::NotReady(_) | Self::Ledger(_) | Self::Metadata(_) => 503,
             Self::Relayed { status, .. } => *status,
         }

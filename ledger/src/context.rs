@@ -4,6 +4,7 @@ use std::time::Duration;
 use geminga_metadata::{ABSENT, Error, Metadata, Txn};
 use geminga_wire::TopicName;
 use geminga_wire::clock::{Clock, Millis};
+use geminga_wire::memory::Memory;
 use geminga_wire::units::{HOUR, MIB};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -23,6 +24,7 @@ pub struct LedgerConfig {
     pub segment_age: Millis,
     pub delete_delay: Millis,
     pub cache_bytes: u64,
+    pub memory: Memory,
     pub allowances: Allowances,
     /// How many segments one round asks one bookie to delete.
     pub segments_per_round: usize,
@@ -41,6 +43,7 @@ impl Default for LedgerConfig {
             segment_age: HOUR,
             delete_delay: 0,
             cache_bytes: 64 * MIB,
+            memory: Memory::default(),
             allowances: Allowances::default(),
             segments_per_round: 64,
             repair_delay: Duration::from_secs(60),
@@ -92,6 +95,10 @@ impl Context {
 
     pub fn is_clock_doubtful(&self) -> bool {
         self.clock.now().is_doubtful
+    }
+
+    pub fn memory(&self) -> &Memory {
+        &self.config.memory
     }
 
     pub fn cached_bytes(&self) -> usize {

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use geminga_wire::memory::{Charge, Share};
+
 use crate::{Head, Stamp};
 
 pub(crate) const PAGE_HEADS: usize = 512;
 const PAGES_MAX: usize = 512;
+/// What a log may keep however scarce memory is: enough for a few searches at once.
+const PAGES_MIN: usize = 32;
 
 /// The head with this sequence number is not in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +20,8 @@ pub(crate) struct Need(pub(crate) u64);
 pub(crate) struct StampIndex {
     /// By first sequence number. No two overlap.
     pages: BTreeMap<u64, Page>,
+    /// For the pages before the last, as if they were full.
+    charge: Option<Charge>,
 }
 
 struct Page {
@@ -31,6 +37,15 @@ impl Page {
 }
 
 impl StampIndex {
+    pub(crate) fn within(share: &Share) -> Self {
+        Self { pages: BTreeMap::new(), charge: Some(share.charge(0)) }
+    }
+
+    fn pay(&mut self) {
+        let bytes = self.pages.len().saturating_sub(1) * PAGE_HEADS * size_of::<Head>();
+        self.charge.iter_mut().for_each(|charge| charge.set(bytes));
+    }
+
     pub(crate) fn insert(&mut self, head: Head) {
         let sequence = head.stamp.sequence;
         if let Some((first, page)) = self.pages.range_mut(..=sequence).next_back() {
@@ -41,14 +56,19 @@ impl StampIndex {
                 return page.heads.push(head);
             }
         }
+        // They can be read again, so they leave the second half of the share to what cannot.
+        let is_cramped = self.charge.as_ref().is_some_and(|charge| charge.share().free() < charge.share().limit() / 2);
         if self.pages.len() >= PAGES_MAX {
             self.sweep();
         }
-        if self.pages.len() >= PAGES_MAX {
-            let middle = self.pages.keys().nth(PAGES_MAX / 2).copied();
-            self.pages.retain(|first, _| Some(*first) != middle);
+        let pages_max = if is_cramped { self.pages.len().saturating_sub(1).max(PAGES_MIN) } else { PAGES_MAX };
+        while self.pages.len() >= pages_max
+            && let Some(middle) = self.pages.keys().nth(self.pages.len() / 2).copied()
+        {
+            self.pages.remove(&middle);
         }
         self.pages.insert(sequence, Page { heads: vec![head], was_used: true.into() });
+        self.pay();
     }
 
     pub(crate) fn head(&self, sequence: u64) -> Result<&Head, Need> {
@@ -98,11 +118,13 @@ impl StampIndex {
         {
             page.remove();
         }
+        self.pay();
     }
 
     /// Drops the pages that were not used since the last sweep.
     pub(crate) fn sweep(&mut self) {
         self.pages.retain(|_, page| std::mem::take(page.was_used.get_mut()));
+        self.pay();
     }
 }
 

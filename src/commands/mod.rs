@@ -103,6 +103,9 @@ pub fn normalize_argument(argument: OsString) -> OsString {
         match flag {
             "-ttl" => Some(format!("--messageTTL{value}")),
             "-lt" => Some(format!("--limitTime{value}")),
+            "-md" => Some(format!("--msg-dispatch-rate{value}")),
+            "-bd" => Some(format!("--byte-dispatch-rate{value}")),
+            "-dt" => Some(format!("--dispatch-rate-period{value}")),
             _ => None,
         }
     });

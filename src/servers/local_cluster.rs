@@ -86,7 +86,7 @@ impl LocalCluster {
         self.process.check_durable(&self.data_dir, self.storage.fsync)?;
         self.etcd.check(self.metadata.as_ref())?;
         self.access.authenticator(&self.process)?;
-        let mut running = Running::begin("local-cluster", &self.process)?;
+        let mut running = Running::begin("local-cluster", &self.process, self.serving.memory(&self.process)?)?;
         let mut fixed_ports = Vec::new();
         for first in [self.serving.port, self.serving.http_port].into_iter().chain(self.serving.tls_port) {
             for broker in 0..self.brokers {

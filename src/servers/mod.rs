@@ -5,6 +5,7 @@ mod home;
 mod http;
 mod local_cluster;
 pub mod logs;
+mod memory;
 mod monitor;
 mod process;
 mod services;

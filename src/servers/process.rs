@@ -3,6 +3,8 @@
 use std::io::Write;
 
 use geminga_metadata::Engine;
+use geminga_wire::Task;
+use geminga_wire::memory::Memory;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -15,18 +17,27 @@ pub const SUPERVISED: &str = "GEMINGA_SUPERVISED";
 
 pub struct Running {
     pub monitor: Monitor,
+    pub memory: Memory,
+    _measuring: Task,
     terminate: Signal,
     interrupt: Signal,
 }
 
 impl Running {
-    pub fn begin(service: &'static str, process: &Process) -> anyhow::Result<Self> {
+    pub fn begin(service: &'static str, process: &Process, memory: Memory) -> anyhow::Result<Self> {
         logs::begin(process.log_level, process.log_format);
         // The usual 1,024 is few for a server. If it cannot be raised, it stays.
         let files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let monitor = Monitor::begin(service)?;
-        Ok(Self { monitor, terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+        let _measuring = super::memory::keep_measuring(memory.clone());
+        Ok(Self {
+            monitor,
+            memory,
+            _measuring,
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
     }
 
     pub async fn until_stopped(&mut self) {
@@ -55,6 +66,12 @@ impl Running {
             () = self.until_stopped() => Ok(None),
         }
     }
+}
+
+/// How many files may be open beyond those for segments, other nodes and the HTTP port.
+pub fn spare_files() -> usize {
+    let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    limit - (limit / 2).min(2048)
 }
 
 /// A server goes on although nobody reads what it prints.

@@ -15,7 +15,8 @@ use geminga_metadata::{Engine, Metadata, serve_cluster};
 use geminga_wire::Task;
 use geminga_wire::clock::SystemClock;
 use geminga_wire::cluster::certificates::Certificates;
-use geminga_wire::cluster::{RpcClient, serve};
+use geminga_wire::cluster::{RpcClient, serve_within};
+use geminga_wire::memory::Memory;
 use geminga_wire::transport::Listener;
 
 use super::access::Access;
@@ -66,7 +67,10 @@ impl MetadataService {
         let (Node { certs, transport, process, .. }, data_dir) =
             (&self.node, self.data_dir.context("give --data-dir")?);
         process.check_durable(&data_dir, Fsync::Always)?;
-        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin("metadata", process)?);
+        let (certificates, mut running) = (
+            Certificates::load(certs)?,
+            Running::begin("metadata", process, Memory::for_node(process.memory_limit()))?,
+        );
         let listener = transport.cluster_transport.listen(process.socket(self.port), &certificates).await?;
         let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let engine = Arc::new(Engine::open(&data_dir).await?);
@@ -74,7 +78,7 @@ impl MetadataService {
 
         let (url, certs) = (format!("geminga://{}", process.advertised(listener.address().port())), certs.display());
         let _tasks = (
-            Task::spawn(serve(listener, engine.clone())),
+            Task::spawn(serve_within(listener, engine.clone(), running.memory.clone())),
             http.map(|http| http.serve(running.monitor.with_store(&engine, data_dir))),
             certificates.follow(),
         );
@@ -133,7 +137,8 @@ impl BookieService {
         let Node { certs, transport: Transport { cluster_transport }, process, .. } = &self.node;
         process.check_reachable()?;
         process.check_durable(&self.data_dir, self.storage.fsync)?;
-        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin("bookie", process)?);
+        let (certificates, mut running) =
+            (Certificates::load(certs)?, Running::begin("bookie", process, Memory::for_node(process.memory_limit()))?);
         let listener = cluster_transport.listen(process.socket(self.port), &certificates).await?;
         let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let disk = Arc::new(OsDisk::open(&self.data_dir, self.storage.disk_limit)?);
@@ -154,7 +159,7 @@ impl BookieService {
         );
 
         let _tasks = (
-            Task::spawn(serve(listener, bookie.clone())),
+            Task::spawn(serve_within(listener, bookie.clone(), running.memory.clone())),
             http.map(|http| http.serve(running.monitor.with_bookie(&bookie))),
             certificates.follow(),
         );
@@ -186,7 +191,8 @@ impl BrokerService {
         let Node { certs, transport, process, access } = &self.node;
         let authenticator = access.authenticator(process)?;
         process.check_reachable()?;
-        let (certificates, mut running) = (Certificates::load(certs)?, Running::begin("broker", process)?);
+        let (certificates, mut running) =
+            (Certificates::load(certs)?, Running::begin("broker", process, self.serving.memory(process)?)?);
         let mut listeners = Listeners::bind(process, &self.serving, authenticator).await?;
         let tls_port =
             self.serving.tls_port.unwrap_or(if self.serving.port == 0 { 0 } else { self.serving.port.wrapping_add(1) });
@@ -198,8 +204,13 @@ impl BrokerService {
         };
         let connector: geminga_ledger::Connector =
             Arc::new(move |_, address| Arc::new(RpcClient::new(dialer.clone(), address)));
-        let context =
-            Context::start(metadata, connector, Arc::new(SystemClock), self.serving.ledger_config(process)).await?;
+        let context = Context::start(
+            metadata,
+            connector,
+            Arc::new(SystemClock),
+            self.serving.ledger_config(process, &running.memory),
+        )
+        .await?;
         let broker =
             Broker::start(context, self.serving.broker_config(&listeners, &certificates, self.default_copies)).await?;
 

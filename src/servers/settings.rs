@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use clap::Args;
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use geminga_bookie::BookieConfig;
@@ -16,6 +16,7 @@ use geminga_ledger::{Allowances, LedgerConfig};
 use geminga_wire::clock::{Millis, SystemClock};
 use geminga_wire::cluster::certificates::Certificates;
 use geminga_wire::cluster::{ClusterTransport, Runner};
+use geminga_wire::memory::{self, Memory};
 use geminga_wire::transport::join_address;
 use geminga_wire::units::{DAY, GIB, HOUR, KIB, MIB, SECOND, format_duration, format_size, parse_duration, parse_size};
 
@@ -67,6 +68,9 @@ pub struct Process {
     /// Allow settings that can lose receipted messages
     #[arg(long, env = "GEMINGA_UNSAFE_DEV", value_parser = BoolishValueParser::new())]
     pub unsafe_dev: bool,
+    /// The memory that the process keeps within [default: 2G, or half of the machine's or container's if that is less]
+    #[arg(long, env = "GEMINGA_MEMORY_LIMIT", value_name = "SIZE", value_parser = size(memory::LIMIT_MIN as u64..=1 << 40))]
+    memory_limit: Option<u64>,
     /// error, warn, info, debug or trace
     #[arg(long, env = "GEMINGA_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     pub log_level: tracing::Level,
@@ -76,6 +80,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn memory_limit(&self) -> usize {
+        self.memory_limit.map_or_else(super::memory::default_limit, |limit| limit as usize)
+    }
+
     pub fn socket(&self, port: u16) -> SocketAddr {
         SocketAddr::new(self.bind, port)
     }
@@ -203,9 +211,12 @@ pub struct Serving {
     /// The largest message or batch
     #[arg(long, env = "GEMINGA_MAX_MESSAGE_SIZE", value_name = "SIZE", default_value = "5M", value_parser = size(KIB..=32 * MIB))]
     max_message_size: u64,
-    /// The memory for recent entries that consumers have not yet been sent
-    #[arg(long, env = "GEMINGA_CACHE_SIZE", value_name = "SIZE", default_value = "64M", value_parser = size(0..=1 << 40))]
-    cache_size: u64,
+    /// The memory for recent entries that consumers have not yet been sent [default: 1/16 of --memory-limit, up to 64M]
+    #[arg(long, env = "GEMINGA_CACHE_SIZE", value_name = "SIZE", value_parser = size(0..=1 << 40))]
+    cache_size: Option<u64>,
+    /// The most connections of clients [default: as many as --memory-limit and the limit on open files allow]
+    #[arg(long, env = "GEMINGA_MAX_CONNECTIONS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_connections: Option<u32>,
     /// How long messages stay where no retention is set
     #[arg(long, env = "GEMINGA_GRACE_TIME", value_name = "TIME", default_value = "10m", value_parser = span(0..=365 * DAY))]
     grace_time: Millis,
@@ -247,12 +258,24 @@ impl Serving {
         self.tls_cert.as_deref().zip(self.tls_key.as_deref())
     }
 
-    pub fn ledger_config(&self, process: &Process) -> LedgerConfig {
+    pub fn memory(&self, process: &Process) -> anyhow::Result<Memory> {
+        let (limit, cache) = (process.memory_limit(), self.cache_size.unwrap_or(0));
+        ensure!(
+            cache <= limit as u64 / 8,
+            "--cache-size {} is over an eighth of the memory limit, {}; lower it, or raise --memory-limit",
+            format_size(cache),
+            format_size(limit as u64)
+        );
+        Ok(Memory::for_broker(limit))
+    }
+
+    pub fn ledger_config(&self, process: &Process, memory: &Memory) -> LedgerConfig {
         LedgerConfig {
             segment_bytes: self.segment_size,
             segment_age: self.segment_age,
             delete_delay: self.delete_delay,
-            cache_bytes: self.cache_size,
+            cache_bytes: self.cache_size.unwrap_or(memory.default_cache_bytes() as u64),
+            memory: memory.clone(),
             allowances: Allowances {
                 grace_time: self.grace_time,
                 grace_bytes: self.grace_size,
@@ -279,6 +302,7 @@ impl Serving {
             is_standalone: false,
             default_copies,
             message_bytes_max: self.max_message_size as usize,
+            connections_max: self.max_connections.map_or_else(super::process::spare_files, |count| count as usize),
             keep_alive: Duration::from_millis(self.keep_alive),
             topics_per_round: self.topics_per_round.into(),
             metrics_topics: self.metrics_topics as usize,

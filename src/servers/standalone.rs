@@ -35,7 +35,7 @@ impl Standalone {
         let Self { data_dir, process, serving, storage, access } = self;
         process.check_durable(&data_dir, storage.fsync)?;
         let authenticator = access.authenticator(&process)?;
-        let mut running = Running::begin("standalone", &process)?;
+        let mut running = Running::begin("standalone", &process, serving.memory(&process)?)?;
         let mut listeners = Listeners::bind(&process, &serving, authenticator).await?;
         let mut home = Home::open(&data_dir, ("bookie-0", "local-cluster"))?;
         let certificates = home.certificates(process.host())?;
@@ -53,7 +53,7 @@ impl Standalone {
             metadata,
             Arc::new(move |_, _| reached.clone()),
             Arc::new(SystemClock),
-            serving.ledger_config(&process),
+            serving.ledger_config(&process, &running.memory),
         )
         .await?;
         let config = BrokerConfig {

@@ -1,12 +1,10 @@
 //! Bad input, on the command line and on the wire.
 
-use bytes::Bytes;
 use geminga_wire::pulsar::commands::{self, ServerError};
-use geminga_wire::pulsar::{self, Command, MessageMetadata, Payload};
-use geminga_wire::transport::{Dialer, TcpDialer};
-use geminga_wire::{FrameReader, Outbox, Task};
+use geminga_wire::pulsar::{Command, MessageMetadata, Payload};
 
 use crate::harness::*;
+use crate::raw::Raw;
 
 pub fn assert_refused(server: &Server, command: &str, words: &[&str]) {
     let output = server.try_run(command);
@@ -61,34 +59,6 @@ async fn a_flag_overrides_the_config_file() {
     let server = Server::cluster(&format!("--config {}", file.display())).await;
     assert_eq!((server.admin().clusters().await.unwrap(), server.nodes.len()), (vec!["east".to_owned()], 4));
     server.publish("t", 0..1, 12).await;
-}
-
-struct Raw {
-    outbox: Outbox,
-    frames: FrameReader,
-    _writer: Task,
-}
-
-impl Raw {
-    async fn connect(server: &Server) -> Self {
-        let (stream, outbox) =
-            (TcpDialer::default().dial(&format!("{}:6750", server.host)).await.unwrap(), Outbox::default());
-        let writer = outbox.clone();
-        let _writer = Task::spawn(async move { drop(writer.write_to(stream.write).await) });
-        let mut raw = Self { outbox, frames: FrameReader::new(stream.read, 1 << 20), _writer };
-        assert!(matches!(raw.ask(commands::Connect::default(), &[]).await, Some(Command::Connected(_))));
-        raw
-    }
-
-    /// `None` once the broker has closed the connection.
-    async fn hear(&mut self) -> Option<Command> {
-        soon(self.frames.next()).await.ok().map(|frame| pulsar::decode(frame).unwrap().0)
-    }
-
-    async fn ask(&mut self, command: impl Into<Command>, payload: &[u8]) -> Option<Command> {
-        self.outbox.push(|sink| sink.frame(&command.into(), &Bytes::copy_from_slice(payload)));
-        self.hear().await
-    }
 }
 
 #[tokio::test]

@@ -11,6 +11,9 @@ pub mod clock;
 pub mod cluster;
 mod frames;
 pub mod http;
+#[cfg(feature = "cluster")]
+mod limits;
+pub mod memory;
 mod names;
 mod outbox;
 mod position;
@@ -24,6 +27,8 @@ pub mod units;
 
 pub use backoff::Backoff;
 pub use frames::{FrameError, FrameReader};
+#[cfg(feature = "cluster")]
+pub use limits::Limit;
 pub use names::{NameError, NamespaceName, TopicName, check_cluster_name, check_subscription_name, check_tenant_name};
 pub use outbox::{Outbox, Sink};
 pub use position::Position;

@@ -13,7 +13,6 @@ use super::topics::show_id;
 use super::{ApiError, Done, NAMESPACE, Outcome, PULSAR, Routes, Shared, for_topics};
 use crate::{Broker, BrokerError};
 
-const RATES: &str = "rate limits";
 const OFFLOAD: &str = "offload policies";
 /// Each with the status of a Pulsar that has it turned off.
 const SERVICES: [(&str, &str, u16); 8] = [
@@ -28,31 +27,22 @@ const SERVICES: [(&str, &str, u16); 8] = [
     ("/admin/v3/source", "Pulsar IO connectors", 409),
 ];
 /// The fields of a namespace's body that would turn on something absent.
-const NAMESPACE_FIELDS: [&str; 18] = [
+const NAMESPACE_FIELDS: [&str; 9] = [
     "clusterDispatchRate",
-    "topicDispatchRate",
-    "subscriptionDispatchRate",
     "replicatorDispatchRate",
     "clusterSubscribeRate",
-    "publishMaxMessageRate",
     "offload_threshold",
     "offload_threshold_in_seconds",
     "offload_policies",
     "encryption_required",
     "schema_validation_enforced",
-    "max_producers_per_topic",
-    "max_consumers_per_topic",
-    "max_consumers_per_subscription",
-    "max_subscriptions_per_topic",
     "max_topics_per_namespace",
-    "max_unacked_messages_per_consumer",
-    "max_unacked_messages_per_subscription",
 ];
 
 pub(super) fn routes() -> Routes {
     let of_subject = |base: &str| {
-        let rates = ["publishRate", "dispatchRate", "subscriptionDispatchRate", "replicatorDispatchRate"];
-        let paths = rates.map(|path| (path, RATES)).into_iter().chain([("offloadPolicies", OFFLOAD)]);
+        let paths =
+            [("replicatorDispatchRate", "replication to other clusters"), ("offloadPolicies", OFFLOAD)].into_iter();
         let replication = get(Need::TenantAdmin, replication)
             .post(Need::TenantAdmin, set_replication)
             .delete(Need::TenantAdmin, remove);
@@ -128,7 +118,6 @@ async fn existing(State(broker): &Shared, params: &Params) -> Outcome<Subject> {
 
 async fn show(broker: Shared, params: Params) -> Outcome<Response> {
     Ok(match (existing(&broker, &params).await?, params.path().rsplit('/').next()) {
-        (Subject::Topic(_), Some("publishRate")) => Done.into_response(),
         (_, Some("offloadThreshold" | "offloadThresholdInSeconds")) => Json(-1).into_response(),
         _ => ().into_response(),
     })

@@ -118,7 +118,8 @@ async fn namespaces(State(broker): Shared, params: Params) -> Outcome<Json<Vec<S
 
 async fn namespace(State(broker): Shared, params: Params) -> Outcome<Json<Value>> {
     let subject = params.subject()?;
-    let mut body = policy_bodies::show_namespace(broker.current_rules(&subject).await?.own());
+    let mut body =
+        policy_bodies::show_namespace(broker.current_rules(&subject).await?.own(), &broker.config.cluster_name);
     let annotations = broker.annotations(&subject).await?;
     body["auth_policies"] = json!({
         "namespace_auth": annotations.permissions(),
@@ -147,7 +148,10 @@ async fn create_namespace(State(broker): Shared, params: Params, Body(body): Bod
     let permissions =
         Option::<Permissions>::deserialize(&body["auth_policies"]["namespace_auth"]).map_err(malformed)?;
     permissions.iter().flatten().for_each(|(role, granted)| annotations.grant(role, granted));
-    let policies = policy_bodies::read_namespace(&body)?;
+    let policies = policy_bodies::read_namespace(&body, &broker.config.cluster_name)?;
+    if policies.iter().any(|change| change.kind().is_limit()) {
+        params.require(&broker, Need::Superuser).await?;
+    }
     Ok(broker.create_namespace(&params.namespace()?, &policies, &annotations).await.map(|()| Done)?)
 }
 

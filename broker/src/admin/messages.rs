@@ -7,7 +7,9 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
+use geminga_wire::Limit;
 use geminga_wire::pulsar::{Compression, MessageMetadata, Payload, PayloadError};
+use geminga_wire::units::format_size;
 use geminga_wire::{Position, http};
 use serde_json::Value;
 use tokio::sync::OnceCell;
@@ -19,7 +21,7 @@ use super::{Outcome, PULSAR, Routes, Shared, for_topics};
 use crate::BrokerError;
 use crate::topic::Wanted;
 
-const UNCOMPRESSED_BYTES_MAX: u32 = 128 << 20;
+const UNCOMPRESSED_BYTES_MAX: usize = 64 << 20;
 
 pub(super) fn routes() -> Routes {
     for_topics(PULSAR, |topic| {
@@ -63,7 +65,17 @@ async fn show(State(broker): Shared, params: Params, wanted: Wanted) -> Outcome<
     let (position, entry) = broker.inspect(&topic, move |topic| topic.peek(&wanted)).await?;
     let unfit =
         |error| BrokerError::Relayed { status: 500, reason: format!("entry {position} cannot be shown: {error}") };
-    let (metadata, content) = unpack(entry.body).map_err(unfit)?;
+    let (payload, metadata, compression) = unpack(entry.body).map_err(unfit)?;
+    let size = if compression == Compression::None { 0 } else { metadata.uncompressed_size() as usize };
+    if size > UNCOMPRESSED_BYTES_MAX {
+        Limit::MessageSize.count_refusal();
+        let (size, limit) = (format_size(size as u64), format_size(UNCOMPRESSED_BYTES_MAX as u64));
+        let reason = format!("entry {position} is {size} uncompressed, and up to {limit} can be shown");
+        return Err(BrokerError::Relayed { status: 413, reason }.into());
+    }
+    let _memory =
+        broker.context.memory().reads.try_take(size).ok_or_else(|| BrokerError::out_of_memory("this entry"))?;
+    let content = compression.decompress(payload.content(), size).map_err(unfit)?;
     let headers =
         headers_of(position, metadata, content.len()).map(|(name, value)| (format!("X-Pulsar-{name}"), value));
     let names: Vec<_> = headers.iter().map(|(name, _)| name.clone()).collect();
@@ -80,15 +92,14 @@ async fn show(State(broker): Shared, params: Params, wanted: Wanted) -> Outcome<
 }
 
 /// An encrypted content or a chunk cannot be decompressed, and stays as it is.
-fn unpack(body: Bytes) -> Result<(MessageMetadata, Bytes), PayloadError> {
+fn unpack(body: Bytes) -> Result<(Payload, MessageMetadata, Compression), PayloadError> {
     let payload = Payload::stored(body)?;
     let metadata: MessageMetadata = payload.metadata()?;
     if !metadata.encryption_keys.is_empty() || metadata.num_chunks_from_msg() > 1 {
-        return Ok((metadata, payload.content()));
+        return Ok((payload, metadata, Compression::None));
     }
     let compression = Compression::try_from(metadata.compression()).map_err(|_| PayloadError::Compression)?;
-    let size = metadata.uncompressed_size().min(UNCOMPRESSED_BYTES_MAX);
-    Ok((metadata, compression.decompress(payload.content(), size as usize)?))
+    Ok((payload, metadata, compression))
 }
 
 fn headers_of(position: Position, metadata: MessageMetadata, size: usize) -> [(&'static str, Option<String>); 22] {

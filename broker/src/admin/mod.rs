@@ -9,6 +9,7 @@ mod console;
 mod cross_site;
 mod extract;
 mod guard;
+mod limit_bodies;
 mod messages;
 mod native;
 mod partitions;

@@ -15,7 +15,7 @@ use crate::BrokerError;
 use crate::catalog::no_partition_policies;
 
 /// Each policy's path under a namespace, and under a topic. An empty one is no route.
-const PATHS: [(PolicyKind, [&str; 2]); 10] = [
+const PATHS: [(PolicyKind, [&str; 2]); 19] = [
     (PolicyKind::Retention, ["retention"; 2]),
     (PolicyKind::MessageTtl, ["messageTTL"; 2]),
     (PolicyKind::Persistence, ["persistence"; 2]),
@@ -26,6 +26,15 @@ const PATHS: [(PolicyKind, [&str; 2]); 10] = [
     (PolicyKind::SchemaCompatibility, ["schemaCompatibilityStrategy"; 2]),
     (PolicyKind::MaxMessageSize, ["", "maxMessageSize"]),
     (PolicyKind::AutoTopicCreation, ["autoTopicCreation", ""]),
+    (PolicyKind::PublishRate, ["publishRate"; 2]),
+    (PolicyKind::DispatchRate, ["dispatchRate"; 2]),
+    (PolicyKind::SubscriptionDispatchRate, ["subscriptionDispatchRate"; 2]),
+    (PolicyKind::MaxProducers, ["maxProducersPerTopic", "maxProducers"]),
+    (PolicyKind::MaxConsumers, ["maxConsumersPerTopic", "maxConsumers"]),
+    (PolicyKind::MaxConsumersPerSubscription, ["maxConsumersPerSubscription"; 2]),
+    (PolicyKind::MaxSubscriptions, ["maxSubscriptionsPerTopic"; 2]),
+    (PolicyKind::MaxUnackedPerConsumer, ["maxUnackedMessagesPerConsumer", "maxUnackedMessagesOnConsumer"]),
+    (PolicyKind::MaxUnackedPerSubscription, ["maxUnackedMessagesPerSubscription", "maxUnackedMessagesOnSubscription"]),
 ];
 
 pub(super) fn routes() -> Routes {
@@ -34,8 +43,7 @@ pub(super) fn routes() -> Routes {
 
 /// What protects other tenants is not for a tenant's admins to lift.
 pub(super) fn need_to_change(kind: PolicyKind) -> Need {
-    const OPERATORS_OWN: &[PolicyKind] = &[];
-    if OPERATORS_OWN.contains(&kind) { Need::Superuser } else { Need::TenantAdmin }
+    if kind.is_limit() { Need::Superuser } else { Need::TenantAdmin }
 }
 
 fn routes_under(base: &str) -> Routes {
@@ -81,6 +89,11 @@ async fn show(broker: Shared, params: Params, kind: PolicyKind) -> Outcome<Respo
         (Some(policy), ..) => Json(policy_bodies::show(policy)).into_response(),
         (_, PolicyKind::SchemaCompatibility, Subject::Namespace(_)) => Json(policy_bodies::UNDEFINED).into_response(),
         (_, PolicyKind::MaxMessageSize, _) => Done.into_response(),
+        (
+            _,
+            PolicyKind::PublishRate | PolicyKind::MaxSubscriptions | PolicyKind::MaxConsumersPerSubscription,
+            Subject::Topic(_),
+        ) => Done.into_response(),
         _ => ().into_response(),
     })
 }

@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::extract::malformed;
+use super::limit_bodies::{read_dispatch_rate, read_publish_rate, show_dispatch_rate, show_publish_rate};
 use super::{ApiError, Outcome};
 use crate::BrokerError;
 
@@ -22,7 +23,7 @@ pub(super) const QUOTA_TYPES: [(&str, PolicyKind); 2] =
 /// The schema compatibility of a namespace that sets none.
 pub(super) const UNDEFINED: &str = "UNDEFINED";
 /// The fields of a namespace's own body.
-const NAMESPACE_FIELDS: [(&str, PolicyKind); 9] = [
+const NAMESPACE_FIELDS: [(&str, PolicyKind); 15] = [
     ("retention_policies", PolicyKind::Retention),
     ("message_ttl_in_seconds", PolicyKind::MessageTtl),
     ("persistence", PolicyKind::Persistence),
@@ -32,9 +33,21 @@ const NAMESPACE_FIELDS: [(&str, PolicyKind); 9] = [
     ("compaction_threshold", PolicyKind::CompactionThreshold),
     ("schema_compatibility_strategy", PolicyKind::SchemaCompatibility),
     ("autoTopicCreationOverride", PolicyKind::AutoTopicCreation),
+    ("max_producers_per_topic", PolicyKind::MaxProducers),
+    ("max_consumers_per_topic", PolicyKind::MaxConsumers),
+    ("max_consumers_per_subscription", PolicyKind::MaxConsumersPerSubscription),
+    ("max_subscriptions_per_topic", PolicyKind::MaxSubscriptions),
+    ("max_unacked_messages_per_consumer", PolicyKind::MaxUnackedPerConsumer),
+    ("max_unacked_messages_per_subscription", PolicyKind::MaxUnackedPerSubscription),
+];
+/// Those that are maps from a cluster's name.
+const CLUSTER_FIELDS: [(&str, PolicyKind); 3] = [
+    ("publishMaxMessageRate", PolicyKind::PublishRate),
+    ("topicDispatchRate", PolicyKind::DispatchRate),
+    ("subscriptionDispatchRate", PolicyKind::SubscriptionDispatchRate),
 ];
 
-fn shown(value: Option<u64>, unit: u64) -> i64 {
+pub(super) fn shown(value: Option<u64>, unit: u64) -> i64 {
     value.map_or(-1, |value| value.div_ceil(unit).min(i64::MAX as u64) as i64)
 }
 
@@ -79,6 +92,14 @@ pub(super) fn show(policy: Policy) -> Value {
         Policy::AutoTopicCreation(AutoTopicCreation { enabled, partitions, .. }) => {
             json!({"allowAutoTopicCreation": enabled, "topicType": "partitioned", "defaultNumPartitions": partitions})
         }
+        Policy::PublishRate(rate) => show_publish_rate(rate),
+        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) => show_dispatch_rate(rate),
+        Policy::MaxProducers(count)
+        | Policy::MaxConsumers(count)
+        | Policy::MaxConsumersPerSubscription(count)
+        | Policy::MaxSubscriptions(count)
+        | Policy::MaxUnackedPerConsumer(count)
+        | Policy::MaxUnackedPerSubscription(count) => json!(count.min(i32::MAX as u32)),
         Policy::Rollover(_) | Policy::DeletionPaused(_) => Value::Null,
     }
 }
@@ -101,9 +122,7 @@ pub(super) fn unset(kind: PolicyKind) -> Option<Policy> {
         PolicyKind::CompactionThreshold => Policy::CompactionThreshold(0),
         PolicyKind::SchemaCompatibility => Policy::SchemaCompatibility(SchemaCompatibility::default()),
         PolicyKind::AutoTopicCreation => Policy::AutoTopicCreation(AutoTopicCreation::PLAIN),
-        PolicyKind::Persistence | PolicyKind::Rollover | PolicyKind::DeletionPaused | PolicyKind::MaxMessageSize => {
-            return None;
-        }
+        _ => return kind.default_limit(),
     })
 }
 
@@ -111,26 +130,34 @@ pub(super) fn show_quotas(quota_of: impl Fn(PolicyKind) -> Option<Policy>) -> Va
     QUOTA_TYPES.into_iter().filter_map(|(name, kind)| Some((name, show(quota_of(kind)?)))).collect()
 }
 
-pub(super) fn show_namespace(own: &Policies) -> Value {
+pub(super) fn show_namespace(own: &Policies, cluster: &str) -> Value {
     let fields = NAMESPACE_FIELDS.into_iter().filter_map(|(name, kind)| Some((name, show(own.get(kind)?))));
     let unset = [("schema_compatibility_strategy", json!(UNDEFINED))];
-    unset.into_iter().chain(fields).chain([("backlog_quota_map", show_quotas(|kind| own.get(kind)))]).collect()
+    let rates =
+        CLUSTER_FIELDS.map(|(name, kind)| (name, own.get(kind).iter().map(|rate| (cluster, show(*rate))).collect()));
+    unset
+        .into_iter()
+        .chain(fields)
+        .chain(rates)
+        .chain([("backlog_quota_map", show_quotas(|kind| own.get(kind)))])
+        .collect()
 }
 
-pub(super) fn read_namespace(body: &Value) -> Outcome<Vec<PolicyChange>> {
+pub(super) fn read_namespace(body: &Value, cluster: &str) -> Outcome<Vec<PolicyChange>> {
     let quotas = QUOTA_TYPES.map(|(name, kind)| (&body["backlog_quota_map"][name], kind));
     let given = NAMESPACE_FIELDS.map(|(name, kind)| (&body[name], kind)).into_iter().chain(quotas);
+    let given = given.chain(CLUSTER_FIELDS.map(|(name, kind)| (&body[name][cluster], kind)));
     given.filter(|(value, _)| !value.is_null()).map(|(value, kind)| read(kind, value, &Policies::default())).collect()
 }
 
 /// Pulsar also takes a number in quotes. A missing one is 0.
-fn number(value: &Value) -> Outcome<i64> {
+pub(super) fn number(value: &Value) -> Outcome<i64> {
     let number = if value.is_null() { Some(0) } else { value.as_i64().or_else(|| value.as_str()?.parse().ok()) };
     number.ok_or_else(|| ApiError::Malformed(format!("the body is invalid: {value} is not a whole number")))
 }
 
 /// Like [`number`].
-fn boolean(value: &Value) -> Outcome<bool> {
+pub(super) fn boolean(value: &Value) -> Outcome<bool> {
     let given = if value.is_null() { Some(false) } else { value.as_bool().or_else(|| value.as_str()?.parse().ok()) };
     given.ok_or_else(|| ApiError::Malformed(format!("the body is invalid: {value} is neither true nor false")))
 }
@@ -148,6 +175,12 @@ pub(super) fn read(kind: PolicyKind, body: &Value, current: &Policies) -> Outcom
             | PolicyKind::CompactionThreshold
             | PolicyKind::MaxMessageSize
             | PolicyKind::SchemaCompatibility
+            | PolicyKind::MaxProducers
+            | PolicyKind::MaxConsumers
+            | PolicyKind::MaxConsumersPerSubscription
+            | PolicyKind::MaxSubscriptions
+            | PolicyKind::MaxUnackedPerConsumer
+            | PolicyKind::MaxUnackedPerSubscription
     );
     if !body.is_object() && !is_bare {
         return Err(ApiError::Malformed(format!("the body is invalid: {body} is not an object")));
@@ -156,6 +189,7 @@ pub(super) fn read(kind: PolicyKind, body: &Value, current: &Policies) -> Outcom
         let negative = || BrokerError::Precondition(format!("the {kind} {value} is invalid; it must be 0 or more"));
         Ok::<_, ApiError>(exact(number(value)?, unit, current).ok_or_else(negative)?)
     };
+    let count = || span(body, 1, Some(0)).map(|count| count.min(i32::MAX as u64) as u32);
     let quota = |current: Option<BacklogQuota>| {
         let size = number(if body["limitSize"].is_null() { &body["limit"] } else { &body["limitSize"] })?;
         let age_ms = exact(number(&body["limitTime"])?, SECOND, current.and_then(|quota| quota.age_ms));
@@ -203,6 +237,15 @@ pub(super) fn read(kind: PolicyKind, body: &Value, current: &Policies) -> Outcom
             Policy::SchemaCompatibility(Deserialize::deserialize(body).map_err(malformed)?)
         }
         PolicyKind::AutoTopicCreation => Policy::AutoTopicCreation(read_creation(body)?),
+        PolicyKind::PublishRate => Policy::PublishRate(read_publish_rate(body)?),
+        PolicyKind::DispatchRate => Policy::DispatchRate(read_dispatch_rate(body)?),
+        PolicyKind::SubscriptionDispatchRate => Policy::SubscriptionDispatchRate(read_dispatch_rate(body)?),
+        PolicyKind::MaxProducers => Policy::MaxProducers(count()?),
+        PolicyKind::MaxConsumers => Policy::MaxConsumers(count()?),
+        PolicyKind::MaxConsumersPerSubscription => Policy::MaxConsumersPerSubscription(count()?),
+        PolicyKind::MaxSubscriptions => Policy::MaxSubscriptions(count()?),
+        PolicyKind::MaxUnackedPerConsumer => Policy::MaxUnackedPerConsumer(count()?),
+        PolicyKind::MaxUnackedPerSubscription => Policy::MaxUnackedPerSubscription(count()?),
         PolicyKind::Rollover | PolicyKind::DeletionPaused => {
             return Err(ApiError::Malformed(format!("Pulsar's API has no {kind}")));
         }

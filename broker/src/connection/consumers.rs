@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use geminga_ledger::Ticket;
 use geminga_wire::admin::Target;
+use geminga_wire::memory::Debit;
 use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::pulsar::commands::{
     self, Ack, AckResponse, AckType, CloseConsumer, ConsumerStats, ConsumerStatsResponse, Flow, GapSeen,
@@ -14,6 +15,8 @@ use crate::BrokerError;
 use crate::access::Need;
 use crate::broker::Access;
 use crate::topic::{Halt, Link, Subscribe, Topic, TopicHandle};
+
+const FREE_ID_BYTES: usize = 512;
 
 /// In order, so that the consumer's last acknowledgements count.
 pub(super) async fn leave(Attachment { link, name, topic }: Attachment) {
@@ -57,8 +60,12 @@ impl Connection {
                 return self.refuse(request_id, &BrokerError::NotAllowed(refusal));
             }
         };
+        let memory = match self.accounts.attach(request.consumer_name(), &request.metadata) {
+            Ok(memory) => memory,
+            Err(error) => return self.refuse(request_id, &error),
+        };
         let made = Attachment {
-            link: Link::new(self.peer.clone(), id, self.claim(Need::Consume, &request.topic)),
+            link: Link::new(self.peer.clone(), id, self.claim(Need::Consume, &request.topic), memory),
             name: request.subscription.as_str().into(),
             topic: None,
         };
@@ -133,6 +140,12 @@ impl Connection {
         }
     }
 
+    /// A few are not worth counting: a topic's mailbox bounds those.
+    fn pay_for(&self, ids: &[MessageIdData]) -> Option<Debit> {
+        let bytes: usize = ids.iter().map(|id| size_of_val(id) + size_of_val(&id.ack_set[..])).sum();
+        (bytes > FREE_ID_BYTES).then(|| self.accounts.requests.charge(bytes))
+    }
+
     /// Answers with success once what `job` has changed is durable.
     async fn change(
         &mut self,
@@ -164,7 +177,9 @@ impl Connection {
         let Ack { consumer_id, message_id: mut ids, request_id, .. } = ack;
         // They are taken from the back, and in rising order they move the mark instead of making ranges.
         ids.reverse();
+        let debit = self.pay_for(&ids);
         let job = move |topic: &mut Topic, name: &str, link: &Arc<Link>| {
+            let _kept_with_the_job = &debit;
             let cursor = topic.acknowledge(name, link, &mut ids, is_cumulative)?;
             Ok(request_id.map(|_| topic.log.ticket_for(cursor)))
         };
@@ -182,8 +197,10 @@ impl Connection {
     }
 
     pub(super) async fn redeliver(&mut self, Redeliver { consumer_id, message_ids, consumer_epoch }: Redeliver) {
+        let debit = self.pay_for(&message_ids);
         drop(
             self.submit(consumer_id, move |topic, name, link| {
+                let _kept_with_the_job = &debit;
                 topic.redeliver(name, link, &message_ids, consumer_epoch)
             })
             .await,

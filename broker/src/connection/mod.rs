@@ -1,9 +1,11 @@
 //! One client's connection, in Pulsar's binary protocol.
 
 mod access;
+mod budget;
 mod consumers;
 mod heartbeat;
 mod lookup;
+mod pacer;
 mod producers;
 mod schemas;
 
@@ -18,11 +20,13 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use geminga_wire::pulsar::commands::{self, Connected, FeatureFlags, Ping, Pong};
 use geminga_wire::pulsar::{self, Command, FRAME_PADDING_BYTES, KeyValue, PROTOCOL_VERSION};
 use geminga_wire::transport::{Listener, Stream};
-use geminga_wire::{FrameError, FrameReader, Outbox, Task};
-use tokio::sync::Semaphore;
+use geminga_wire::{FrameError, FrameReader, Limit, Outbox, Task};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use self::access::{Pass, dismissal};
+pub(crate) use self::budget::REFUSALS_MAX;
+use self::budget::{Accounts, Seat};
+use self::pacer::Pacer;
 use crate::topic::{Link, Offer, Peer, TopicHandle};
 use crate::{Broker, BrokerError};
 
@@ -30,27 +34,32 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const HANDSHAKE_BYTES_MAX: usize = 64 << 10;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 const REQUESTS_MAX: usize = 50_000;
-/// One connection's share of the broker's budget for sends in flight.
-const PUBLISH_BYTES_MAX: usize = crate::broker::PUBLISH_BYTES_MAX / 2;
-/// A client that leaves this much unread is not read either.
-const OUTBOX_BYTES_MAX: usize = 64 << 20;
+/// What a request costs beyond its future, and for each byte of its command.
+const REQUEST_BYTES: usize = 512;
+const DECODED_BYTES_PER_BYTE: usize = 4;
+/// What a request pays in advance if its answer may be large.
+const LARGE_ANSWER_BYTES: usize = 512 << 10;
+const CLIENT_VERSION_CHARS_MAX: usize = 200;
 
 /// Serves every connection of `listener`.
 pub async fn serve_clients(broker: Arc<Broker>, mut listener: Listener) {
     while let Some(stream) = listener.accept().await {
-        geminga_wire::spawn(serve(broker.clone(), stream));
+        match budget::seat(&broker, &stream.security) {
+            Ok(seat) => drop(geminga_wire::spawn(serve(broker.clone(), stream, seat))),
+            Err(reason) => budget::turn_away(&broker, stream, reason),
+        }
     }
 }
 
-async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address, security }: Stream) {
+async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address, security }: Stream, _seat: Seat) {
     let connections = metrics::gauge!("pulsar_active_connections", "cluster" => broker.config.cluster_name.clone());
     connections.increment(1);
-    let outbox = Outbox::default();
+    let outbox = Outbox::within(&broker.context.memory().outboxes);
     let mut writer = geminga_wire::spawn({
         let outbox = outbox.clone();
         async move { outbox.write_to(write).await }
     });
-    let mut frames = FrameReader::new(read, HANDSHAKE_BYTES_MAX);
+    let mut frames = FrameReader::new(read, HANDSHAKE_BYTES_MAX).within(&broker.context.memory().frames);
     let ended = match tokio::time::timeout(HANDSHAKE_TIMEOUT, frames.next()).await.map(|frame| pulsar::decode(frame?)) {
         Ok(Ok((Command::Connect(connect), _))) => match Pass::issue(&broker, &connect, security).await {
             Ok(pass) => {
@@ -68,9 +77,12 @@ async fn serve(broker: Arc<Broker>, Stream { read, write, peer: address, securit
         },
         Ok(Ok(_)) => FrameError::malformed("the first command must be CONNECT"),
         Ok(Err(error)) => error,
-        Err(_) => FrameError::Closed,
+        Err(_) => {
+            Limit::HandshakeTime.count_refusal();
+            FrameError::Closed
+        }
     };
-    if matches!(ended, FrameError::Malformed(_) | FrameError::TooLarge { .. }) {
+    if ended.count_as_fault() {
         tracing::warn!(peer = %address, error = %ended, "closing a client's connection");
     }
     outbox.close();
@@ -102,8 +114,11 @@ struct Connection {
     requests: FuturesUnordered<BoxFuture<'static, Completion>>,
     /// Consecutive sends of one producer, which go to its topic together.
     gathered: Vec<Offer>,
-    gathered_bytes: usize,
-    publish_budget: Arc<Semaphore>,
+    /// For the producers that have been under a publish rate.
+    pacers: BTreeMap<u64, Pacer>,
+    accounts: Accounts,
+    /// The size of the command that is being handled, until a request pays for it.
+    command_bytes: usize,
 }
 
 impl Connection {
@@ -125,16 +140,18 @@ impl Connection {
                 ..FeatureFlags::default()
             }),
         });
+        let client_version = connect.client_version.chars().take(CLIENT_VERSION_CHARS_MAX).collect();
         Self {
+            accounts: Accounts::new(broker.context.memory()),
             broker,
-            peer: Arc::new(Peer { outbox, address, client_version: connect.client_version, is_geminga }),
+            peer: Arc::new(Peer { outbox, address, client_version, is_geminga }),
             pass,
             producers: BTreeMap::new(),
             consumers: BTreeMap::new(),
             requests: FuturesUnordered::new(),
             gathered: Vec::new(),
-            gathered_bytes: 0,
-            publish_budget: Arc::new(Semaphore::new(PUBLISH_BYTES_MAX)),
+            pacers: BTreeMap::new(),
+            command_bytes: 0,
         }
     }
 
@@ -154,10 +171,12 @@ impl Connection {
             .then(|| Task::spawn(heartbeat::beat(self.broker.clone(), outbox.clone())));
         let mut checks = tokio::time::interval_at(Instant::now() + 2 * interval, 2 * interval);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut has_heard = false;
+        let (mut has_heard, accounts, mut evicted) = (false, self.accounts.clone(), std::pin::pin!(outbox.evicted()));
         loop {
             let next_frame = async {
-                outbox.below(OUTBOX_BYTES_MAX).await;
+                if frames.settle() {
+                    accounts.room(&outbox).await;
+                }
                 frames.next().await
             };
             tokio::select! {
@@ -167,15 +186,24 @@ impl Connection {
                 frame = next_frame => {
                     let mut frame = Some(frame?);
                     while let Some(bytes) = frame {
-                        let (command, payload) = pulsar::decode(bytes)?;
+                        let size = bytes.len();
+                        let (command, payload) = pulsar::decode_request(bytes)?;
+                        let is_send = matches!(command, Command::Send(_));
+                        self.command_bytes = size - payload.len();
                         self.handle(command, payload).await?;
-                        frame = frames.buffered()?;
+                        frame = if is_send || accounts.requests.has_room() { frames.buffered()? } else { None };
                     }
-                    self.pass_on_sends().await;
+                    self.pass_on_sends().await?;
                     has_heard = true;
                 }
-                _ = checks.tick() => if !std::mem::take(&mut has_heard) {
-                    return Err(FrameError::Io(std::io::ErrorKind::TimedOut.into()));
+                () = &mut evicted => return Err(FrameError::SlowReader),
+                _ = checks.tick() => {
+                    frames.shrink();
+                    // Our pings find out whether a client that we are not reading is still there.
+                    let is_held_back = (accounts.holds_back() || frames.awaits_memory()) && !outbox.is_closed();
+                    if !std::mem::take(&mut has_heard) && !is_held_back {
+                        return Err(FrameError::Io(std::io::ErrorKind::TimedOut.into()));
+                    }
                 }
             }
         }
@@ -185,9 +213,12 @@ impl Connection {
         if let Command::Send(send) = command {
             return self.gather_send(send, payload).await;
         }
-        self.pass_on_sends().await;
+        self.pass_on_sends().await?;
         if !self.permits(&command).await {
             return Ok(());
+        }
+        if matches!(command, Command::GetTopicsOfNamespace(_) | Command::GetSchema(_)) {
+            self.command_bytes += LARGE_ANSWER_BYTES / DECODED_BYTES_PER_BYTE;
         }
         match command {
             Command::AuthResponse(response) => self.refresh(response).await?,
@@ -235,13 +266,17 @@ impl Connection {
         then: impl FnOnce(&mut Self, Result<T, BrokerError>) + Send + 'static,
     ) {
         if self.requests.len() >= REQUESTS_MAX {
+            Limit::Requests.count_refusal();
             return then(self, Err(BrokerError::TooManyRequests));
         }
+        let command_bytes = DECODED_BYTES_PER_BYTE * std::mem::take(&mut self.command_bytes);
+        let debit = self.accounts.requests.charge(REQUEST_BYTES + size_of_val(&work) + command_bytes);
         // A task, since it must go on while this one waits for the publish budget.
         let work = geminga_wire::spawn(work).map(|outcome| outcome.unwrap_or(Err(BrokerError::Unloaded)));
-        self.requests.push(Box::pin(
-            work.map(|outcome| Box::new(|connection: &mut Self| then(connection, outcome)) as Completion),
-        ));
+        self.requests.push(Box::pin(work.map(|outcome| {
+            drop(debit);
+            Box::new(|connection: &mut Self| then(connection, outcome)) as Completion
+        })));
     }
 
     /// Like [`Connection::start`], for a request that needs only its answer sent.
@@ -257,7 +292,8 @@ impl Connection {
     }
 
     async fn leave_topics(&mut self) {
-        self.pass_on_sends().await;
+        let _ = self.pass_on_sends().await;
+        self.pacers.clear();
         // Those still being made leave by themselves, once they find that they are no longer listed.
         for attachment in std::mem::take(&mut self.producers).into_values() {
             producers::leave(attachment, None).await;

@@ -1,20 +1,17 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
 use geminga_ledger::NewEntry;
 use geminga_wire::FrameError;
 use geminga_wire::pulsar::commands::{self, CloseProducer, ProducerSuccess, ServerError, Success};
 use geminga_wire::pulsar::{Command, Payload, PayloadError, RoutingMetadata};
 
-use super::{Attachment, Connection, PUBLISH_BYTES_MAX, conclude, is_ready, properties};
+use super::{Attachment, Connection, Pacer, conclude, is_ready, properties};
 use crate::BrokerError;
 use crate::access::Need;
 use crate::broker::Access;
 use crate::topic::{Admitted, Link, NewProducer, Offer, Publish, TopicHandle};
 
-/// What a send costs beyond its bytes, so that the budget also bounds a flood of empty ones.
-const SEND_OVERHEAD_BYTES: usize = 256;
 const BATCH_MESSAGES_MAX: u32 = 1 << 20;
 
 /// `reply` goes out after the producer's last receipt.
@@ -91,8 +88,13 @@ impl Connection {
         let mode = request.producer_access_mode();
         let name =
             request.producer_name.filter(|name| !name.is_empty()).unwrap_or_else(|| self.broker.new_producer_name());
+        let memory = match self.accounts.attach(&name, &request.metadata) {
+            Ok(memory) => memory,
+            Err(error) => return self.refuse(request_id, &error),
+        };
+        self.pacers.remove(&id);
         let made = Attachment {
-            link: Link::new(self.peer.clone(), id, self.claim(Need::Produce, &request.topic)),
+            link: Link::new(self.peer.clone(), id, self.claim(Need::Produce, &request.topic), memory),
             name: name.into(),
             topic: None,
         };
@@ -151,15 +153,23 @@ impl Connection {
     }
 
     pub(super) fn close_producer(&mut self, CloseProducer { producer_id, request_id, .. }: CloseProducer) {
-        match self.producers.remove(&producer_id) {
-            Some(attachment) => self.start(leave(attachment, Some(Success { request_id }.into())).map(Ok), |_, _| ()),
-            None => self.peer.outbox.send(Success { request_id }),
-        }
+        let pacer = self.pacers.remove(&producer_id);
+        let Some(attachment) = self.producers.remove(&producer_id) else {
+            return self.peer.outbox.send(Success { request_id });
+        };
+        let left = async move {
+            if let Some(pacer) = pacer {
+                pacer.finish().await;
+            }
+            leave(attachment, Some(Success { request_id }.into())).await;
+            Ok(())
+        };
+        self.start(left, |_, _| ());
     }
 
     pub(super) async fn gather_send(&mut self, command: commands::Send, payload: Bytes) -> Result<(), FrameError> {
         if self.gathered.first().is_some_and(|first| first.command.producer_id != command.producer_id) {
-            self.pass_on_sends().await;
+            self.pass_on_sends().await?;
         }
         if !self.producers.contains_key(&command.producer_id) {
             return Err(FrameError::malformed(format!(
@@ -167,32 +177,32 @@ impl Connection {
                 command.producer_id
             )));
         }
-        self.gathered_bytes += payload.len() + SEND_OVERHEAD_BYTES;
         self.gathered.push(offer_of(command, payload));
         Ok(())
     }
 
     /// Waits while too much is in flight, which holds the client back through its socket.
-    pub(super) async fn pass_on_sends(&mut self) {
+    pub(super) async fn pass_on_sends(&mut self) -> Result<(), FrameError> {
         let Some(producer) = self.gathered.first().and_then(|first| self.producers.get(&first.command.producer_id))
         else {
-            return;
+            return Ok(());
         };
-        let (sends, bytes) = (
-            std::mem::take(&mut self.gathered),
-            std::mem::take(&mut self.gathered_bytes).min(PUBLISH_BYTES_MAX) as u32,
-        );
+        let sends = std::mem::take(&mut self.gathered);
         // The client has not yet heard that its producer is closed, and will send these again.
-        let Some(topic) = producer.topic.clone().filter(|_| !producer.link.is_closed()) else { return };
-        let (link, name, budgets) = (
-            producer.link.clone(),
-            producer.name.clone(),
-            (self.publish_budget.clone(), self.broker.publish_budget.clone()),
-        );
-        if let (Ok(own), Ok(shared)) =
-            (budgets.0.acquire_many_owned(bytes).await, budgets.1.acquire_many_owned(bytes).await)
-        {
-            topic.publish(Publish { link, name, sends, budget: [own, shared] }).await;
+        let Some(topic) = producer.topic.clone().filter(|_| !producer.link.is_closed()) else { return Ok(()) };
+        let (link, name, bytes) = (producer.link.clone(), producer.name.clone(), sends.iter().map(Offer::cost).sum());
+        if !topic.publish_gate().is_limited() && !self.pacers.contains_key(&link.id) {
+            let budget = self.accounts.sends.take(bytes).await;
+            topic.publish(Publish { link, name, sends, budget }).await;
+        } else if self.broker.context.memory().throttled.free() > 0 {
+            let pacer = self.pacers.entry(link.id);
+            let pacer = pacer.or_insert_with(|| Pacer::start(topic, link, name, self.accounts.sends.clone()));
+            pacer.push(sends, self.accounts.throttled.charge(bytes));
+        } else {
+            // No later send may be stored before these.
+            link.close();
+            return Err(FrameError::OverRate);
         }
+        Ok(())
     }
 }

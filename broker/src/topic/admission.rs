@@ -34,6 +34,9 @@ impl Topic {
         let holder = self.producers.by_name.values().next().cloned();
         let is_taken = holder.as_ref().is_some_and(|holder| holder.mode != AccessMode::Shared)
             || !self.producers.waiting.is_empty();
+        if new.mode != AccessMode::ExclusiveWithFencing && !self.producers.by_name.contains_key(&new.name) {
+            self.check_room_for_producer()?;
+        }
         let refusal = match new.mode {
             AccessMode::ExclusiveWithFencing => None,
             AccessMode::WaitForExclusive if holder.is_some() || is_taken => {

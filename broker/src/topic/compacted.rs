@@ -25,6 +25,12 @@ pub(super) struct ViewPass {
     finished_at: Option<(geminga_ledger::Stamp, Position)>,
 }
 
+impl ViewPass {
+    pub(super) fn outstanding_count(&self) -> usize {
+        self.outstanding.len()
+    }
+}
+
 fn after(position: Position) -> Position {
     Position { entry: position.entry.saturating_add(1), ..position }
 }
@@ -64,14 +70,15 @@ impl Subscription {
         if !self.is_durable && log.cursor(self.cursor).is_some_and(|cursor| cursor.mark().sequence < horizon.sequence) {
             log.pass_compacted(self.cursor, horizon);
         }
-        while self.consumers[index].has_room(drains) {
+        while self.is_within_rates() && self.has_room(index, drains) {
             match log.fetch_compacted(self.cursor, &mut pass.reader, pass.from) {
                 Ok(Some((position, entry))) => {
                     // Clients never acknowledge the messages that were compacted out of a batch.
                     let kept = if self.is_durable { geminga_ledger::kept_in_batch(&entry) } else { Vec::new() };
-                    out.add(
-                        self.send(index, Parcel { entry, position, ack_set: Vec::new(), time_left: None, slot: 0 }),
-                    );
+                    out.add(self.send(
+                        index,
+                        Parcel { entry, position, ack_set: Vec::new(), time_left: None, slot: 0, is_continued: false },
+                    ));
                     pass.from = after(position);
                     pass.outstanding.insert(position, kept);
                     if pass.outstanding.len() > OUTSTANDING_MAX {

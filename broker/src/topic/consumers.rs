@@ -57,12 +57,15 @@ impl Topic {
         if geminga_ledger::is_reserved(name) {
             return Err(BrokerError::NotAllowed(format!("the name {name:?} is the broker's own")).into());
         }
+        self.check_room_for_subscription()?;
         let (is_durable, in_view) =
             (is_durable && !self.log.is_volatile(), self.log.start_in_view(start).filter(|_| may_read_view));
         let start = if self.log.is_volatile() { Target::Latest } else { self.start_in_log(start, in_view) };
         let cursor = self.log.create_cursor(name, is_durable, start, start_is_read)?;
         self.log.set_place_in_view(cursor, in_view);
-        self.subscriptions.insert(name.into(), Subscription::new(self.log.topic(), cursor, is_durable));
+        let mut subscription = Subscription::new(self.log.topic(), cursor, is_durable, self.broker.context.memory());
+        subscription.follow_limits(self.limits);
+        self.subscriptions.insert(name.into(), subscription);
         Ok(cursor)
     }
 
@@ -97,6 +100,7 @@ impl Topic {
         for dead in others.iter().filter(|other| other.peer.outbox.is_closed()) {
             self.remove_consumer(name, dead);
         }
+        self.check_room_for_consumer(name)?;
         match self.subscriptions.get(&**name) {
             None => drop(self.add_subscription(name, *is_durable, *start, *start_is_read, *reads_compacted)?),
             Some(found) if found.is_durable != *is_durable && !self.log.is_volatile() => {

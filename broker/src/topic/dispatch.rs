@@ -11,17 +11,15 @@ use geminga_wire::clock::Millis;
 use geminga_wire::pulsar::commands::{Delivery, ReachedEndOfTopic};
 use geminga_wire::pulsar::{MessageIdData, MessageMetadata, Payload, keys};
 
+use super::chunks::is_last;
 use super::stats::Count;
 use super::subscription::{Consumer, Lease, Subscription};
 
 /// A connection with this much unwritten gets no more entries, so a stalled consumer costs little.
 const OUTBOX_BYTES_MAX: usize = 4 << 20;
-/// What one consumer of a Shared subscription may hold unacknowledged, as in Pulsar.
-pub(super) const UNACKED_MESSAGES_MAX: u64 = 50_000;
 /// A subscription reads no further while this many entries wait for their consumers, or for their due times.
 const PARKED_MAX: usize = 100_000;
 const DELAYED_MAX: usize = 1_000_000;
-const CHUNKED_MESSAGES_MAX: usize = 1024;
 /// The longest wait for a due time, so that a change of the clock is noticed.
 const LOOK_INTERVAL: Millis = 30_000;
 
@@ -34,43 +32,45 @@ pub(super) struct Parcel {
     pub(super) ack_set: Vec<i64>,
     pub(super) time_left: Option<Millis>,
     pub(super) slot: u16,
+    /// A chunk that more follow. It cannot be acknowledged yet, so it does not count as unacknowledged.
+    pub(super) is_continued: bool,
 }
 
 fn metadata_of(entry: &Entry) -> MessageMetadata {
     Payload::stored(entry.body.clone()).and_then(|payload| payload.metadata()).unwrap_or_default()
 }
 
-fn is_last(chunk: &MessageMetadata) -> bool {
-    chunk.chunk_id() >= chunk.num_chunks_from_msg().saturating_sub(1)
-}
-
 impl Consumer {
-    pub(super) fn has_room(&self, drains: &mut Drains) -> bool {
-        self.permits > 0 && self.unacked_messages < UNACKED_MESSAGES_MAX && self.is_reading(drains)
-    }
-
     fn is_reading(&self, drains: &mut Drains) -> bool {
         let link = &self.link;
-        let has_room = link.peer.outbox.queued_bytes() < OUTBOX_BYTES_MAX;
-        if !has_room && !link.awaits_room.swap(true, Ordering::Relaxed) {
+        let has_room = link.peer.outbox.has_room(OUTBOX_BYTES_MAX, 1);
+        let is_closed = link.peer.outbox.is_closed();
+        if !has_room && !is_closed && !link.awaits_room.swap(true, Ordering::Relaxed) {
             let link = link.clone();
             drains.push(Box::pin(async move {
-                link.peer.outbox.below(OUTBOX_BYTES_MAX / 2).await;
+                link.peer.outbox.room(OUTBOX_BYTES_MAX / 2, 1).await;
                 link.awaits_room.store(false, Ordering::Relaxed);
             }));
         }
-        has_room && !link.peer.outbox.is_closed()
+        has_room && !is_closed
     }
 }
 
 impl Subscription {
+    pub(super) fn has_room(&self, index: usize, drains: &mut Drains) -> bool {
+        let consumer = &self.consumers[index];
+        consumer.permits > 0
+            && consumer.unacked_messages < self.limits.unacked_per_consumer
+            && consumer.is_reading(drains)
+    }
+
     pub(super) fn dispatch(&mut self, log: &mut ManagedLog, drains: &mut Drains, out: &mut Count) {
         self.forget_through(log.cursor(self.cursor).map_or(0, |cursor| cursor.mark().sequence));
         self.release_due(log);
         self.tell_gaps(log);
         let of_view = self.active_index().filter(|index| self.consumers[*index].reads_compacted);
         if of_view.is_none_or(|index| self.dispatch_compacted(index, log, drains, out)) {
-            while self.dispatch_next(log, drains, out).is_some() {
+            while self.is_within_rates() && self.dispatch_next(log, drains, out).is_some() {
                 self.tell_gaps(log);
             }
         }
@@ -98,15 +98,16 @@ impl Subscription {
     /// An entry that goes out before any new one, if there is one, and the consumer that can take it.
     fn choose(&self, drains: &mut Drains) -> Option<(Option<u64>, usize)> {
         if !self.is_shared() {
-            return self
-                .active_index()
-                .filter(|index| self.consumers[*index].has_room(drains))
-                .map(|index| (None, index));
+            return self.active_index().filter(|index| self.has_room(*index, drains)).map(|index| (None, index));
+        }
+        for (keeper, chunk) in self.keepers.awaited() {
+            if let Some(index) = self.index_of(keeper).filter(|index| self.consumers[*index].is_reading(drains)) {
+                return Some((Some(chunk), index));
+            }
         }
         let count = self.consumers.len();
-        let mut able = (0..count)
-            .map(|offset| (self.turn + offset) % count)
-            .filter(|index| self.consumers[*index].has_room(drains));
+        let mut able =
+            (0..count).map(|offset| (self.turn + offset) % count).filter(|index| self.has_room(*index, drains));
         let Some(router) = &self.router else {
             let first = able.next()?;
             let priority = |index: &usize| self.consumers[*index].priority;
@@ -125,17 +126,9 @@ impl Subscription {
 
     /// `None` once nothing more can be done for now.
     fn dispatch_next(&mut self, log: &mut ManagedLog, drains: &mut Drains, out: &mut Count) -> Option<()> {
-        if self
-            .awaited_keeper
-            .and_then(|id| self.index_of(id))
-            .is_some_and(|index| !self.consumers[index].is_reading(drains))
-        {
-            return None;
-        }
-        self.awaited_keeper = None;
         let cursor = log.cursor(self.cursor)?;
         let new = Some(cursor.next_unacked(self.next))
-            .filter(|new| *new <= log.end().sequence && self.delays.len() < DELAYED_MAX);
+            .filter(|new| *new <= log.end().sequence && self.delays.len() < DELAYED_MAX && self.may_take_more());
         new.or(self.first_queued())?;
         let (queued, mut index) = self.choose(drains)?;
         let sequence = queued.or(new)?;
@@ -159,9 +152,6 @@ impl Subscription {
         let is_early = is_delayed
             && (entry.head.due > log.now() || self.delays.next_due().is_some_and(|due| due <= entry.head.due));
         let chunk = metadata.filter(|_| is_chunk);
-        if let Some(chunk) = chunk.as_ref().filter(|_| self.router.is_none() && !is_early) {
-            index = self.keeper_of_chunk(chunk, index, drains)?;
-        }
         match queued {
             Some(_) => self.dequeue(sequence),
             None => self.next = sequence + 1,
@@ -170,11 +160,15 @@ impl Subscription {
             self.delays.insert(sequence, entry.head.due, slot);
             return Some(());
         }
+        if let Some(chunk) = chunk.as_ref().filter(|_| self.router.is_none()) {
+            let Some(keeper) = self.keeper_of_chunk(chunk, sequence, index, drains) else { return Some(()) };
+            index = keeper;
+        }
         if let Some(router) = self.router.as_ref().filter(|_| queued.is_none()) {
             // A consumer with room has no older entry waiting, or that would have been chosen.
             let taker = router.taker(slot).and_then(|taker| self.index_of(taker));
             match taker.filter(|taker| {
-                self.consumers[*taker].has_room(drains) && router.first_ready(self.consumers[*taker].id).is_none()
+                self.has_room(*taker, drains) && router.first_ready(self.consumers[*taker].id).is_none()
             }) {
                 Some(taker) => index = taker,
                 None => {
@@ -183,7 +177,8 @@ impl Subscription {
                 }
             }
         }
-        out.add(self.send(index, Parcel { entry, position, ack_set, time_left, slot }));
+        let is_continued = chunk.as_ref().is_some_and(|chunk| !is_last(chunk));
+        out.add(self.send(index, Parcel { entry, position, ack_set, time_left, slot, is_continued }));
         if let Some((router, chunk)) =
             self.router.as_mut().zip(chunk).filter(|(_, chunk)| chunk.chunk_id() == 0 || is_last(chunk))
         {
@@ -192,28 +187,26 @@ impl Subscription {
         Some(())
     }
 
-    /// A message's chunks all go to the consumer that got its first, permits or not: only the last costs it one.
-    fn keeper_of_chunk(&mut self, metadata: &MessageMetadata, otherwise: usize, drains: &mut Drains) -> Option<usize> {
-        let keeper =
-            self.chunk_keepers.get(metadata.uuid()).and_then(|(keeper, _)| self.index_of(*keeper)).unwrap_or(otherwise);
-        if !self.consumers[keeper].is_reading(drains) {
-            self.awaited_keeper = Some(self.consumers[keeper].id);
-            return None;
+    /// The keeper gets a chunk, permits or not: only the last costs it one. `None` if the chunk has to wait for it.
+    fn keeper_of_chunk(
+        &mut self,
+        chunk: &MessageMetadata,
+        sequence: u64,
+        otherwise: usize,
+        drains: &mut Drains,
+    ) -> Option<usize> {
+        let index = self.keepers.of(chunk).and_then(|keeper| self.index_of(keeper)).unwrap_or(otherwise);
+        let keeper = &self.consumers[index];
+        let goes_now = keeper.is_reading(drains) && !self.keepers.has_earlier(sequence, keeper.id);
+        self.keepers.assign(chunk, keeper.id, goes_now);
+        if !goes_now {
+            self.keepers.hold_back(sequence, keeper.id);
         }
-        if is_last(metadata) {
-            self.chunk_keepers.remove(metadata.uuid());
-            return Some(keeper);
-        }
-        // A producer that died leaves a message that never ends.
-        if self.chunk_keepers.len() >= CHUNKED_MESSAGES_MAX {
-            let oldest = self.chunk_keepers.values().map(|(_, seen_at)| *seen_at).min();
-            self.chunk_keepers.retain(|_, (_, seen_at)| Some(*seen_at) != oldest);
-        }
-        self.chunk_keepers.insert(metadata.uuid().into(), (self.consumers[keeper].id, self.out.messages));
-        Some(keeper)
+        goes_now.then_some(index)
     }
 
-    pub(super) fn send(&mut self, index: usize, Parcel { entry, position, ack_set, time_left, slot }: Parcel) -> Count {
+    pub(super) fn send(&mut self, index: usize, parcel: Parcel) -> Count {
+        let Parcel { entry, position, ack_set, time_left, slot, is_continued } = parcel;
         let (is_shared, consumer) = (self.is_shared(), &mut self.consumers[index]);
         let messages =
             if ack_set.is_empty() { entry.head.messages } else { ack_set.iter().map(|word| word.count_ones()).sum() };
@@ -229,7 +222,9 @@ impl Subscription {
         consumer.link.peer.outbox.push(|sink| sink.frame(&delivery.into(), &entry.body));
         consumer.permits -= i64::from(messages);
         if is_shared {
-            consumer.unacked_messages += sent.messages;
+            let messages = if is_continued { 0 } else { messages };
+            consumer.unacked_messages += u64::from(messages);
+            self.unacked_messages += u64::from(messages);
             self.leases.insert(entry.sequence(), Lease { consumer: consumer.id, messages, slot });
             self.router.iter_mut().for_each(|router| router.hold(slot, consumer.id));
         }

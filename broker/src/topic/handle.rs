@@ -5,6 +5,7 @@ use geminga_ledger::{Blocked, LedgerError, Ticket};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 
+use super::rates::PublishGate;
 use super::{Ending, Figures, Publish, Topic};
 use crate::BrokerError;
 
@@ -60,6 +61,7 @@ pub(super) struct Signals {
     pub(super) failure: OnceLock<BrokerError>,
     pub(super) activity: Activity,
     pub(super) figures: Mutex<Option<Figures>>,
+    pub(super) publish_gate: Arc<PublishGate>,
 }
 
 /// What a topic adds to its broker's load.
@@ -95,6 +97,10 @@ impl TopicHandle {
     /// As of the topic's last tick, or `None` while it opens.
     pub(crate) fn figures(&self) -> Option<Figures> {
         *self.signals.figures.lock()
+    }
+
+    pub(crate) fn publish_gate(&self) -> &PublishGate {
+        &self.signals.publish_gate
     }
 
     pub(crate) fn reread_policies(&self) {

@@ -3,6 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use geminga_wire::Outbox;
+use geminga_wire::memory::Debit;
 use geminga_wire::pulsar::Command;
 
 use crate::access::{Need, Resource};
@@ -28,10 +29,11 @@ pub(crate) struct Link {
     pub(crate) announcement: OnceLock<Command>,
     /// Its topic is waiting for room in the outbox.
     pub(super) awaits_room: AtomicBool,
+    _memory: Debit,
 }
 
 impl Link {
-    pub(crate) fn new(peer: Arc<Peer>, id: u64, claim: Option<(Need, Resource)>) -> Arc<Self> {
+    pub(crate) fn new(peer: Arc<Peer>, id: u64, claim: Option<(Need, Resource)>, memory: Debit) -> Arc<Self> {
         Arc::new(Self {
             peer,
             id,
@@ -39,6 +41,7 @@ impl Link {
             is_closed: false.into(),
             announcement: OnceLock::new(),
             awaits_room: false.into(),
+            _memory: memory,
         })
     }
 

@@ -2,16 +2,19 @@
 
 mod actions;
 mod admission;
+mod chunks;
 mod compacted;
 mod consumers;
 mod delays;
 mod dispatch;
 mod handle;
 mod keyed;
+mod limits;
 mod link;
 mod meters;
 mod peek;
 mod producers;
+mod rates;
 mod stats;
 mod subscription;
 
@@ -38,8 +41,10 @@ use tokio::time::Instant;
 
 use self::dispatch::Drains;
 use self::handle::{Job, Mail, Signals};
+use self::limits::{Limits, SharedRate};
 use self::meters::Meters;
 use self::producers::Producers;
+use self::rates::PublishGate;
 use self::subscription::Subscription;
 use crate::ownership::Lodging;
 use crate::{Broker, BrokerError};
@@ -70,6 +75,9 @@ pub(crate) struct Topic {
     in_order: VecDeque<Job>,
     free: Vec<Job>,
     drains: Drains,
+    limits: Limits,
+    publish_gate: Arc<PublishGate>,
+    dispatch_rate: SharedRate,
     meters: Meters,
     stays_until: Instant,
     ending: Option<Ending>,
@@ -146,11 +154,14 @@ async fn run(
         producers: Producers::default(),
         subscriptions: log
             .cursors()
-            .map(|(id, cursor, _)| (cursor.into(), Subscription::new(name, id, true)))
+            .map(|(id, cursor, _)| (cursor.into(), Subscription::new(name, id, true, broker.context.memory())))
             .collect(),
         in_order: VecDeque::new(),
         free: Vec::new(),
         drains: FuturesUnordered::new(),
+        limits: Limits::of(&Default::default()),
+        publish_gate: signals.publish_gate.clone(),
+        dispatch_rate: SharedRate::default(),
         meters: Meters::starting_at(log.end()),
         stays_until: Instant::now(),
         ending: None,
@@ -312,6 +323,7 @@ impl Topic {
     pub(crate) fn reread_policies(&mut self) {
         let rules = self.broker.rules(&Subject::Topic(self.log.topic().clone()));
         self.log.set_rules(rules);
+        self.follow_limits();
         if self.log.rules().is_ok_and(|rules| rules.namespace().is_some_and(PolicyRecord::is_deleting)) {
             self.end_by_policy(Ending::Delete);
         }
@@ -332,14 +344,21 @@ impl Topic {
 
     fn dispatch(&mut self) {
         let mut sent_to_all = None;
-        self.subscriptions.retain(|_, subscription| {
+        self.serve_those_in_turn();
+        self.subscriptions.retain(|name, subscription| {
             // The deleter has expired it.
             if self.log.cursor(subscription.cursor).is_none() {
                 subscription.close_consumers(&mut self.log);
                 return false;
             }
             if subscription.has_consumers() {
-                subscription.dispatch(&mut self.log, &mut self.drains, &mut self.meters.out);
+                subscription.serve(
+                    name,
+                    &mut self.dispatch_rate,
+                    &mut self.log,
+                    &mut self.drains,
+                    &mut self.meters.out,
+                );
                 let sent =
                     subscription.first_queued().map_or_else(|| subscription.sent_through(&self.log), |first| first - 1);
                 sent_to_all = Some(sent_to_all.unwrap_or(u64::MAX).min(sent));

@@ -4,12 +4,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use geminga_ledger::{Blocked, Claim, LedgerError, NewEntry};
+use geminga_wire::Limit;
+use geminga_wire::memory::Debit;
 use geminga_wire::pulsar::commands::{self, CloseProducer, SendError, SendReceipt, ServerError};
 use geminga_wire::pulsar::{Command, MessageIdData};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::link::NO_REQUEST;
 use super::{Link, NewProducer, Topic};
+
+/// What a send costs beyond its bytes, so that the budget also bounds a flood of empty ones.
+const SEND_OVERHEAD_BYTES: usize = 256;
 
 /// One send.
 pub(crate) struct Offer {
@@ -20,13 +24,20 @@ pub(crate) struct Offer {
     pub(crate) is_continued: bool,
 }
 
+impl Offer {
+    /// In memory.
+    pub(crate) fn cost(&self) -> usize {
+        SEND_OVERHEAD_BYTES + self.entry.as_ref().map_or(0, |entry| entry.body.len())
+    }
+}
+
 /// Consecutive sends of one producer.
 pub(crate) struct Publish {
     pub(crate) link: Arc<Link>,
     pub(crate) name: Arc<str>,
     pub(crate) sends: Vec<Offer>,
     /// Given back once they are answered.
-    pub(crate) budget: [OwnedSemaphorePermit; 2],
+    pub(crate) budget: Debit,
 }
 
 #[derive(Default)]
@@ -45,7 +56,7 @@ enum Answer {
     /// Its original is stored once all before it is.
     Duplicate(Arc<Link>, commands::Send),
     Other(Arc<Link>, Box<Command>),
-    Budget(#[expect(dead_code, reason = "held until it is dropped")] [OwnedSemaphorePermit; 2]),
+    Budget(#[expect(dead_code, reason = "held until it is dropped")] Debit),
 }
 
 fn confirm(link: &Link, send: &commands::Send, message_id: Option<MessageIdData>) {
@@ -98,6 +109,7 @@ impl Topic {
             if let Some(limit) = limit
                 .filter(|limit| entry.as_ref().is_ok_and(|entry| entry.body.len() as u64 > *limit && !entry.is_chunk))
             {
+                Limit::MessageSize.count_refusal();
                 entry = Err((
                     ServerError::NotAllowed,
                     format!("the message is larger than the topic's limit of {limit} bytes"),

@@ -7,7 +7,6 @@ use geminga_wire::pulsar::commands::ConsumerStatsResponse;
 use geminga_wire::units::SECOND;
 use serde_json::{Value, json};
 
-use super::dispatch::UNACKED_MESSAGES_MAX;
 use super::subscription::{Subscription, name_of};
 use super::{Halt, Link, Topic};
 use crate::BrokerError;
@@ -113,7 +112,10 @@ impl Topic {
             consumer_name: Some(own.consumer_name),
             available_permits: Some(own.available_permits.max(0) as u64),
             unacked_messages: Some(own.unacked_messages),
-            is_blocked_on_unacked: Some(own.unacked_messages >= UNACKED_MESSAGES_MAX),
+            is_blocked_on_unacked: Some(
+                own.unacked_messages >= self.limits.unacked_per_consumer
+                    || all.unacked_messages >= self.limits.unacked_per_subscription,
+            ),
             address: Some(own.address),
             kind: Some(all.kind),
             msg_backlog: Some(all.msg_backlog),

@@ -5,14 +5,18 @@ use std::sync::Arc;
 
 use geminga_ledger::{CursorId, ManagedLog};
 use geminga_wire::TopicName;
+use geminga_wire::memory::{Charge, Memory};
 use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::pulsar::commands::{ActiveConsumerChange, CloseConsumer, GapNotice, Ping, SubType};
 use tokio::time::Instant;
 
+use super::chunks::Keepers;
 use super::compacted::ViewPass;
 use super::delays::Delays;
 use super::keyed::KeyRouter;
+use super::limits::Limits;
 use super::link::NO_REQUEST;
+use super::rates::Bucket;
 use super::stats::Count;
 use super::{Link, Subscribe};
 use crate::BrokerError;
@@ -63,10 +67,7 @@ pub(super) struct Subscription {
     pub(super) returned: BTreeSet<u64>,
     pub(super) router: Option<KeyRouter>,
     pub(super) delays: Delays,
-    /// By the uuid of a message in chunks: who gets it, and a count that tells which was seen longest ago.
-    pub(super) chunk_keepers: BTreeMap<String, (ConsumerId, u64)>,
-    /// The next chunk is for this consumer, whose connection is full. It is not read again until that changes.
-    pub(super) awaited_keeper: Option<ConsumerId>,
+    pub(super) keepers: Keepers,
     pub(super) view_pass: Option<ViewPass>,
     /// They outlast the consumers, so that a client that restarts still gets to its dead-letter topic.
     pub(super) redeliveries: BTreeMap<u64, u32>,
@@ -77,6 +78,15 @@ pub(super) struct Subscription {
     pub(super) kept_until: Option<Instant>,
     /// It has been moved by a seek or a reset since the topic was opened.
     pub(super) was_moved: bool,
+    pub(super) limits: Limits,
+    /// Of all its consumers.
+    pub(super) unacked_messages: u64,
+    pub(super) bucket: Option<Bucket>,
+    /// Where the rates stop `out` for now.
+    pub(super) out_max: Count,
+    /// For its notes on single entries, and how many of those it may have for now.
+    pub(super) charge: Charge,
+    pub(super) notes_max: usize,
     pub(super) out: Count,
     /// As it was at the topic's last two ticks.
     pub(super) out_samples: [Count; 2],
@@ -97,7 +107,7 @@ pub(super) fn partition_of(topic: &TopicName) -> i32 {
 }
 
 impl Subscription {
-    pub(super) fn new(topic: &TopicName, cursor: CursorId, is_durable: bool) -> Self {
+    pub(super) fn new(topic: &TopicName, cursor: CursorId, is_durable: bool, memory: &Memory) -> Self {
         Self {
             cursor,
             is_durable,
@@ -113,14 +123,19 @@ impl Subscription {
             returned: BTreeSet::new(),
             router: None,
             delays: Delays::default(),
-            chunk_keepers: BTreeMap::new(),
-            awaited_keeper: None,
+            keepers: Keepers::default(),
             view_pass: None,
             redeliveries: BTreeMap::new(),
             told: None,
             notices_sent: 0,
             kept_until: None,
             was_moved: false,
+            limits: Limits::of(&Default::default()),
+            unacked_messages: 0,
+            bucket: None,
+            out_max: Count::default(),
+            charge: memory.tracking.charge(0),
+            notes_max: 0,
             out: Count::default(),
             out_samples: Default::default(),
         }
@@ -237,8 +252,9 @@ impl Subscription {
         }
         self.elect(log);
         if self.consumers.is_empty() {
-            (self.returned, self.router, self.delays, self.chunk_keepers) = Default::default();
+            (self.returned, self.router, self.delays, self.keepers) = Default::default();
             self.start_over(log);
+            self.pay_for_notes();
             log.set_has_consumers(self.cursor, false);
         }
     }
@@ -264,6 +280,9 @@ impl Subscription {
     }
 
     fn return_leases(&mut self, id: ConsumerId, sequences: Option<Vec<u64>>, counts_as_redelivery: bool) {
+        if sequences.is_none() {
+            self.returned.extend(self.keepers.take_waiting(id));
+        }
         for sequence in sequences.unwrap_or_else(|| self.leases.keys().copied().collect()) {
             if let Some(slot) = self.leases.get(&sequence).filter(|lease| lease.consumer == id).map(|lease| lease.slot)
             {
@@ -284,6 +303,7 @@ impl Subscription {
     }
 
     pub(super) fn dequeue(&mut self, sequence: u64) {
+        self.keepers.forget(sequence);
         match &mut self.router {
             Some(router) => router.unpark(sequence),
             None => drop(self.returned.remove(&sequence)),
@@ -292,12 +312,14 @@ impl Subscription {
 
     /// The oldest entry that has been read, and waits to be sent.
     pub(super) fn first_queued(&self) -> Option<u64> {
-        self.router.as_ref().map_or(self.returned.first().copied(), KeyRouter::first_waiting)
+        let first = self.router.as_ref().map_or(self.returned.first().copied(), KeyRouter::first_waiting);
+        self.keepers.awaited().map(|(_, chunk)| chunk).chain(first).min()
     }
 
     fn end_lease(&mut self, sequence: u64) {
         let Some(Lease { consumer, messages, slot }) = self.leases.remove(&sequence) else { return };
         self.router.iter_mut().for_each(|router| router.release(slot));
+        self.unacked_messages -= u64::from(messages);
         if let Some(index) = self.index_of(consumer) {
             self.consumers[index].unacked_messages -= u64::from(messages);
         }

@@ -62,12 +62,15 @@ pub(crate) async fn run(
     view: &mut ManagedLog,
 ) -> Result<Option<ViewRecord>, LedgerError> {
     let (mut sieve, mut horizon, mut first_pass) = (Sieve::default(), None, new.clone());
-    while !sieve.is_full()
-        && let Some(entries) = first_pass.next_batch(context).await?
-    {
+    let mut charge = context.memory().tracking.charge(0);
+    while let Some(entries) = first_pass.next_batch(context).await? {
         for (position, entry) in entries {
             sieve.note(position, &entry);
             horizon = Some(Mark { stamp: entry.head.stamp, place: position.into() });
+        }
+        charge.set(sieve.bytes());
+        if sieve.is_full() || charge.room() == 0 {
+            break;
         }
     }
     let Some(horizon) = horizon else { return Ok(None) };

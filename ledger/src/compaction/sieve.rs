@@ -79,6 +79,10 @@ pub fn kept_in_batch(entry: &Entry) -> Vec<i64> {
 }
 
 impl Sieve {
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.bytes >= INDEX_BYTES_MAX
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use geminga_bookie::ReadRange;
 use geminga_wire::admin::Cause;
 use geminga_wire::clock::Millis;
+use geminga_wire::memory::Charge;
 use tokio::time::Instant;
 
 use super::{CursorId, ManagedLog};
@@ -14,6 +15,12 @@ use crate::{Blocked, Entry, Gap, Head, LedgerError, segment};
 
 const READ_BYTES_MIN: usize = 256 << 10;
 const READ_BYTES_MAX: usize = 4 << 20;
+/// However many cursors read at once, each may ask for this much.
+const SCARCE_READ_BYTES: usize = 16 << 10;
+/// How long a read waits before it looks again for memory.
+const MEMORY_POLL: Duration = Duration::from_millis(50);
+/// While memory is scarce, what was read ahead and is not used up within one or two of these is dropped.
+const PURGE_INTERVAL: Duration = Duration::from_millis(500);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(20);
 
@@ -42,6 +49,10 @@ pub(super) struct ReadAhead {
     read_bytes: usize,
     next: u64,
     is_reading: bool,
+    /// Entries share the buffer of their read, so they are paid for together.
+    charge: Option<Charge>,
+    /// Nothing has been read since the last purge.
+    is_stale: bool,
 }
 
 impl ReadAhead {
@@ -53,6 +64,9 @@ impl ReadAhead {
         while self.entries.front()?.sequence() <= sequence {
             let entry = self.entries.pop_front()?;
             self.bytes -= entry.body.len();
+            if self.entries.is_empty() {
+                (self.entries, self.charge) = Default::default();
+            }
             if entry.sequence() == sequence {
                 return Some(entry);
             }
@@ -69,6 +83,8 @@ pub(super) struct HeadLoads {
     /// Single entries that were asked for, each until it is collected or the next sweep.
     looks: BTreeMap<u64, Option<Result<Entry, LedgerError>>>,
     next_sweep: Instant,
+    /// Set while any cursor may have entries read ahead.
+    next_purge: Option<Instant>,
 }
 
 impl HeadLoads {
@@ -78,6 +94,7 @@ impl HeadLoads {
             failure: None,
             looks: BTreeMap::new(),
             next_sweep: Instant::now() + SWEEP_INTERVAL,
+            next_purge: None,
         }
     }
 }
@@ -203,6 +220,18 @@ impl ManagedLog {
         };
         let read_bytes =
             if ahead.next == first { ahead.read_bytes * 2 } else { 0 }.clamp(READ_BYTES_MIN, READ_BYTES_MAX);
+        let share = self.context.memory().reads.clone();
+        let (read_bytes, is_needed_now) =
+            (read_bytes.min((share.free() / 8).max(SCARCE_READ_BYTES)), ahead.entries.is_empty());
+        // A read gives at least one entry, whatever its size.
+        let usual_bytes = self.end.stamp.bytes / self.end.stamp.sequence.max(1);
+        let first_bytes = self.stamps.head(first).map_or(usual_bytes as usize, |head| head.bytes as usize);
+        let Some(mut charge) = share.try_take(read_bytes.max(first_bytes)) else {
+            if is_needed_now {
+                self.wake_within(MEMORY_POLL);
+            }
+            return;
+        };
         let last = self.tail.first().map_or(u64::MAX, |cached| cached - 1);
         let Some((read, tracked)) = self.read(first, last, read_bytes, false).zip(self.cursors.get_mut(&id)) else {
             return;
@@ -233,6 +262,9 @@ impl ManagedLog {
                 (ahead.read_bytes, ahead.next) = (read_bytes, first + entries.len() as u64);
                 ahead.bytes += entries.iter().map(|entry| entry.body.len()).sum::<usize>();
                 ahead.entries.extend(entries);
+                charge.set(ahead.bytes + ahead.entries.len() * size_of::<Entry>());
+                (ahead.charge, ahead.is_stale) = (Some(charge), false);
+                log.head_loads.next_purge.get_or_insert_with(|| Instant::now() + PURGE_INTERVAL);
             }
         });
     }
@@ -267,7 +299,26 @@ impl ManagedLog {
         Blocked::Wait
     }
 
+    /// A consumer that has stalled must not sit on memory that others need.
+    fn purge_read_ahead(&mut self, now: Instant) {
+        let share = &self.context.memory().reads;
+        let (is_scarce, mut holds_any) = (share.free() < share.limit() / 2, false);
+        for ahead in self.cursors.values_mut().flat_map(|tracked| &mut tracked.lanes) {
+            if std::mem::replace(&mut ahead.is_stale, true) && is_scarce {
+                ahead.clear();
+            }
+            holds_any |= !ahead.entries.is_empty();
+        }
+        self.head_loads.next_purge = holds_any.then(|| now + PURGE_INTERVAL);
+        if holds_any {
+            self.wake_by(now + PURGE_INTERVAL);
+        }
+    }
+
     pub(super) fn drive_reads(&mut self, now: Instant) {
+        if self.head_loads.next_purge.is_some_and(|at| self.has_come(at, now)) {
+            self.purge_read_ahead(now);
+        }
         if now >= self.head_loads.next_sweep {
             self.stamps.sweep();
             self.head_loads.looks.retain(|_, outcome| outcome.is_none());

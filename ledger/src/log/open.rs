@@ -38,7 +38,7 @@ impl ManagedLog {
             segments: Segments::default(),
             end: Mark::default(),
             history: History::default(),
-            stamps: StampIndex::default(),
+            stamps: StampIndex::within(&context.memory().tracking),
             tail: context.cache.new_tail(),
             cursors: BTreeMap::new(),
             next_cursor: 0,

@@ -176,7 +176,7 @@ impl ManagedLog {
         }
         if earlier.losses != record.losses {
             announce_losses(self.topic.as_str(), &earlier, &record);
-            self.stamps = StampIndex::default();
+            self.stamps = StampIndex::within(&self.context.memory().tracking);
         }
         if earlier.ensembles != record.ensembles || earlier.damaged.len() > record.damaged.len() {
             metrics::counter!("geminga_repaired_copies_total").increment(1);

@@ -1,5 +1,5 @@
 use geminga_wire::admin::{
-    AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, QuotaAction, Retention,
+    AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, QuotaAction, Rate, Retention,
     Rollover, SchemaCompatibility,
 };
 use prost::Message;
@@ -65,6 +65,46 @@ pub struct PolicyRecord {
     max_message_bytes: Option<u64>,
     #[prost(message, optional, tag = 16)]
     auto_topic_creation: Option<Creation>,
+    #[prost(message, optional, tag = 30)]
+    publish_rate: Option<StoredRate>,
+    #[prost(message, optional, tag = 31)]
+    dispatch_rate: Option<StoredRate>,
+    #[prost(message, optional, tag = 32)]
+    subscription_dispatch_rate: Option<StoredRate>,
+    #[prost(uint32, optional, tag = 33)]
+    max_producers: Option<u32>,
+    #[prost(uint32, optional, tag = 34)]
+    max_consumers: Option<u32>,
+    #[prost(uint32, optional, tag = 35)]
+    max_consumers_per_subscription: Option<u32>,
+    #[prost(uint32, optional, tag = 36)]
+    max_subscriptions: Option<u32>,
+    #[prost(uint32, optional, tag = 37)]
+    max_unacked_per_consumer: Option<u32>,
+    #[prost(uint32, optional, tag = 38)]
+    max_unacked_per_subscription: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+struct StoredRate {
+    #[prost(uint64, optional, tag = 1)]
+    messages: Option<u64>,
+    #[prost(uint64, optional, tag = 2)]
+    bytes: Option<u64>,
+    #[prost(uint64, tag = 3)]
+    period_ms: u64,
+}
+
+impl From<Rate> for StoredRate {
+    fn from(Rate { messages, bytes, period_ms, .. }: Rate) -> Self {
+        Self { messages, bytes, period_ms }
+    }
+}
+
+impl From<StoredRate> for Rate {
+    fn from(StoredRate { messages, bytes, period_ms }: StoredRate) -> Self {
+        Self::per_second(messages, bytes).with_period(std::time::Duration::from_millis(period_ms))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -148,6 +188,15 @@ impl PolicyRecord {
             compaction_threshold_bytes: policies.compaction_threshold_bytes,
             schema_compatibility: policies.schema_compatibility.map(|strategy| number_of(&STRATEGIES, &strategy)),
             max_message_bytes: policies.max_message_bytes,
+            publish_rate: policies.publish_rate.map(Into::into),
+            dispatch_rate: policies.dispatch_rate.map(Into::into),
+            subscription_dispatch_rate: policies.subscription_dispatch_rate.map(Into::into),
+            max_producers: policies.max_producers,
+            max_consumers: policies.max_consumers,
+            max_consumers_per_subscription: policies.max_consumers_per_subscription,
+            max_subscriptions: policies.max_subscriptions,
+            max_unacked_per_consumer: policies.max_unacked_per_consumer,
+            max_unacked_per_subscription: policies.max_unacked_per_subscription,
             auto_topic_creation: policies
                 .auto_topic_creation
                 .map(|rule| Creation { enabled: rule.enabled, partitions: rule.partitions }),
@@ -194,6 +243,15 @@ impl PolicyRecord {
             compaction_threshold_bytes: self.compaction_threshold_bytes,
             schema_compatibility: convert(self.schema_compatibility, |number| numbered(&STRATEGIES, number))?,
             max_message_bytes: self.max_message_bytes,
+            publish_rate: self.publish_rate.map(Into::into),
+            dispatch_rate: self.dispatch_rate.map(Into::into),
+            subscription_dispatch_rate: self.subscription_dispatch_rate.map(Into::into),
+            max_producers: self.max_producers,
+            max_consumers: self.max_consumers,
+            max_consumers_per_subscription: self.max_consumers_per_subscription,
+            max_subscriptions: self.max_subscriptions,
+            max_unacked_per_consumer: self.max_unacked_per_consumer,
+            max_unacked_per_subscription: self.max_unacked_per_subscription,
             auto_topic_creation: self.auto_topic_creation.map(|stored| {
                 let mut rule = AutoTopicCreation::partitioned(stored.partitions);
                 rule.enabled = stored.enabled;

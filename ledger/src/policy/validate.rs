@@ -1,5 +1,5 @@
 use geminga_wire::admin::{Level, Policies, Policy};
-use geminga_wire::units::{GIB, KIB, SECOND, format_duration, format_size};
+use geminga_wire::units::{DAY, GIB, KIB, SECOND, format_duration, format_size};
 
 const ENSEMBLE_MAX: u32 = 5;
 pub const PARTITIONS_MAX: u32 = 10_000;
@@ -36,6 +36,12 @@ pub(super) fn check(policy: &Policy) -> Result<(), PolicyError> {
         }
         Policy::AutoTopicCreation(rule) if rule.partitions > PARTITIONS_MAX => {
             format!("{} partitions are too many; a topic has up to {PARTITIONS_MAX}", rule.partitions)
+        }
+        Policy::PublishRate(rate) if rate.period_ms != SECOND => "a publish rate's period is 1s".into(),
+        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate)
+            if !(SECOND..=DAY).contains(&rate.period_ms) =>
+        {
+            format!("the period {} is invalid; it must be from 1s to 1d", format_duration(rate.period_ms))
         }
         Policy::Rollover(rollover) => match (rollover.size_bytes, rollover.age_ms) {
             (Some(size), _) if !(KIB..=16 * GIB).contains(&size) => {

@@ -1,6 +1,7 @@
 //! The policy commands, which `clusters`, `namespaces` and `topics` all offer.
 
 mod flags;
+mod limits;
 mod pulsar_json;
 mod words;
 
@@ -13,6 +14,7 @@ use self::flags::{
     CompactionFlags, CreationFlags, DeduplicationFlags, ExpiryFlags, InactiveFlags, MessageSizeFlags, PersistenceFlags,
     PolicyFlags, QuotaFlags, QuotaTypeFlag, RetentionFlags, RolloverFlags, StrategyFlags, TtlFlags,
 };
+use self::limits::LimitCommand;
 pub use self::words::print_all;
 use super::change::{Change, Safety};
 use super::options::AdminOptions;
@@ -131,6 +133,8 @@ pub enum PolicyCommand<S: Subject> {
     GetMaxMessageSize(Get<S>),
     /// Remove this level's maximum message size
     RemoveMaxMessageSize(S),
+    #[command(flatten)]
+    Limit(LimitCommand<S>),
 }
 
 impl<S: Subject> PolicyCommand<S> {
@@ -174,6 +178,7 @@ impl<S: Subject> PolicyCommand<S> {
             Self::SetMaxMessageSize(set) => set.run(options).await,
             Self::GetMaxMessageSize(get) => get.run(options, &[PolicyKind::MaxMessageSize]).await,
             Self::RemoveMaxMessageSize(subject) => remove_safely(options, &subject, PolicyKind::MaxMessageSize).await,
+            Self::Limit(command) => Box::pin(command.run(options)).await,
         }
     }
 }

@@ -65,6 +65,22 @@ fn shape(policy: Policy) -> Value {
             "topicType": if rule.partitions > 0 { "partitioned" } else { "non-partitioned" },
             "defaultNumPartitions": (rule.partitions > 0).then_some(rule.partitions),
         }),
+        Policy::PublishRate(rate) => json!({
+            "publishThrottlingRateInMsg": in_units(rate.messages, 1),
+            "publishThrottlingRateInByte": in_units(rate.bytes, 1),
+        }),
+        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) => json!({
+            "dispatchThrottlingRateInMsg": in_units(rate.messages, 1),
+            "dispatchThrottlingRateInByte": in_units(rate.bytes, 1),
+            "ratePeriodInSecond": rate.period_ms.div_ceil(SECOND),
+            "relativeToPublishRate": false,
+        }),
+        Policy::MaxProducers(count)
+        | Policy::MaxConsumers(count)
+        | Policy::MaxConsumersPerSubscription(count)
+        | Policy::MaxSubscriptions(count)
+        | Policy::MaxUnackedPerConsumer(count)
+        | Policy::MaxUnackedPerSubscription(count) => json!(count),
     }
 }
 

@@ -5,7 +5,7 @@ use geminga_wire::admin::{AppliedPolicies, AutoTopicCreation, Policy, PolicyKind
 
 use crate::commands::output::say;
 
-const KINDS: [PolicyKind; 14] = [
+const KINDS: [PolicyKind; 23] = [
     PolicyKind::Retention,
     PolicyKind::MessageTtl,
     PolicyKind::SizeQuota,
@@ -20,6 +20,15 @@ const KINDS: [PolicyKind; 14] = [
     PolicyKind::SchemaCompatibility,
     PolicyKind::MaxMessageSize,
     PolicyKind::AutoTopicCreation,
+    PolicyKind::PublishRate,
+    PolicyKind::DispatchRate,
+    PolicyKind::SubscriptionDispatchRate,
+    PolicyKind::MaxProducers,
+    PolicyKind::MaxConsumers,
+    PolicyKind::MaxConsumersPerSubscription,
+    PolicyKind::MaxSubscriptions,
+    PolicyKind::MaxUnackedPerConsumer,
+    PolicyKind::MaxUnackedPerSubscription,
 ];
 
 pub fn print_all(policies: &AppliedPolicies) -> Result<()> {
@@ -58,6 +67,7 @@ fn when_unset(policies: &AppliedPolicies, kind: PolicyKind) -> String {
         PolicyKind::SchemaCompatibility => Some(Policy::SchemaCompatibility(SchemaCompatibility::default())),
         PolicyKind::MaxMessageSize => Some(Policy::MaxMessageSize(0)),
         PolicyKind::AutoTopicCreation => Some(Policy::AutoTopicCreation(AutoTopicCreation::PLAIN)),
+        _ => kind.default_limit(),
     };
     like.map(|policy| policy.to_string()).unwrap_or_default()
 }

@@ -12,6 +12,8 @@
 //! ```sh
 //! PULSAR_ADMIN_URL=http://127.0.0.1:8080 cargo test --test product record_pulsar -- --ignored
 //! ```
+//!
+//! `PULSAR_TABLES=limits` picks one.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -173,6 +175,11 @@ async fn policies_answer_as_pulsars_do() {
 }
 
 #[tokio::test]
+async fn limits_answer_as_pulsars_do() {
+    check("limits").await;
+}
+
+#[tokio::test]
 async fn topics_answer_as_pulsars_do() {
     check("topics").await;
 }
@@ -181,7 +188,8 @@ async fn topics_answer_as_pulsars_do() {
 #[ignore = "it needs a Pulsar, and rewrites the tables"]
 async fn record_pulsar() {
     let url = std::env::var("PULSAR_ADMIN_URL").expect("PULSAR_ADMIN_URL names a Pulsar's admin API");
-    for table in ["catalog", "policies", "topics"] {
+    let tables = std::env::var("PULSAR_TABLES").unwrap_or("catalog limits policies topics".into());
+    for table in tables.split(' ') {
         let (mut pulsar, mut recorded) = (Examinee::at(url.clone()).await, String::new());
         for line in std::fs::read_to_string(path_of(table)).unwrap().lines() {
             let (request, _, difference) = parts_of(line);

@@ -107,6 +107,7 @@ async fn start_broker(process: Arc<Process>) -> anyhow::Result<()> {
         is_standalone: false,
         default_copies: 1,
         message_bytes_max: 1 << 20,
+        connections_max: 10_000,
         keep_alive: Duration::from_secs(30),
         balances_load: true,
         http_hosts: Vec::new(),

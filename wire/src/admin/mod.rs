@@ -9,6 +9,7 @@ mod cluster;
 pub mod console;
 mod explain;
 mod policies;
+mod rate;
 mod schemas;
 mod stats;
 
@@ -26,6 +27,7 @@ pub use policies::{
     AppliedPolicies, AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Level, Persistence, Policies,
     Policy, PolicyChange, PolicyKind, QuotaAction, Retention, Rollover, SchemaCompatibility, Scope,
 };
+pub use rate::Rate;
 pub use schemas::{Schema, SchemaVersion};
 use serde::{Deserialize, Serialize};
 pub use stats::{

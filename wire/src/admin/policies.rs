@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Rate;
 use crate::units::{format_duration, format_size};
 
 /// Rounds up, since 0 has a meaning of its own.
-fn millis(span: Duration) -> u64 {
+pub(super) fn millis(span: Duration) -> u64 {
     span.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
 }
 
@@ -289,6 +290,51 @@ policies! {
     max_message_bytes, MaxMessageSize(u64), "maximum message size";
     /// Whether clients make the topics that they name. It is not set on a topic.
     auto_topic_creation, AutoTopicCreation(AutoTopicCreation), "automatic topic creation";
+    /// How fast a topic or partition takes messages.
+    publish_rate, PublishRate(Rate), "publish rate";
+    /// How fast it delivers them, to all its subscriptions together.
+    dispatch_rate, DispatchRate(Rate), "dispatch rate";
+    /// How fast it delivers them to each subscription.
+    subscription_dispatch_rate, SubscriptionDispatchRate(Rate), "subscription dispatch rate";
+    /// How many producers a topic or partition may have. 0 is no limit.
+    max_producers, MaxProducers(u32), "maximum producers";
+    /// How many consumers and readers it may have. 0 is no limit.
+    max_consumers, MaxConsumers(u32), "maximum consumers";
+    /// How many consumers one subscription may have. 0 is no limit.
+    max_consumers_per_subscription, MaxConsumersPerSubscription(u32), "maximum consumers per subscription";
+    /// How many subscriptions a topic or partition may have, readers included. 0 is no limit.
+    max_subscriptions, MaxSubscriptions(u32), "maximum subscriptions";
+    /// How many messages a Shared or Key_Shared consumer may hold unacknowledged. 0 is no limit.
+    max_unacked_per_consumer, MaxUnackedPerConsumer(u32), "maximum unacknowledged messages per consumer";
+    /// The same for all consumers of such a subscription together. 0 is no limit.
+    max_unacked_per_subscription, MaxUnackedPerSubscription(u32), "maximum unacknowledged messages per subscription";
+}
+
+/// The rates and counts, as they hold where no level sets them.
+#[cfg(feature = "cluster")]
+const LIMITS: [Policy; 9] = [
+    Policy::PublishRate(Rate::UNLIMITED),
+    Policy::DispatchRate(Rate::UNLIMITED),
+    Policy::SubscriptionDispatchRate(Rate::UNLIMITED),
+    Policy::MaxProducers(10_000),
+    Policy::MaxConsumers(10_000),
+    Policy::MaxConsumersPerSubscription(0),
+    Policy::MaxSubscriptions(10_000),
+    Policy::MaxUnackedPerConsumer(50_000),
+    Policy::MaxUnackedPerSubscription(200_000),
+];
+
+#[cfg(feature = "cluster")]
+impl PolicyKind {
+    /// Whether it is a rate or a count, which guards the broker and not the data.
+    pub fn is_limit(self) -> bool {
+        self.default_limit().is_some()
+    }
+
+    /// For a rate or a count, what holds where no level sets it.
+    pub fn default_limit(self) -> Option<Policy> {
+        LIMITS.into_iter().find(|limit| limit.kind() == self)
+    }
 }
 
 impl Policies {
@@ -325,6 +371,10 @@ impl fmt::Display for Policy {
                 QuotaAction::ConsumerBacklogEviction => "its oldest messages are skipped, down to 90% of that",
             };
             limit.map_or("no limit".into(), |limit| format!("once a backlog is {limit}, {effect}"))
+        };
+        let up_to = |count: u32, noun: &str| match count {
+            0 => format!("any number of {noun}s"),
+            _ => format!("up to {}", super::counted(count.into(), noun)),
         };
         let words = match *self {
             Self::Retention(retention) => retention.to_string(),
@@ -371,6 +421,20 @@ impl fmt::Display for Policy {
             Self::AutoTopicCreation(AutoTopicCreation::PLAIN) => "a topic is made on first use".into(),
             Self::AutoTopicCreation(AutoTopicCreation { partitions, .. }) => {
                 format!("a topic is made on first use, with {}", super::counted(partitions.into(), "partition"))
+            }
+            Self::PublishRate(rate) if rate.is_limited() => format!("a topic takes {rate}, and producers wait"),
+            Self::PublishRate(_) => "a topic takes messages at any rate".into(),
+            Self::DispatchRate(rate) => format!("a topic delivers {rate}"),
+            Self::SubscriptionDispatchRate(rate) => format!("a subscription is served {rate}"),
+            Self::MaxProducers(count) => format!("a topic has {}", up_to(count, "producer")),
+            Self::MaxConsumers(count) => format!("a topic has {}", up_to(count, "consumer")),
+            Self::MaxConsumersPerSubscription(count) => format!("a subscription has {}", up_to(count, "consumer")),
+            Self::MaxSubscriptions(count) => format!("a topic has {}", up_to(count, "subscription")),
+            Self::MaxUnackedPerConsumer(count) => {
+                format!("a consumer holds {}", up_to(count, "unacknowledged message"))
+            }
+            Self::MaxUnackedPerSubscription(count) => {
+                format!("a subscription's consumers hold {}", up_to(count, "unacknowledged message"))
             }
         };
         f.write_str(&words)

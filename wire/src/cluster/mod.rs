@@ -17,7 +17,7 @@ use futures_util::future::BoxFuture;
 pub use lock::{DirectoryLock, LockError};
 pub use peers::{AUTH_FAILURES, Holder};
 pub use rpc_client::{RpcClient, RpcError};
-pub use rpc_server::serve;
+pub use rpc_server::{serve, serve_within};
 pub use runner::Runner;
 
 use self::certificates::Certificates;

@@ -22,6 +22,17 @@ pub const MESSAGE_BYTES_DEFAULT: usize = 5 << 20;
 /// How much larger than the largest message a frame may be.
 pub const FRAME_PADDING_BYTES: usize = 10 << 10;
 
+/// The largest command that a client may send, without its payload. Decoded, it can take many times as much.
+pub const REQUEST_BYTES_MAX: usize = 1 << 20;
+
+/// Like [`decode`], for a frame from a client.
+pub fn decode_request(frame: Bytes) -> Result<(Command, Bytes), FrameError> {
+    match frame.first_chunk().map(|size| u32::from_be_bytes(*size) as usize) {
+        Some(size) if size > REQUEST_BYTES_MAX => Err(FrameError::TooLarge { size, limit: REQUEST_BYTES_MAX }),
+        _ => decode(frame),
+    }
+}
+
 /// Splits a frame into its command and whatever follows.
 pub fn decode(mut frame: Bytes) -> Result<(Command, Bytes), FrameError> {
     let size = frame.try_get_u32().ok().map(|size| size as usize).filter(|size| *size <= frame.len());

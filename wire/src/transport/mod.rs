@@ -1,5 +1,6 @@
 //! Byte streams over TCP, TLS and QUIC, and the seam for simulated networks.
 
+mod bursts;
 mod quic;
 mod tcp;
 pub mod tls;
@@ -19,6 +20,9 @@ use crate::Task;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPTED_MAX: usize = 128;
+/// Beyond this many handshakes at once, a listener accepts no more, and each has only the shorter time.
+const HANDSHAKES_MAX: usize = 1024;
+const CROWDED_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type ReadHalf = Box<dyn AsyncRead + Send + Unpin>;
 pub type WriteHalf = Box<dyn AsyncWrite + Send + Unpin>;
@@ -112,6 +116,14 @@ pub fn host_of(address: &str) -> &str {
 /// `host:port`, with brackets around an IPv6 address.
 pub fn join_address(host: &str, port: u16) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+fn note_failed_handshake(peer: SocketAddr, error: &io::Error) {
+    tracing::debug!(%peer, %error, "handshake failed");
+    #[cfg(feature = "cluster")]
+    if error.kind() == io::ErrorKind::TimedOut {
+        crate::Limit::HandshakeTime.count_refusal();
+    }
 }
 
 async fn within_handshake_time<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {

@@ -30,6 +30,7 @@ fn transport() -> Arc<TransportConfig> {
         .max_concurrent_bidi_streams(STREAMS_MAX.into())
         .max_concurrent_uni_streams(0u32.into())
         .stream_receive_window((4u32 << 20).into())
+        .receive_window((32u32 << 20).into())
         .send_window(32 << 20)
         // A dead peer sends no reset, so silence has to tell.
         .keep_alive_interval(Some(Duration::from_secs(1)))

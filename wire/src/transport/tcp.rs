@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use rustls::server::Acceptor;
-use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
 
+use super::bursts::Bursts;
 use super::tls::{ClientTls, ServerTls};
-use super::{BindError, Dialer, Listener, Security, Stream, within_handshake_time};
+use super::{
+    BindError, Dialer, HANDSHAKES_MAX, Listener, Security, Stream, note_failed_handshake, within_handshake_time,
+};
+use crate::memory::Share;
 
-/// rustls asks the socket for a few KiB at a time, so a buffer beneath it saves most system calls.
+/// What rustls may have encrypted and not yet written.
 const TLS_BUFFER_BYTES: usize = 256 << 10;
 /// The first byte of a TLS handshake, and of no HTTP request.
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -39,7 +42,7 @@ impl Dialer for TcpDialer {
             socket.set_nodelay(true)?;
             let peer = socket.peer_addr()?;
             let Some(tls) = &self.tls else { return Ok(plain(socket, peer)) };
-            let socket = BufReader::with_capacity(TLS_BUFFER_BYTES, socket);
+            let socket = Bursts::with_own_buffer(socket);
             let stream = TlsConnector::from(tls.config.current()).connect(tls.name_for(address)?, socket).await?;
             Ok(encrypted(stream.into(), peer))
         }))
@@ -80,7 +83,9 @@ impl Listener {
     fn accepting(listener: TcpListener, tls: Encryption) -> io::Result<Self> {
         let address = listener.local_addr()?;
         Ok(Self::new(address, |accepted| async move {
+            let handshakes = Share::new(HANDSHAKES_MAX);
             loop {
+                let place = handshakes.take(1).await;
                 let (socket, peer) = match listener.accept().await {
                     Ok(connection) => connection,
                     Err(error) => {
@@ -91,13 +96,26 @@ impl Listener {
                 };
                 let (tls, accepted) = (tls.clone(), accepted.clone());
                 crate::spawn(async move {
-                    match within_handshake_time(handshake(socket, peer, tls)).await {
+                    let outcome = tokio::select! {
+                        biased;
+                        outcome = within_handshake_time(handshake(socket, peer, tls)) => outcome,
+                        () = crowded_out(place.share()) => Err(io::ErrorKind::TimedOut.into()),
+                    };
+                    match outcome {
                         Ok(stream) => drop(accepted.send(stream).await),
-                        Err(error) => tracing::debug!(%peer, %error, "handshake failed"),
+                        Err(error) => note_failed_handshake(peer, &error),
                     }
                 });
             }
         }))
+    }
+}
+
+/// So that silent sockets cannot keep a port shut.
+async fn crowded_out(handshakes: &Share) {
+    tokio::time::sleep(CROWDED_HANDSHAKE_TIMEOUT).await;
+    while handshakes.awaited() == 0 {
+        tokio::time::sleep(CROWDED_HANDSHAKE_TIMEOUT / 4).await;
     }
 }
 
@@ -111,8 +129,7 @@ async fn handshake(socket: TcpStream, peer: SocketAddr, tls: Encryption) -> io::
         }
         _ => return Ok(plain(socket, peer)),
     };
-    let start =
-        LazyConfigAcceptor::new(Acceptor::default(), BufReader::with_capacity(TLS_BUFFER_BYTES, socket)).await?;
+    let start = LazyConfigAcceptor::new(Acceptor::default(), Bursts::borrowing(socket)).await?;
     let nodes = nodes.filter(|(name, _)| start.client_hello().server_name() == Some(name)).map(|(_, nodes)| nodes);
     let stream = encrypted(start.into_stream(nodes.as_ref().unwrap_or(&clients).current()).await?.into(), peer);
     Ok(if nodes.is_some() { Stream { security: Security::Node, ..stream } } else { stream })
@@ -123,7 +140,7 @@ fn plain(socket: TcpStream, peer: SocketAddr) -> Stream {
     Stream { read: Box::new(read), write: Box::new(write), peer, security: Security::Plain }
 }
 
-fn encrypted(mut stream: TlsStream<BufReader<TcpStream>>, peer: SocketAddr) -> Stream {
+fn encrypted(mut stream: TlsStream<Bursts>, peer: SocketAddr) -> Stream {
     match &mut stream {
         TlsStream::Client(stream) => stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER_BYTES)),
         TlsStream::Server(stream) => stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER_BYTES)),

@@ -1,0 +1,41 @@
+//! Rates as Pulsar's API writes them, with -1 for no limit.
+
+use std::time::Duration;
+
+use geminga_wire::admin::Rate;
+use geminga_wire::units::SECOND;
+use serde_json::{Value, json};
+
+use super::Outcome;
+use super::policy_bodies::{boolean, number, shown};
+use crate::BrokerError;
+
+pub(super) fn show_publish_rate(rate: Rate) -> Value {
+    json!({"publishThrottlingRateInMsg": shown(rate.messages, 1), "publishThrottlingRateInByte": shown(rate.bytes, 1)})
+}
+
+pub(super) fn show_dispatch_rate(rate: Rate) -> Value {
+    json!({
+        "dispatchThrottlingRateInMsg": shown(rate.messages, 1),
+        "dispatchThrottlingRateInByte": shown(rate.bytes, 1),
+        "ratePeriodInSecond": shown(Some(rate.period_ms), SECOND),
+        "relativeToPublishRate": false,
+    })
+}
+
+fn read_rate(body: &Value, prefix: &str) -> Outcome<Rate> {
+    let limit = |unit| number(&body[format!("{prefix}ThrottlingRateIn{unit}")]).map(|limit| limit.try_into().ok());
+    Ok(Rate::per_second(limit("Msg")?, limit("Byte")?))
+}
+
+pub(super) fn read_publish_rate(body: &Value) -> Outcome<Rate> {
+    read_rate(body, "publish")
+}
+
+pub(super) fn read_dispatch_rate(body: &Value) -> Outcome<Rate> {
+    if boolean(&body["relativeToPublishRate"])? {
+        return Err(BrokerError::NotAllowed("Geminga does not support relativeToPublishRate".into()).into());
+    }
+    let seconds = number(&body["ratePeriodInSecond"])?.max(1) as u64;
+    Ok(read_rate(body, "dispatch")?.with_period(Duration::from_secs(seconds)))
+}

@@ -1,0 +1,182 @@
+//! What the policies allow a topic's clients: how many they may be, what they may hold, and how fast they are served.
+
+use std::ops::Bound;
+
+use geminga_ledger::ManagedLog;
+use geminga_wire::Limit;
+use geminga_wire::admin::{Policies, Policy, PolicyKind, Rate};
+
+use super::Topic;
+use super::dispatch::Drains;
+use super::rates::Bucket;
+use super::stats::Count;
+use super::subscription::Subscription;
+use crate::BrokerError;
+
+/// About what one element of a tree takes.
+const NOTE_BYTES: usize = 48;
+/// What a subscription may track however scarce memory is.
+const NOTES_MIN: usize = 256;
+
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    producers: u64,
+    consumers: u64,
+    consumers_per_subscription: u64,
+    subscriptions: u64,
+    pub(super) unacked_per_consumer: u64,
+    pub(super) unacked_per_subscription: u64,
+    subscription_rate: Rate,
+}
+
+impl Limits {
+    pub(super) fn of(policies: &Policies) -> Self {
+        use Policy::*;
+        let count = |kind: PolicyKind| match policies.get(kind).or(kind.default_limit()) {
+            Some(
+                MaxProducers(count @ 1..)
+                | MaxConsumers(count @ 1..)
+                | MaxConsumersPerSubscription(count @ 1..)
+                | MaxSubscriptions(count @ 1..)
+                | MaxUnackedPerConsumer(count @ 1..)
+                | MaxUnackedPerSubscription(count @ 1..),
+            ) => count.into(),
+            _ => u64::MAX,
+        };
+        Self {
+            producers: count(PolicyKind::MaxProducers),
+            consumers: count(PolicyKind::MaxConsumers),
+            consumers_per_subscription: count(PolicyKind::MaxConsumersPerSubscription),
+            subscriptions: count(PolicyKind::MaxSubscriptions),
+            unacked_per_consumer: count(PolicyKind::MaxUnackedPerConsumer),
+            unacked_per_subscription: count(PolicyKind::MaxUnackedPerSubscription),
+            subscription_rate: policies.subscription_dispatch_rate.unwrap_or(Rate::UNLIMITED),
+        }
+    }
+}
+
+/// The topic's dispatch rate, which its subscriptions draw on in turn.
+#[derive(Default)]
+pub(super) struct SharedRate {
+    bucket: Option<Bucket>,
+    last_served: Option<String>,
+}
+
+/// `Err` says that `whose` has all the `noun`s that it may have.
+fn check(count: usize, limit: u64, kind: Limit, whose: &str, noun: &str) -> Result<(), String> {
+    if (count as u64) < limit {
+        return Ok(());
+    }
+    kind.count_refusal();
+    Err(format!("the {whose} has reached its limit of {}", geminga_wire::admin::counted(limit, noun)))
+}
+
+impl Topic {
+    /// A lower count turns away newcomers, and nobody who is there.
+    pub(super) fn follow_limits(&mut self) {
+        let Ok(rules) = self.log.rules() else { return };
+        let mut policies = rules.applied().values.clone();
+        if self.log.is_volatile() {
+            // What is not delivered at once is dropped there, so a dispatch rate would lose messages.
+            (policies.dispatch_rate, policies.subscription_dispatch_rate) = (None, None);
+        }
+        self.limits = Limits::of(&policies);
+        self.publish_gate.set_rate(policies.publish_rate.unwrap_or(Rate::UNLIMITED));
+        Bucket::follow(&mut self.dispatch_rate.bucket, policies.dispatch_rate.unwrap_or(Rate::UNLIMITED));
+        self.subscriptions.values_mut().for_each(|subscription| subscription.follow_limits(self.limits));
+    }
+
+    pub(super) fn check_room_for_producer(&self) -> Result<(), BrokerError> {
+        let count = self.producers.by_name.len() + self.producers.waiting.len();
+        check(count, self.limits.producers, Limit::Producers, "topic", "producer").map_err(BrokerError::ProducerBusy)
+    }
+
+    pub(super) fn check_room_for_consumer(&self, name: &str) -> Result<(), BrokerError> {
+        let all = self.subscriptions.values().map(|subscription| subscription.consumers.len()).sum();
+        let own = self.subscriptions.get(name).map_or(0, |subscription| subscription.consumers.len());
+        check(all, self.limits.consumers, Limit::Consumers, "topic", "consumer")
+            .and_then(|()| {
+                check(own, self.limits.consumers_per_subscription, Limit::Consumers, "subscription", "consumer")
+            })
+            .map_err(BrokerError::ConsumerBusy)
+    }
+
+    pub(super) fn check_room_for_subscription(&self) -> Result<(), BrokerError> {
+        check(self.subscriptions.len(), self.limits.subscriptions, Limit::Subscriptions, "topic", "subscription")
+            .map_err(BrokerError::Precondition)
+    }
+
+    /// Under a dispatch rate, those after the last one to be served come first.
+    pub(super) fn serve_those_in_turn(&mut self) {
+        let Some(last) = self.dispatch_rate.last_served.clone().filter(|_| self.dispatch_rate.bucket.is_some()) else {
+            return;
+        };
+        for (name, subscription) in self.subscriptions.range_mut((Bound::Excluded(last), Bound::Unbounded)) {
+            if subscription.has_consumers() {
+                subscription.serve(
+                    name,
+                    &mut self.dispatch_rate,
+                    &mut self.log,
+                    &mut self.drains,
+                    &mut self.meters.out,
+                );
+            }
+        }
+    }
+}
+
+impl Subscription {
+    pub(super) fn follow_limits(&mut self, limits: Limits) {
+        self.limits = limits;
+        Bucket::follow(&mut self.bucket, limits.subscription_rate);
+    }
+
+    /// Dispatches as far as the rates and the memory allow.
+    pub(super) fn serve(
+        &mut self,
+        name: &str,
+        shared: &mut SharedRate,
+        log: &mut ManagedLog,
+        drains: &mut Drains,
+        out: &mut Count,
+    ) {
+        let (before, mut allowed) = (self.out, Count { messages: u64::MAX, bytes: u64::MAX });
+        for Count { messages, bytes } in self.bucket.iter_mut().chain(&mut shared.bucket).map(Bucket::allowance) {
+            allowed.messages = allowed.messages.min(before.messages.saturating_add(messages));
+            allowed.bytes = allowed.bytes.min(before.bytes.saturating_add(bytes));
+        }
+        self.out_max = allowed;
+        self.notes_max = ((self.charge.bytes() + self.charge.room()) / NOTE_BYTES).max(NOTES_MIN);
+        self.dispatch(log, drains, out);
+        self.pay_for_notes();
+
+        let spent = Count { messages: self.out.messages - before.messages, bytes: self.out.bytes - before.bytes };
+        if shared.bucket.is_some() && spent.bytes > 0 {
+            shared.last_served = Some(name.into());
+        }
+        for bucket in self.bucket.iter_mut().chain(&mut shared.bucket) {
+            bucket.spend(spent);
+            bucket.wait().into_iter().for_each(|wait| log.wake_within(wait));
+        }
+    }
+
+    pub(super) fn is_within_rates(&self) -> bool {
+        self.out.messages < self.out_max.messages && self.out.bytes < self.out_max.bytes
+    }
+
+    /// Whether it may take on an entry that it is not tracking yet. Only a shared subscription tracks any.
+    pub(super) fn may_take_more(&self) -> bool {
+        !self.is_shared()
+            || (self.unacked_messages < self.limits.unacked_per_subscription && self.notes() < self.notes_max)
+    }
+
+    fn notes(&self) -> usize {
+        let parked = self.router.as_ref().map_or(0, |router| router.waiting_count());
+        let of_view = self.view_pass.as_ref().map_or(0, |pass| pass.outstanding_count());
+        self.leases.len() + self.returned.len() + self.redeliveries.len() + 2 * (self.delays.len() + parked + of_view)
+    }
+
+    pub(super) fn pay_for_notes(&mut self) {
+        self.charge.cover(self.notes() * NOTE_BYTES);
+    }
+}
