@@ -6,6 +6,7 @@ mod bookies;
 mod cluster;
 #[path = "../../metadata/tests/support/etcd.rs"]
 mod etcd;
+mod fuzz;
 mod gaps;
 mod harness;
 mod in_etcd;

@@ -17,6 +17,8 @@ const LISTING_BYTES: usize = 18;
 // These keep a read of one entry, and the write buffer, small.
 const ENTRIES_MAX: usize = 4096;
 const BYTES_MAX: usize = 8 << 20;
+/// A single entry may be larger than that, but it came in a frame. A header that claims more is not followed.
+pub(super) const SIZE_MAX: u64 = geminga_wire::cluster::FRAME_BYTES_MAX as u64 + BLOCK as u64;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Run {
@@ -106,7 +108,8 @@ impl Run {
         check_version(header.get_u32_le())?;
         let [size, directory_size, directory_sum] = [(); 3].map(|()| header.get_u32_le());
         let [written_at, first, last, committed] = [(); 4].map(|()| header.get_u64_le());
-        let is_sound = written_at == offset && HEADER_BYTES as u64 + u64::from(directory_size) <= size.into();
+        let is_sound = written_at == offset
+            && [HEADER_BYTES as u64 + u64::from(directory_size), size.into(), SIZE_MAX].is_sorted();
         Ok(is_sound.then_some(Self { offset, first, last, committed, size, directory_size, directory_sum }))
     }
 

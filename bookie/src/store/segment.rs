@@ -10,11 +10,11 @@ use prost::Message;
 use super::Fsync;
 use super::identity::Incidents;
 use super::read::View;
-use super::run::Run;
+use super::run::{self, Run};
 use super::scan::scan;
 use super::slots::{SLOTS_END, Slots, Soundness};
 use super::volume::{self, Volume, file_name};
-use crate::disk::{Blocks, DiskFile};
+use crate::disk::{BLOCK, Blocks, DiskFile};
 use crate::{Entry, Fence, Missing, ReadRange, SegmentKey};
 
 const TORN_TAILS_MAX: usize = 64;
@@ -52,7 +52,7 @@ impl Header {
     }
 
     fn covers(&self, hole: &Range<u64>) -> bool {
-        hole.clone().step_by(crate::disk::BLOCK).all(|offset| self.is_torn(offset))
+        hole.clone().step_by(BLOCK).all(|offset| self.is_torn(offset))
     }
 }
 
@@ -107,8 +107,12 @@ impl Segment {
     ) -> io::Result<Option<Self>> {
         let Some(file) = volume.file(key)? else { return Ok(None) };
         let salt = crc32c::crc32c([secret, key.log, key.segment].map(u64::to_le_bytes).as_flattened());
-        let (mut slots, soundness) = Slots::<Header>::load(&*file)?;
+        let (mut slots, mut soundness) = Slots::<Header>::load(&*file)?;
         let mut header = slots.record.clone();
+        // Only a torn run reaches beyond its file. The next append must not go anywhere else.
+        if !header.start.is_multiple_of(BLOCK as u64) || header.start > file.size()? + run::SIZE_MAX {
+            (header.start, soundness) = (0, Soundness::Neither);
+        }
         let found = scan(&*file, header.start.max(SLOTS_END), header.fence.first_live, salt)?;
         // A killed process may have left a whole run unsynced, and it is about to count as held.
         if !found.runs.is_empty() {

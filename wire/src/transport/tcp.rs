@@ -10,7 +10,8 @@ use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
 use super::bursts::Bursts;
 use super::tls::{ClientTls, ServerTls};
 use super::{
-    BindError, Dialer, HANDSHAKES_MAX, Listener, Security, Stream, note_failed_handshake, within_handshake_time,
+    BindError, CROWDED_HANDSHAKE_TIMEOUT, Dialer, HANDSHAKES_MAX, Listener, Security, Stream, note_failed_handshake,
+    within_handshake_time,
 };
 use crate::memory::Share;
 
