@@ -59,8 +59,9 @@ impl Shared {
             return Ok(());
         };
         let is_damaged = match record.last {
-            // Nobody knows yet what it should hold.
-            None => is_suspect,
+            // Nobody knows yet what it should hold, but a read that meets damage makes it a suspect.
+            None if is_suspect => true,
+            None => self.read_through(key, rate).await.is_err(),
             Some(_) if record.damaged.contains(&self.bookie_id) => false,
             Some(_) if record.doubts(id) && !is_suspect => false,
             Some(_) => self.lacks_entries(key, &record, rate).await?,
@@ -73,18 +74,30 @@ impl Shared {
         Ok(())
     }
 
+    async fn read_through(&self, key: SegmentKey, rate: u64) -> Result<(), BookieError> {
+        let mut next = Some(0);
+        while let Some(first) = next {
+            next = self.check_step(key, first, u64::MAX, rate).await?.through.checked_add(1);
+        }
+        Ok(())
+    }
+
+    async fn check_step(&self, key: SegmentKey, first: u64, last: u64, rate: u64) -> Result<Inventory, BookieError> {
+        let range = ReadRange { first, last, bytes_max: STEP_BYTES, heads_only: false };
+        let held = Inventory::from(self.on_disk(move |store| store.read(key, &range)).await?);
+        metrics::counter!("geminga_bookie_scrubbed_bytes_total").increment(held.bytes);
+        tokio::time::sleep(Duration::from_secs_f64(held.bytes as f64 / rate.max(1) as f64)).await;
+        Ok(held)
+    }
+
     async fn lacks_entries(&self, key: SegmentKey, record: &SegmentRecord, rate: u64) -> Result<bool, BookieError> {
         let live =
             async || Ok::<_, BookieError>(record.live_entries(fence_of(&self.metadata, key.log).await?.stamp.sequence));
         let mut entries = live().await?;
         while !entries.is_empty() {
-            let range =
-                ReadRange { first: entries.start, last: entries.end - 1, bytes_max: STEP_BYTES, heads_only: false };
-            let Ok(held) = self.on_disk(move |store| store.read(key, &range)).await.map(Inventory::from) else {
-                return Ok(true);
-            };
-            let lacked =
-                (range.first..=held.through).find(|entry| !held.has(*entry) && record.expects(&self.bookie_id, *entry));
+            let Ok(held) = self.check_step(key, entries.start, entries.end - 1, rate).await else { return Ok(true) };
+            let lacked = (entries.start..=held.through)
+                .find(|entry| !held.has(*entry) && record.expects(&self.bookie_id, *entry));
             entries.start = held.through + 1;
             if let Some(lacked) = lacked {
                 // Unless it was deleted meanwhile.
@@ -93,8 +106,6 @@ impl Shared {
                     return Ok(self.record(key).await?.is_some_and(|now| now.expects(&self.bookie_id, lacked)));
                 }
             }
-            metrics::counter!("geminga_bookie_scrubbed_bytes_total").increment(held.bytes);
-            tokio::time::sleep(Duration::from_secs_f64(held.bytes as f64 / rate.max(1) as f64)).await;
         }
         Ok(false)
     }

@@ -229,6 +229,18 @@ fn a_trimmed_payload_is_in_no_file_after_three_checkpoints() {
 }
 
 #[test]
+fn damage_to_either_slot_does_not_let_the_journal_undo_a_trim() {
+    for slot in [0, 4096] {
+        let (mut disk, store) = filled(&[SMALL; 4]);
+        store.trim(KEY, fence_at(3)).unwrap();
+        disk.flip_byte("1-2.segment", slot + 40);
+        let store = restart(&mut disk);
+        assert_eq!(store.adopted(KEY).unwrap(), Some(fence_at(3)));
+        assert_eq!(ids(&store).0, [3]);
+    }
+}
+
+#[test]
 fn a_failed_write_stops_all_writes() {
     let (disk, store) = filled(&[SMALL]);
     disk.lose_power_after(1);

@@ -144,6 +144,18 @@ async fn the_scrub_finds_damage_that_nobody_reads() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_scrub_finds_damage_in_an_open_segment() {
+    let cluster = Cluster::start(2, &[quorums(2, 2, 2), KEEP_ALL]).await;
+    let mut owner = cluster.open().await;
+    owner.publish_through(10).await;
+    tend(&cluster, &mut owner, CHECKPOINTS).await;
+    cluster.nodes[0].damage(&Owner::body(7));
+    tend(&cluster, &mut owner, 6 * MINUTE).await;
+    assert!(cluster.segments().await[0].last.is_some(), "only a sealed segment is repaired");
+    assert_whole(&cluster, 0).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_audit_finds_a_missing_file_and_summons_a_closed_log() {
     let cluster = Cluster::start(3, &[quorums(2, 2, 2), segment_size(2000), KEEP_ALL]).await;
     let (broker, mut owner) = (cluster.broker().await, cluster.open().await);

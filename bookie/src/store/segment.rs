@@ -271,7 +271,8 @@ impl Segment {
             });
             file.erase(run.directory().end..end.unwrap_or(0))?;
         }
-        volume::sync(&*file)?;
+        // This also syncs the erasure. With the fence in one slot only, damage to it would let the journal undo the trim.
+        self.change_header(|_| ())?;
         writer.erased_to = start;
         Ok(())
     }

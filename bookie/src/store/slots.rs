@@ -8,7 +8,7 @@ use std::io;
 use bytes::{Buf, BufMut};
 use prost::Message;
 
-use super::{FORMAT_VERSION, check_version};
+use super::{FORMAT_VERSION, check_version, volume};
 use crate::disk::{BLOCK, Blocks, DiskFile};
 
 pub(super) const SLOTS_END: u64 = 2 * BLOCK as u64;
@@ -54,7 +54,7 @@ impl<R: Message + Default> Slots<R> {
         let (generation, mut block) = (self.generation + 1, Blocks::new(BLOCK));
         encode(generation, &record, &mut block);
         file.write_at(generation % 2 * BLOCK as u64, &block)?;
-        file.sync()?;
+        volume::sync(file)?;
         Ok(Self { generation, record })
     }
 }
