@@ -5,7 +5,7 @@ use std::time::Duration;
 use geminga_ledger::policy::{CLUSTER_POLICIES, NAMESPACE_POLICIES, PolicyRecord, Rules, Subject};
 use geminga_ledger::records::{Summons, TOPICS, TopicRecord, annotations_prefix, due_key, topic_key, topics_prefix};
 use geminga_metadata::{ABSENT, Error, Metadata, Revision, Txn};
-use geminga_wire::admin::{Policy, PolicyChange, PolicyKind, Tenant};
+use geminga_wire::admin::{Author, Policy, PolicyChange, PolicyKind, Tenant};
 use geminga_wire::pulsar::commands::TopicsMode;
 use geminga_wire::{Backoff, NamespaceName, TopicName};
 use prost::Message;
@@ -110,6 +110,7 @@ impl Broker {
         name: &NamespaceName,
         policies: &[PolicyChange],
         annotations: &Annotations,
+        role: Option<&str>,
     ) -> Result<(), BrokerError> {
         let ((tenant, tenant_revision), subject) =
             (self.tenant(name.tenant()).await?, Subject::Namespace(name.clone()));
@@ -123,7 +124,7 @@ impl Broker {
         if rules.namespace().is_some() {
             return Err(exists());
         }
-        let txn = rules.change(policies)?.put(annotations_prefix(name), annotations);
+        let txn = rules.change_by(self.author(role).as_ref(), policies)?.put(annotations_prefix(name), annotations);
         match self.metadata().commit(txn.guard(tenant_key(name.tenant()), tenant_revision)).await {
             Err(Error::Conflict) => Err(exists()),
             outcome => Ok(outcome.map(drop)?),
@@ -131,10 +132,15 @@ impl Broker {
     }
 
     /// Once it is marked, its topics delete themselves and the scheduler removes it, whoever crashes meanwhile.
-    pub(crate) async fn delete_namespace(&self, name: &NamespaceName, force: bool) -> Result<(), BrokerError> {
+    pub(crate) async fn delete_namespace(
+        &self,
+        name: &NamespaceName,
+        force: bool,
+        role: Option<&str>,
+    ) -> Result<(), BrokerError> {
         let subject = Subject::Namespace(name.clone());
         let rules = self.current_rules(&subject).await?;
-        let marked = rules.namespace().map(PolicyRecord::marked_as_deleting).unwrap_or_default();
+        let marked = rules.namespace().map(|record| record.marked_as_deleting(role)).unwrap_or_default();
         let txn = start_walk(rules.guard(Txn::default()).put(subject.key(), &marked), &subject);
         let contents = [topics_prefix(name), partitioned_prefix(name), format!("{VOLATILE}{name}/")];
         match self.metadata().commit(contents.into_iter().filter(|_| !force).fold(txn, Txn::guard_empty)).await {
@@ -278,17 +284,22 @@ impl Broker {
     pub(crate) async fn change_policy<E: From<BrokerError>>(
         &self,
         subject: &Subject,
+        role: Option<&str>,
         choose: impl Fn(&Rules) -> Result<PolicyChange, E>,
     ) -> Result<(), E> {
         for _ in 0..ATTEMPTS_MAX {
             let rules = self.current_rules(subject).await?;
             let change = choose(&rules)?;
-            match self.store_policy(subject, &rules, change).await {
+            match self.store_policy(subject, &rules, change, role).await {
                 Err(BrokerError::Metadata(Error::Conflict)) => {}
                 outcome => return Ok(outcome?),
             }
         }
         Err(contended().into())
+    }
+
+    fn author(&self, role: Option<&str>) -> Option<Author> {
+        role.map(|role| Author { role: role.into(), at: self.context.now() })
     }
 
     /// The transaction that makes a valid change.
@@ -297,6 +308,7 @@ impl Broker {
         subject: &Subject,
         rules: &Rules,
         change: PolicyChange,
+        role: Option<&str>,
     ) -> Result<Txn, BrokerError> {
         let limit = self.config.message_bytes_max as u64;
         match (subject, change) {
@@ -306,12 +318,18 @@ impl Broker {
                     "the maximum message size {bytes} is above the broker's, {limit}; raise --max-message-size first"
                 )))
             }
-            _ => Ok(rules.change(&[change])?),
+            _ => Ok(rules.change_by(self.author(role).as_ref(), &[change])?),
         }
     }
 
-    async fn store_policy(&self, subject: &Subject, rules: &Rules, change: PolicyChange) -> Result<(), BrokerError> {
-        let mut txn = self.check_change(subject, rules, change)?;
+    async fn store_policy(
+        &self,
+        subject: &Subject,
+        rules: &Rules,
+        change: PolicyChange,
+        role: Option<&str>,
+    ) -> Result<(), BrokerError> {
+        let mut txn = self.check_change(subject, rules, change, role)?;
         if rules.with_change(subject.level(), change).own() == rules.own() {
             return Ok(());
         }
@@ -340,8 +358,8 @@ impl Broker {
         }
         self.metadata().commit(txn).await?;
         match change {
-            PolicyChange::Set(policy) => tracing::info!(%subject, "set the {}: {policy}", change.kind()),
-            PolicyChange::Remove(kind) => tracing::info!(%subject, "removed the {kind}"),
+            PolicyChange::Set(policy) => tracing::info!(%subject, role, "set the {}: {policy}", change.kind()),
+            PolicyChange::Remove(kind) => tracing::info!(%subject, role, "removed the {kind}"),
         }
         self.policies.catch_up(&subject.key()).await?;
         self.announce_policy(Some(&subject.key()));

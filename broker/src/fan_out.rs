@@ -72,14 +72,15 @@ impl Broker {
         topic: &TopicName,
         action: TopicAction,
         is_dry_run: bool,
+        role: Option<&str>,
     ) -> Result<Preview, BrokerError> {
         let (count, query) =
-            (self.partition_count(topic).await?, |is_dry_run| Query::Act { action: action.clone(), is_dry_run });
+            (self.partition_count(topic).await?, |is_dry_run| Query::act(action.clone(), is_dry_run, role));
         if count == 0 {
             return Ok([self.ask::<TopicPreview>(topic, query(is_dry_run)).await?].into_iter().collect());
         }
         let subscription = match &action {
-            TopicAction::Delete { force } => return self.delete_partitioned(topic, *force, is_dry_run).await,
+            TopicAction::Delete { force } => return self.delete_partitioned(topic, *force, is_dry_run, role).await,
             TopicAction::Skip { .. }
             | TopicAction::Trim { before: Target::At(_) }
             | TopicAction::Expire { before: Target::At(_), .. }

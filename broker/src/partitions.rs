@@ -202,9 +202,10 @@ impl Broker {
         topic: &TopicName,
         force: bool,
         is_dry_run: bool,
+        role: Option<&str>,
     ) -> Result<Preview, BrokerError> {
         let (record, revision) = self.partitioning(topic).await?.ok_or_else(|| not_partitioned(topic, 404))?;
-        let delete = |force, is_dry_run| Query::Act { action: TopicAction::Delete { force }, is_dry_run };
+        let delete = |force, is_dry_run| Query::act(TopicAction::Delete { force }, is_dry_run, role);
         if is_dry_run || !force {
             let preview = self.ask_partitions::<TopicPreview>(topic, record.count, delete(force, true)).await?;
             if is_dry_run {
@@ -223,7 +224,7 @@ impl Broker {
         let txn = Txn::default().guard(&key, revision).delete(key);
         let txn = txn.delete(Subject::Topic(topic.clone()).key()).delete(annotations_key(topic));
         self.metadata().commit(txn.delete_prefix(schemas_prefix(topic))).await?;
-        tracing::info!(%topic, "deleted the partitioned topic");
+        tracing::info!(%topic, role, "deleted the partitioned topic");
         Ok(dropped.into_values().collect())
     }
 }

@@ -43,6 +43,8 @@ pub(crate) enum Query {
     Act {
         action: TopicAction,
         is_dry_run: bool,
+        /// Who asked, for the record.
+        role: Option<String>,
     },
     /// With what a change at a level would do.
     Layout(Option<(Level, PolicyChange)>),
@@ -63,6 +65,12 @@ pub(crate) enum Query {
     },
 }
 
+impl Query {
+    pub(crate) fn act(action: TopicAction, is_dry_run: bool, role: Option<&str>) -> Self {
+        Self::Act { action, is_dry_run, role: role.map(String::from) }
+    }
+}
+
 impl Broker {
     /// For a topic that this broker owns.
     pub(crate) async fn answer(self: &Arc<Self>, name: &TopicName, query: Query) -> Result<Value, BrokerError> {
@@ -80,10 +88,10 @@ impl Broker {
             Query::PreviewPolicy { level, change } => {
                 json!(self.with_topic(name, Access::Look, move |topic| topic.preview_policy(level, change)).await?.0)
             }
-            Query::Act { action, is_dry_run } => {
+            Query::Act { action, is_dry_run, role } => {
                 let ends_topic = matches!(action, TopicAction::Delete { .. }) && !is_dry_run;
                 let ((preview, tickets), handle) =
-                    self.with_topic(name, Access::Change, move |topic| topic.act(&action, is_dry_run)).await?;
+                    self.with_topic(name, Access::Change, move |topic| topic.act(&action, is_dry_run, &role)).await?;
                 if ends_topic {
                     handle.ended().await?;
                 } else if !tickets.is_empty() {
@@ -218,7 +226,7 @@ impl Broker {
         subject: &Subject,
         change: PolicyChange,
     ) -> Result<Preview, BrokerError> {
-        drop(self.check_change(subject, &self.current_rules(subject).await?, change)?);
+        drop(self.check_change(subject, &self.current_rules(subject).await?, change, None)?);
         Ok(self
             .ask_all::<TopicPreview>(subject, Query::PreviewPolicy { level: subject.level(), change })
             .await?
@@ -231,22 +239,21 @@ impl Broker {
         name: &NamespaceName,
         action: NamespaceAction,
         is_dry_run: bool,
+        role: Option<&str>,
     ) -> Result<Preview, BrokerError> {
         let subject = Subject::Namespace(name.clone());
         let (query, force) = match action {
             NamespaceAction::ClearBacklog { subscription } => {
-                (Query::Act { action: TopicAction::ClearBacklog { subscription }, is_dry_run }, None)
+                (Query::act(TopicAction::ClearBacklog { subscription }, is_dry_run, role), None)
             }
             NamespaceAction::Delete { force: false } if self.has_topics(name).await? => {
                 return Err(catalog::not_empty(name));
             }
-            NamespaceAction::Delete { force } => {
-                (Query::Act { action: TopicAction::Delete { force }, is_dry_run: true }, Some(force))
-            }
+            NamespaceAction::Delete { force } => (Query::act(TopicAction::Delete { force }, true, role), Some(force)),
         };
         let preview = self.ask_all::<TopicPreview>(&subject, query).await?.into_iter().collect();
         if let Some(force) = force.filter(|_| !is_dry_run) {
-            self.delete_namespace(name, force).await?;
+            self.delete_namespace(name, force, role).await?;
         }
         Ok(preview)
     }

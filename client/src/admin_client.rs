@@ -1,8 +1,11 @@
 mod annotations;
+mod builder;
 mod messages;
 mod schemas;
 mod topics;
 
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use geminga_wire::admin::{
@@ -10,13 +13,16 @@ use geminga_wire::admin::{
     NamespaceAction, NamespaceExplanation, Policy, PolicyChange, PolicyKind, Preview, Rebalance, Recovery, Scope,
     StopVerdict, Tenant, TopicAction, TopicStats,
 };
-use geminga_wire::http::{self, HttpError, Method, escape};
+use geminga_wire::http::{self, Method, escape};
 use geminga_wire::transport::TcpDialer;
 use geminga_wire::{NamespaceName, TopicName, check_cluster_name, check_subscription_name, check_tenant_name};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 
+pub use self::builder::AdminBuilder;
 pub use self::messages::StoredMessage;
+use crate::credentials::Credentials;
 use crate::{Error, ErrorKind, Result, Start};
 
 const PULSAR: &str = "/admin/v2";
@@ -35,10 +41,19 @@ const TIMEOUT: Duration = Duration::from_secs(300);
 /// admin.set_policy(Scope::Namespace("public/default"), Policy::Retention(newest_gibibyte)).await?;
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Admin {
     /// At least one.
     urls: Vec<String>,
+    credentials: Credentials,
+    is_encrypted: bool,
+    dialer: Arc<OnceCell<TcpDialer>>,
+}
+
+impl fmt::Debug for Admin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Admin").field("urls", &self.urls).finish_non_exhaustive()
+    }
 }
 
 fn tenant_path(name: &str) -> Result<String> {
@@ -72,30 +87,23 @@ fn policies_path(scope: Scope<'_>) -> Result<String> {
 }
 
 impl Admin {
-    /// Takes any broker's `http://HOST:PORT`. Nothing is sent until the first call.
-    ///
-    /// Several are written `http://a:8080,b:8080`, and each call goes to the first that accepts a connection.
-    pub fn new(url: &str) -> Result<Self> {
-        let url_of = |(index, part): (usize, &str)| {
-            let url = if index == 0 || part.contains("://") { part.into() } else { format!("http://{part}") };
-            http::address_of(&url).map(|_| url.trim_end_matches('/').into())
-        };
-        Ok(Self { urls: url.split(',').enumerate().map(url_of).collect::<Result<_, _>>()? })
+    async fn dialer(&self) -> Result<TcpDialer> {
+        Ok(if self.is_encrypted { TcpDialer::with_tls(self.credentials.tls().await?) } else { TcpDialer::default() })
     }
 
-    async fn exchange(
-        &self,
-        method: Method,
-        path: &str,
-        body: Value,
-    ) -> Result<http::Response<bytes::Bytes>, HttpError> {
+    /// The answer, whatever its status.
+    async fn exchange(&self, method: Method, path: &str, body: Value) -> Result<http::Response<bytes::Bytes>> {
         let body = bytes::Bytes::from(if body.is_null() { String::new() } else { body.to_string() });
         let urls = self.urls.iter().map(|url| format!("{url}{path}")).collect();
-        http::successful(http::exchange(&TcpDialer::default(), method, urls, http::JSON, body, TIMEOUT).await?)
+        let (dialer, login) =
+            (self.dialer.get_or_try_init(|| self.dialer()).await?, self.credentials.header(TIMEOUT).await?);
+        let mut headers = vec![("content-type", http::JSON)];
+        headers.extend(login.as_deref().map(|login| ("authorization", login)));
+        Ok(http::exchange_with(dialer, method, urls, &headers, body, TIMEOUT).await?)
     }
 
     async fn send(&self, method: Method, path: &str, body: Value) -> Result<bytes::Bytes> {
-        Ok(self.exchange(method, path, body).await?.into_body())
+        Ok(http::successful(self.exchange(method, path, body).await?)?.into_body())
     }
 
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Value) -> Result<T> {

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use geminga_wire::pulsar::Command;
 use geminga_wire::pulsar::commands::{Lookup, LookupType};
-use geminga_wire::transport::tls::ClientTls;
 use geminga_wire::transport::{Dialer, QuicDialer, TcpDialer};
 use geminga_wire::{Backoff, TopicName};
 use parking_lot::Mutex;
@@ -13,9 +12,9 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::connection::{Connection, misfit};
+use crate::credentials::{Credentials, credential_setters};
 use crate::directory::{Directory, hedge};
 use crate::discovery::Topics;
-use crate::token::Tokens;
 use crate::url::{Scheme, parse_url};
 use crate::{ConsumerBuilder, Error, ErrorKind, ProducerBuilder, ReaderBuilder, Result};
 
@@ -28,8 +27,7 @@ pub(crate) const WAIT_MAX: Duration = Duration::from_secs(u32::MAX as u64);
 #[must_use]
 pub struct ClientBuilder {
     url: String,
-    tls_ca: Option<Vec<u8>>,
-    tokens: Option<Tokens>,
+    credentials: Credentials,
     memory_limit: usize,
     max_message_bytes: usize,
     operation_timeout: Duration,
@@ -37,34 +35,7 @@ pub struct ClientBuilder {
 }
 
 impl ClientBuilder {
-    /// Trusts this PEM certificate authority for TLS and QUIC, instead of the system's.
-    pub fn tls_ca(self, pem: impl Into<Vec<u8>>) -> Self {
-        Self { tls_ca: Some(pem.into()), ..self }
-    }
-
-    /// Authenticates with a token that never changes.
-    pub fn token(self, token: impl Into<String>) -> Self {
-        let token = token.into();
-        self.token_supplier(move || std::future::ready(Ok::<_, Error>(token.clone())))
-    }
-
-    /// Authenticates with tokens that expire. `supplier` is called for each new connection, and whenever a broker asks
-    /// for a fresh token.
-    ///
-    /// ```no_run
-    /// # async fn log_in() -> std::io::Result<String> { Ok(String::new()) }
-    /// # async fn example() -> geminga_client::Result<()> {
-    /// let builder = geminga_client::Client::builder("pulsar+ssl://broker.example:6651");
-    /// let client = builder.token_supplier(|| async { log_in().await }).connect().await?;
-    /// # Ok(()) }
-    /// ```
-    pub fn token_supplier<F, E>(self, supplier: impl Fn() -> F + Send + Sync + 'static) -> Self
-    where
-        F: Future<Output = Result<String, E>> + Send + 'static,
-        E: fmt::Display,
-    {
-        Self { tokens: Some(Tokens::new(supplier)), ..self }
-    }
+    credential_setters!();
 
     /// The largest message that is sent in chunks, put together from them, or decompressed. 128 MiB by default.
     ///
@@ -91,11 +62,8 @@ impl ClientBuilder {
     /// Fails at once if every broker in the URL refuses the connection.
     pub async fn connect(self) -> Result<Client> {
         let directory = Arc::new(Directory::new(&self.url)?);
-        let tls = async {
-            // The system's roots are read from disk.
-            let tls = tokio::task::spawn_blocking(move || ClientTls::new(self.tls_ca.as_deref(), None)).await;
-            tls.map_err(|_| Error::closed())?.map_err(|error| Error::new(ErrorKind::Invalid, error))
-        };
+        self.credentials.check_scheme(directory.scheme != Scheme::Tcp)?;
+        let tls = self.credentials.tls();
         let dialer: Box<dyn Dialer> = match directory.scheme {
             Scheme::Tcp => Box::new(TcpDialer::default()),
             Scheme::Tls => Box::new(TcpDialer::with_tls(tls.await?)),
@@ -109,7 +77,7 @@ impl ClientBuilder {
             memory: Arc::new(Semaphore::new(self.memory_limit)),
             memory_limit: self.memory_limit,
             max_message_bytes: self.max_message_bytes,
-            tokens: self.tokens,
+            credentials: self.credentials.clone(),
             timeout: self.operation_timeout,
             discovery_interval: self.discovery_interval,
         }));
@@ -137,7 +105,7 @@ pub(crate) struct Shared {
     pub(crate) memory: Arc<Semaphore>,
     pub(crate) memory_limit: usize,
     pub(crate) max_message_bytes: usize,
-    tokens: Option<Tokens>,
+    credentials: Credentials,
     pub(crate) timeout: Duration,
     pub(crate) discovery_interval: Duration,
 }
@@ -160,8 +128,7 @@ impl Client {
     pub fn builder(url: &str) -> ClientBuilder {
         ClientBuilder {
             url: url.into(),
-            tls_ca: None,
-            tokens: None,
+            credentials: Credentials::default(),
             memory_limit: 64 << 20,
             max_message_bytes: 128 << 20,
             operation_timeout: Duration::from_secs(30),
@@ -193,7 +160,7 @@ impl Client {
     }
 
     async fn own_connection(&self, address: &str) -> Result<Arc<Connection>> {
-        Connection::open(&*self.0.dialer, address, self.0.directory.clone(), self.0.tokens.clone(), self.0.timeout)
+        Connection::open(&*self.0.dialer, address, self.0.directory.clone(), self.0.credentials.clone(), self.0.timeout)
             .await
     }
 

@@ -16,16 +16,15 @@ use geminga_wire::{FrameError, FrameReader, Outbox, Task};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 
+use crate::credentials::Credentials;
 use crate::directory::Directory;
 use crate::pulse::Pulse;
-use crate::token::Tokens;
 use crate::{Error, ErrorKind, Result};
 
 /// A stored message may be larger than the broker's present limit.
 const FRAME_BYTES_MAX: usize = (32 << 20) + FRAME_PADDING_BYTES;
 
 const CLIENT_VERSION: &str = concat!("Geminga-Rust-v", env!("CARGO_PKG_VERSION"));
-const TOKEN_METHOD: &str = "token";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
@@ -99,27 +98,24 @@ impl Connection {
         dialer: &dyn Dialer,
         address: &str,
         directory: Arc<Directory>,
-        tokens: Option<Tokens>,
+        credentials: Credentials,
         timeout: Duration,
     ) -> Result<Arc<Self>> {
         let unreachable =
             |reason: String| Error::new(ErrorKind::Unavailable, format!("cannot connect to {address}: {reason}"));
-        let token = match &tokens {
-            Some(tokens) => Some(tokens.fetch(timeout).await?),
-            None => None,
-        };
+        let AuthData { auth_method_name, auth_data } = credentials.auth_data(timeout).await?;
         let stream = dialer.dial(address).await.map_err(|error| unreachable(error.to_string()))?;
         let (outbox, routes) = (Outbox::default(), Arc::new(Mutex::new(Some(Routes::default()))));
         outbox.send(Connect {
             client_version: CLIENT_VERSION.into(),
             protocol_version: Some(PROTOCOL_VERSION),
             feature_flags: Some(FeatureFlags {
-                supports_auth_refresh: Some(token.is_some()),
+                supports_auth_refresh: Some(credentials.login.is_some()),
                 supports_geminga: Some(true),
                 ..FeatureFlags::default()
             }),
-            auth_method_name: token.is_some().then(|| TOKEN_METHOD.into()),
-            auth_data: token,
+            auth_method_name,
+            auth_data,
             original_principal: None,
         });
         let (greet, greeting) = oneshot::channel();
@@ -136,7 +132,7 @@ impl Connection {
                     Err(error) = receive => tracing::debug!(%error, "the connection ended"),
                     _ = outbox.write_to(stream.write) => {}
                     () = pulse.stopped(&outbox) => tracing::debug!("the broker has gone silent"),
-                    error = answer_challenges(&challenged, tokens, &outbox, timeout) => {
+                    error = answer_challenges(&challenged, credentials, &outbox, timeout) => {
                         tracing::warn!(%error, "the connection's token cannot be refreshed");
                     }
                 }
@@ -210,14 +206,13 @@ impl Drop for Forget<'_> {
     }
 }
 
-async fn answer_challenges(challenged: &Notify, tokens: Option<Tokens>, outbox: &Outbox, timeout: Duration) -> Error {
+async fn answer_challenges(challenged: &Notify, credentials: Credentials, outbox: &Outbox, timeout: Duration) -> Error {
     loop {
         challenged.notified().await;
-        let Some(tokens) = &tokens else { return Error::new(ErrorKind::Unauthorized, "the client was given no token") };
-        match tokens.fetch(timeout).await {
-            Ok(token) => outbox.send(AuthResponse {
+        match credentials.auth_data(timeout).await {
+            Ok(response) => outbox.send(AuthResponse {
                 client_version: Some(CLIENT_VERSION.into()),
-                response: Some(AuthData { auth_method_name: Some(TOKEN_METHOD.into()), auth_data: Some(token) }),
+                response: Some(response),
                 protocol_version: Some(PROTOCOL_VERSION),
             }),
             Err(error) => return error,

@@ -30,7 +30,7 @@ pub enum ErrorKind {
     NotFound,
     /// It exists already, is in use, or clashes with something else, such as an exclusive producer. Nothing was done.
     Conflict,
-    /// The token is missing, wrong or not entitled, or its supplier failed. Nothing was done.
+    /// The credentials are missing, wrong or not entitled, or the token supplier failed. Nothing was done.
     Unauthorized,
     /// The topic is terminated, and takes no more messages.
     Terminated,

@@ -29,6 +29,7 @@ mod admin_client;
 mod client;
 mod connection;
 mod consumer;
+mod credentials;
 mod directory;
 mod discovery;
 mod error;
@@ -38,10 +39,9 @@ mod producer;
 mod pulse;
 mod reader;
 mod receiver;
-mod token;
 mod url;
 
-pub use admin_client::Admin;
+pub use admin_client::{Admin, AdminBuilder};
 pub use client::{Client, ClientBuilder};
 pub use consumer::{Consumer, ConsumerBuilder, DeadLetter, InitialPosition, SubscriptionType};
 pub use error::{Error, ErrorKind, Result};
@@ -55,8 +55,8 @@ pub use reader::{Reader, ReaderBuilder};
 pub mod admin {
     pub use crate::admin_client::StoredMessage;
     pub use geminga_wire::admin::{
-        AppliedPolicies, AutoTopicCreation, BacklogQuota, BookieAction, BookieState, BookieStatus, BookieUsage,
-        BrokerLoad, BrokerStatus, Cause, Cluster, ClusterStatus, Compaction, CompactionState, Confirmation,
+        AppliedPolicies, Author, AutoTopicCreation, BacklogQuota, BookieAction, BookieState, BookieStatus, BookieUsage,
+        BrokerLoad, BrokerStatus, Caller, Cause, Cluster, ClusterStatus, Compaction, CompactionState, Confirmation,
         ConsumerStats, Deletion, Explanation, Hold, HoldReason, HolderMarks, InactiveMode, InactiveTopics, Level, Loss,
         LostRange, Mark, Marks, NamespaceAction, NamespaceExplanation, Owner, PartitionedStats, Permission,
         Persistence, Policies, Policy, PolicyChange, PolicyKind, Preview, PublisherStats, QuotaAction, Rebalance,

@@ -49,6 +49,8 @@ pub(crate) struct DeletionRecord {
     pub(crate) hidden_at: Millis,
     #[prost(message, repeated, tag = 8)]
     pub(crate) holders: Vec<HolderRecord>,
+    #[prost(string, optional, tag = 9)]
+    pub(crate) role: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -95,6 +97,7 @@ impl DeletionRecord {
             bytes,
             cause: Cause::from_name(&self.cause),
             policy_version: self.policy_version,
+            role: self.role.clone(),
             first_hidden_at: self.first_hidden_at,
             hidden_at: self.hidden_at,
             holders: self.holders.iter().map(confirmation).collect(),
@@ -114,7 +117,7 @@ impl History {
 
     pub(crate) fn add(&mut self, new: DeletionRecord) {
         let continues = |latest: &&mut DeletionRecord| {
-            (&latest.cause, latest.policy_version) == (&new.cause, new.policy_version)
+            (&latest.cause, latest.policy_version, &latest.role) == (&new.cause, new.policy_version, &new.role)
                 && new.hidden_at < latest.first_hidden_at + MERGE_TIME
         };
         let Some(latest) = self.deletions.last_mut().filter(continues) else {

@@ -124,6 +124,9 @@ pub(crate) struct EpochRecord {
     /// It is the topic's compacted view, and is opened with the topic's own log.
     #[prost(bool, tag = 8)]
     pub(crate) is_view: bool,
+    /// The role that deleted the topic.
+    #[prost(string, optional, tag = 9)]
+    pub(crate) deleted_by: Option<String>,
 }
 
 /// What a topic has besides entries and cursors.

@@ -89,7 +89,7 @@ async fn a_view_outlives_ttl_and_retention_and_is_replaced_whole() {
     assert_eq!(values(&mut cluster.open().await).await, expected);
 
     let mut owner = cluster.open().await;
-    owner.log.doom(Txn::default()).await.unwrap();
+    owner.log.doom(Txn::default(), None).await.unwrap();
     assert_eq!(delete_the_doomed(&cluster).await, 0);
     assert!(cluster.metadata.names("/logs/").await.unwrap().is_empty());
 }

@@ -33,7 +33,7 @@ pub enum AnnotationCommand<S: Subject> {
     },
     /// Show what each role is granted
     Permissions(S),
-    /// Set what a role is granted; it is stored, and not enforced
+    /// Set what a role is granted
     GrantPermission {
         #[command(flatten)]
         subject: S,
@@ -44,7 +44,7 @@ pub enum AnnotationCommand<S: Subject> {
         #[arg(short, long, required = true, value_delimiter = ',', value_parser = permission)]
         actions: Vec<Permission>,
     },
-    /// Take back what a role was granted
+    /// Take back what a role was granted, which ends its producers and consumers there
     RevokePermission {
         #[command(flatten)]
         subject: S,
@@ -62,7 +62,7 @@ fn permission(text: &str) -> serde_json::Result<Permission> {
     serde_json::from_value(json!(text))
 }
 
-fn listed(permissions: &[Permission]) -> String {
+pub(super) fn listed(permissions: &[Permission]) -> String {
     permissions.iter().map(|one| format!("{one:?}").to_lowercase()).collect::<Vec<_>>().join(", ")
 }
 
@@ -94,7 +94,9 @@ impl<S: Subject> AnnotationCommand<S> {
             }
             Self::GrantPermission { subject, role, actions } => {
                 admin.grant(subject.scope(), &role, &actions).await?;
-                remark("warning: permissions are stored, and not enforced");
+                if admin.whoami().await.is_ok_and(|caller| !caller.authentication) {
+                    remark("warning: authentication is off, so anyone may do everything whatever is granted");
+                }
                 options.show_done(format!("Granted {role}: {}.", listed(&actions)))
             }
             Self::RevokePermission { subject, role } => {

@@ -7,6 +7,10 @@ pub(super) const EXAMPLES: &str = "\
 tenants create acme --admin-roles ops
 tenants update acme --admin-roles ops,audit
 tenants list --json
+tokens create-secret-key --output secret.key
+tokens create --secret-key secret.key --subject web --expiry-time 30d
+tokens create-key-pair --output-private-key private.key --output-public-key public.key
+whoami --token-file web.token
 namespaces create acme/shop
 namespaces set-retention acme/shop --time 7d --size 10G
 namespaces set-retention acme/shop --time 1d --size -1 --hard --dry-run

@@ -1,7 +1,7 @@
 //! Why bytes are still there, and which have gone, for people.
 
 use anyhow::Result;
-use geminga_wire::admin::{BookieUsage, Deletion, Explanation, Hold, Mark, NamespaceExplanation, counted};
+use geminga_wire::admin::{BookieUsage, Cause, Deletion, Explanation, Hold, Mark, NamespaceExplanation, counted};
 use geminga_wire::units::{SECOND, format_duration, format_size};
 
 use super::output::{amount, say, table, time};
@@ -120,6 +120,11 @@ pub fn print_deletions(deletions: &[Deletion]) -> Result<()> {
         let Deletion { first, last, cause, policy_version, .. } = deletion;
         let gone = amount(deletion.messages, deletion.bytes);
         say!("{first} to {last}: {gone}, by {cause}, under policy version {policy_version}")?;
+        match (&deletion.role, cause) {
+            (Some(role), Cause::Trim | Cause::TopicDeleted) => say!("  ordered by role {role}")?,
+            (Some(role), _) => say!("  policy last changed by role {role}")?,
+            (None, _) => {}
+        }
         if deletion.first_hidden_at == deletion.hidden_at {
             say!("  hidden at {}", time(deletion.hidden_at))?;
         } else {

@@ -7,6 +7,7 @@ mod capacity;
 mod change;
 mod cluster;
 mod consume;
+mod credentials;
 mod examples;
 mod explain;
 mod health;
@@ -22,6 +23,7 @@ mod produce;
 mod schemas;
 mod stats;
 mod tenants;
+mod tokens;
 mod topics;
 mod values;
 
@@ -58,6 +60,11 @@ pub enum ClientCommand {
     Bookies(Group<bookies::BookiesCommand>),
     /// Pause or resume all deletion by policy
     Deletion(Group<cluster::DeletionCommand>),
+    /// Make keys and tokens for authentication
+    #[command(subcommand)]
+    Tokens(tokens::TokensCommand),
+    /// Show your role, and what it may do
+    Whoami(AdminOptions),
     /// Work out the disk needed, from flags or from a namespace's rates and policies
     Capacity(capacity::Capacity),
     /// Print a script that makes a shell complete these commands, for its start-up file to load
@@ -81,6 +88,8 @@ impl ClientCommand {
             Self::Brokers(group) => group.command.run(&group.options).await,
             Self::Bookies(group) => group.command.run(&group.options).await,
             Self::Deletion(group) => group.command.run(&group.options).await,
+            Self::Tokens(command) => command.run(),
+            Self::Whoami(options) => tokens::whoami(&options).await,
             Self::Capacity(command) => command.run().await,
             Self::Completion { shell } => {
                 let mut script = Vec::new();

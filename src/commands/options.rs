@@ -1,12 +1,11 @@
 //! Flags that many commands share: where the cluster is, and how to print.
 
-use std::path::PathBuf;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Args, Subcommand};
 use geminga_client::{Admin, Client};
 use serde::Serialize;
 
+use super::credentials::Credentials;
 use super::output::{self, say};
 
 /// A family of admin commands.
@@ -27,11 +26,13 @@ pub struct AdminOptions {
     /// Print JSON
     #[arg(long, global = true, display_order = 901)]
     pub json: bool,
+    #[command(flatten)]
+    credentials: Credentials,
 }
 
 impl AdminOptions {
     pub fn admin(&self) -> Result<Admin> {
-        Ok(Admin::new(&self.admin_url)?)
+        self.credentials.admin(&self.admin_url)
     }
 
     /// Prints a value as JSON or, by default, for people.
@@ -54,18 +55,12 @@ pub struct ServiceOptions {
     /// The address of any broker, or of several: pulsar://a:6650,b:6650
     #[arg(long, env = "GEMINGA_URL", default_value = "pulsar://127.0.0.1:6650")]
     url: String,
-    /// A PEM file with the authority that signed the brokers' certificates
-    #[arg(long, value_name = "FILE")]
-    tls_ca: Option<PathBuf>,
+    #[command(flatten)]
+    credentials: Credentials,
 }
 
 impl ServiceOptions {
     pub async fn connect(&self) -> Result<Client> {
-        let mut builder = Client::builder(&self.url);
-        if let Some(path) = &self.tls_ca {
-            let pem = std::fs::read(path).with_context(|| format!("cannot read --tls-ca {}", path.display()))?;
-            builder = builder.tls_ca(pem);
-        }
-        Ok(builder.connect().await?)
+        Ok(self.credentials.client(&self.url)?.connect().await?)
     }
 }

@@ -20,6 +20,8 @@ use std::path::PathBuf;
 use clap::Subcommand;
 use geminga_wire::cluster::certificates::Certificates;
 
+pub use self::access::role;
+pub use self::settings::span;
 pub use self::store_options::{Intent, StoreOptions};
 use crate::arguments::Given;
 use crate::commands::{AdminOptions, show_status};

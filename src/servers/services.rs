@@ -67,12 +67,12 @@ impl MetadataService {
         let (Node { certs, transport, process, .. }, data_dir) =
             (&self.node, self.data_dir.context("give --data-dir")?);
         process.check_durable(&data_dir, Fsync::Always)?;
+        let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let (certificates, mut running) = (
             Certificates::load(certs)?,
             Running::begin("metadata", process, Memory::for_node(process.memory_limit()))?,
         );
         let listener = transport.cluster_transport.listen(process.socket(self.port), &certificates).await?;
-        let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let engine = Arc::new(Engine::open(&data_dir).await?);
         serve_cluster(&Metadata::served_by(engine.clone()), &certificates.cluster_id).await?;
 
@@ -137,10 +137,10 @@ impl BookieService {
         let Node { certs, transport: Transport { cluster_transport }, process, .. } = &self.node;
         process.check_reachable()?;
         process.check_durable(&self.data_dir, self.storage.fsync)?;
+        let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let (certificates, mut running) =
             (Certificates::load(certs)?, Running::begin("bookie", process, Memory::for_node(process.memory_limit()))?);
         let listener = cluster_transport.listen(process.socket(self.port), &certificates).await?;
-        let http = Watched::bind_if_asked(&self.node, self.http_port).await?;
         let disk = Arc::new(OsDisk::open(&self.data_dir, self.storage.disk_limit)?);
         let Some(metadata) =
             running.unless_stopped(self.member.join(cluster_transport.dialer(&certificates), &certificates)).await?

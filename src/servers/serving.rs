@@ -55,6 +55,9 @@ pub struct Listeners {
 impl Listeners {
     /// Binds the ports that need no certificate, so that one in use is found before anything is written.
     pub async fn bind(process: &Process, serving: &Serving, authenticator: Arc<Authenticator>) -> anyhow::Result<Self> {
+        if !authenticator.is_on() && !process.bind.to_canonical().is_loopback() {
+            tracing::warn!("authentication is off: whoever reaches this broker's ports can read and delete everything");
+        }
         let (tcp, http) = (
             Listener::tcp(process.socket(serving.port), None).await?,
             bind_http(process.socket(serving.http_port)).await?,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{Stream, StreamExt};
 use geminga_client::admin::Scope;
-use geminga_client::{Admin, Client, Consumer, InitialPosition, Message, MessageId, Start};
+use geminga_client::{Admin, Client, Consumer, ErrorKind, InitialPosition, Message, MessageId, Start};
 use geminga_wire::http::{self, HttpError, Method};
 use geminga_wire::transport::TcpDialer;
 use rustix::process::{Pid, Signal, kill_process};
@@ -102,7 +102,9 @@ impl Server {
         let (list, is_cluster) = (self.data().join("cluster.json"), self.arguments[0] == "local-cluster");
         eventually("the server is ready", async || {
             assert_eq!(self.process.try_wait().unwrap(), None, "the server has ended");
-            (!is_cluster || list.exists()) && self.admin().tenants().await.is_ok()
+            let answers =
+                async || self.admin().tenants().await.err().is_none_or(|error| error.kind() == ErrorKind::Unauthorized);
+            (!is_cluster || list.exists()) && answers().await
         })
         .await;
         if is_cluster {

@@ -1,5 +1,6 @@
 //! The product, through real processes, sockets and disks.
 
+mod access;
 mod applications;
 mod backup;
 mod bookies;

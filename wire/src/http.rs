@@ -42,6 +42,11 @@ pub fn escape(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
+/// The value of `Authorization` for `USER:PASSWORD`.
+pub fn basic_authorization(pair: &str) -> String {
+    format!("Basic {}", base64::Engine::encode(&base64::prelude::BASE64_STANDARD, pair))
+}
+
 /// A topic as it stands in a URL: `persistent/tenant/namespace/topic`.
 pub fn topic_path(topic: &TopicName) -> String {
     format!("{}/{}/{}", topic.domain(), topic.namespace(), escape(topic.local()))

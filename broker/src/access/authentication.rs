@@ -140,7 +140,7 @@ impl Authenticator {
         self.settings.client_authority.as_deref()
     }
 
-    pub(crate) fn is_on(&self) -> bool {
+    pub fn is_on(&self) -> bool {
         self.settings.is_on()
     }
 

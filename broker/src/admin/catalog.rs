@@ -149,14 +149,14 @@ async fn create_namespace(State(broker): Shared, params: Params, Body(body): Bod
         Option::<Permissions>::deserialize(&body["auth_policies"]["namespace_auth"]).map_err(malformed)?;
     permissions.iter().flatten().for_each(|(role, granted)| annotations.grant(role, granted));
     let policies = policy_bodies::read_namespace(&body, &broker.config.cluster_name)?;
-    if policies.iter().any(|change| change.kind().is_limit()) {
-        params.require(&broker, Need::Superuser).await?;
+    for change in &policies {
+        params.require(&broker, super::policies::need_to_change(change.kind())).await?;
     }
-    Ok(broker.create_namespace(&params.namespace()?, &policies, &annotations).await.map(|()| Done)?)
+    Ok(broker.create_namespace(&params.namespace()?, &policies, &annotations, params.role()).await.map(|()| Done)?)
 }
 
 async fn delete_namespace(State(broker): Shared, params: Params) -> Outcome {
-    Ok(broker.delete_namespace(&params.namespace()?, params.flag("force")?).await.map(|()| Done)?)
+    Ok(broker.delete_namespace(&params.namespace()?, params.flag("force")?, params.role()).await.map(|()| Done)?)
 }
 
 async fn topics(State(broker): Shared, params: Params) -> Outcome<Json<Vec<String>>> {
@@ -183,5 +183,5 @@ async fn unload(State(broker): Shared, params: Params) -> Outcome {
 
 async fn clear_backlog(State(broker): Shared, params: Params) -> Outcome {
     let action = NamespaceAction::ClearBacklog { subscription: params.get("subscription")? };
-    Ok(broker.act_on_namespace(&params.namespace()?, action, false).await.map(|_| Done)?)
+    Ok(broker.act_on_namespace(&params.namespace()?, action, false, params.role()).await.map(|_| Done)?)
 }

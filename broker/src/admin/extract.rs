@@ -49,6 +49,10 @@ impl Params {
         &self.caller
     }
 
+    pub(super) fn role(&self) -> Option<&str> {
+        self.caller.role()
+    }
+
     /// Refuses a caller who lacks `need` on what the path names.
     pub(super) async fn require(&self, broker: &Broker, need: Need) -> Outcome<()> {
         let resource = match (self.subject()?, self.path.get("tenant")) {

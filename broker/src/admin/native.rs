@@ -52,7 +52,7 @@ async fn change_policy(State(broker): Shared, params: Params, Body(change): Body
     if params.is_dry_run()? {
         return Ok(Json(broker.preview_policy(&subject, change).await?).into_response());
     }
-    broker.change_policy(&subject, |_| Ok::<_, ApiError>(change)).await.map(|()| Done.into_response())
+    broker.change_policy(&subject, params.role(), |_| Ok::<_, ApiError>(change)).await.map(|()| Done.into_response())
 }
 
 async fn explain_namespace(State(broker): Shared, params: Params) -> Outcome<Json<NamespaceExplanation>> {
@@ -68,7 +68,7 @@ async fn act_on_namespace(
         NamespaceAction::Delete { .. } => params.require(&broker, Need::TenantAdmin).await?,
         NamespaceAction::ClearBacklog { .. } => {}
     }
-    Ok(Json(broker.act_on_namespace(&params.namespace()?, action, params.is_dry_run()?).await?))
+    Ok(Json(broker.act_on_namespace(&params.namespace()?, action, params.is_dry_run()?, params.role()).await?))
 }
 
 async fn explain_topic(State(broker): Shared, params: Params) -> Outcome<Json<Explanation>> {
@@ -81,7 +81,7 @@ async fn act_on_topic(
     Body(action): Body<TopicAction>,
 ) -> Outcome<Json<Preview>> {
     super::topics::permit(&broker, &params, &action).await?;
-    Ok(Json(broker.act_on_topic(&params.topic()?, action, params.is_dry_run()?).await?))
+    Ok(Json(broker.act_on_topic(&params.topic()?, action, params.is_dry_run()?, params.role()).await?))
 }
 
 async fn deletions(State(broker): Shared, params: Params) -> Outcome<Json<Vec<Deletion>>> {

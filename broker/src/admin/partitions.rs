@@ -87,7 +87,7 @@ async fn delete(State(broker): Shared, params: Params) -> Outcome {
     if broker.has_topic(&topic).await? {
         return Err(not_partitioned(&topic, 409).into());
     }
-    Ok(broker.delete_partitioned(&topic, params.flag("force")?, false).await.map(|_| Done)?)
+    Ok(broker.delete_partitioned(&topic, params.flag("force")?, false, params.role()).await.map(|_| Done)?)
 }
 
 async fn terminate(State(broker): Shared, params: Params) -> Outcome<Json<BTreeMap<u32, Value>>> {

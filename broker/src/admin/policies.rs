@@ -124,5 +124,5 @@ async fn store(State(broker): Shared, params: Params, body: Value, kind: PolicyK
         return Err(BrokerError::NotAllowed("global topic policies are not supported".into()).into());
     }
     let read = |rules: &Rules| policy_bodies::read(kind, &body, &rules.applied().values);
-    broker.change_policy(&subject_of(&params)?, read).await.map(|()| Done)
+    broker.change_policy(&subject_of(&params)?, params.role(), read).await.map(|()| Done)
 }

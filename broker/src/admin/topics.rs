@@ -93,7 +93,7 @@ pub(super) async fn permit(broker: &Broker, params: &Params, action: &TopicActio
 
 pub(super) async fn act(State(broker): Shared, params: Params, action: TopicAction) -> Outcome {
     permit(&broker, &params, &action).await?;
-    Ok(broker.act_on_topic(&params.topic()?, action, false).await.map(|_| Done)?)
+    Ok(broker.act_on_topic(&params.topic()?, action, false, params.role()).await.map(|_| Done)?)
 }
 
 async fn look_up(State(broker): Shared, params: Params) -> Outcome<Json<Value>> {

@@ -58,7 +58,12 @@ impl Topic {
     }
 
     /// Returns what the action drops, and the tickets for its changes. A deletion is over when the topic's task is.
-    pub(crate) fn act(&mut self, action: &TopicAction, is_dry_run: bool) -> Result<(TopicPreview, Vec<Ticket>), Halt> {
+    pub(crate) fn act(
+        &mut self,
+        action: &TopicAction,
+        is_dry_run: bool,
+        role: &Option<String>,
+    ) -> Result<(TopicPreview, Vec<Ticket>), Halt> {
         self.stay_for_admin();
         if matches!(action, TopicAction::Unsubscribe { subscription, .. } if subscription == COMPACTION)
             && self.log.is_compacted()
@@ -70,9 +75,10 @@ impl Topic {
         if is_dry_run {
             return Ok((preview, Vec::new()));
         }
-        tracing::info!(topic = %self.log.topic(), ?action, "an operator acts");
+        tracing::info!(topic = %self.log.topic(), ?action, role, "an operator acts");
         match action {
             TopicAction::Delete { .. } => {
+                self.deleted_by.clone_from(role);
                 self.end(Ending::Delete);
                 return Ok((preview, Vec::new()));
             }
@@ -80,7 +86,7 @@ impl Topic {
             TopicAction::Unsubscribe { subscription, .. } => self.delete_subscription(subscription),
             _ => {}
         }
-        let tickets = hypothesis.steps.into_iter().map(|step| self.log.perform(step)).collect();
+        let tickets = hypothesis.steps.into_iter().map(|step| self.log.perform_for(role.clone(), step)).collect();
         if let TopicAction::ResetCursor { subscription, to } = action {
             let cursor = self.subscription(subscription)?.cursor;
             self.log.set_place_in_view(cursor, self.log.start_in_view(*to));

@@ -83,6 +83,7 @@ pub(crate) struct Topic {
     ending: Option<Ending>,
     /// Guards a deletion that rests on policies, as they were when it was decided.
     grounds: Txn,
+    deleted_by: Option<String>,
 }
 
 /// A non-persistent topic has no `log`.
@@ -166,6 +167,7 @@ async fn run(
         stays_until: Instant::now(),
         ending: None,
         grounds: Txn::default(),
+        deleted_by: None,
         log,
     };
     topic.reread_policies();
@@ -184,7 +186,7 @@ async fn run(
     } else if ending == Ending::Unload {
         return Ok(topic.log.release().await?);
     }
-    topic.log.doom(topic.grounds).await?;
+    topic.log.doom(topic.grounds, topic.deleted_by).await?;
     tracing::info!(topic = %name, was_inactive = ending == Ending::Expire, "deleted the topic");
     broker.scheduler_bell.notify_one();
     Ok(())
@@ -332,6 +334,7 @@ impl Topic {
     fn end_by_policy(&mut self, ending: Ending) {
         if let Ok(rules) = self.log.rules() {
             self.grounds = rules.guard(Txn::default());
+            self.deleted_by = self.deleted_by.take().or_else(|| rules.namespace()?.deleted_by.clone());
             self.end(ending);
         }
     }

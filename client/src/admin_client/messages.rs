@@ -67,7 +67,7 @@ fn messages_in(answer: Response<Bytes>) -> Option<Vec<StoredMessage>> {
 impl Admin {
     async fn entry(&self, topic: &str, rest: &str) -> Result<Result<Vec<StoredMessage>, HttpError>> {
         let malformed = || Error::new(ErrorKind::Malformed, "the broker's answer is not a message");
-        match self.exchange(Method::GET, &under(topic, rest)?, Value::Null).await {
+        match geminga_wire::http::successful(self.exchange(Method::GET, &under(topic, rest)?, Value::Null).await?) {
             Ok(answer) => messages_in(answer).map(Ok).ok_or_else(malformed),
             Err(error) => Ok(Err(error)),
         }

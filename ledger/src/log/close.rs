@@ -80,8 +80,8 @@ impl ManagedLog {
     /// Deletes the topic of a closable log, under the guards in `txn`. Its name is free at once.
     ///
     /// [`ManagedLog::finish_deleting`] does the rest, here or after a crash.
-    pub async fn doom(&mut self, mut txn: Txn) -> Result<(), LedgerError> {
-        let epoch = EpochRecord { is_deleted: true, ..self.epoch.clone() };
+    pub async fn doom(&mut self, mut txn: Txn, deleted_by: Option<String>) -> Result<(), LedgerError> {
+        let epoch = EpochRecord { is_deleted: true, deleted_by, ..self.epoch.clone() };
         txn = txn
             .replace(records::epoch_key(self.id), self.epoch_revision, &epoch)
             .put(records::doomed_key(self.id), &self.summons());
@@ -101,7 +101,7 @@ impl ManagedLog {
     pub(super) fn order_deletion(&mut self) {
         self.cursors.clear();
         (self.view, self.compactor, self.deduplicator) = Default::default();
-        self.perform(Step::Trim(self.end.stamp, Cause::TopicDeleted));
+        self.perform_for(self.epoch.deleted_by.clone(), Step::Trim(self.end.stamp, Cause::TopicDeleted));
     }
 
     /// Raises a doomed log's fence to its end, waits until every holder has confirmed, and removes its records.

@@ -33,6 +33,7 @@ pub(super) struct Deleter {
     pub(super) next_due: Option<Millis>,
     pub(super) is_inactive: bool,
     pub(super) order: Option<(Stamp, Cause)>,
+    pub(super) ordered_by: Option<String>,
     /// The sequence number of a fence whose write has not been answered.
     pub(super) proposed_fence: Option<u64>,
     /// The fence's record is being written, by a round or by the reclaimer.
@@ -53,6 +54,7 @@ impl Deleter {
             next_due: None,
             is_inactive: false,
             order: None,
+            ordered_by: None,
             proposed_fence: None,
             is_recording: false,
             fence_revision: 0,
@@ -195,6 +197,10 @@ impl ManagedLog {
             last: Mark { stamp: fence.raised_to(&before), place: last.into() },
             cause: cause.to_string(),
             policy_version: self.rules.as_ref().map_or(0, |rules| rules.applied().version),
+            role: match cause {
+                Cause::Trim | Cause::TopicDeleted => self.deleter.ordered_by.clone(),
+                _ => self.rules.as_ref().ok().and_then(|rules| rules.author_of(cause)),
+            },
             first_hidden_at: now,
             hidden_at: now,
             holders: self.holders_between(before.sequence, fence.sequence),

@@ -126,6 +126,11 @@ impl ManagedLog {
     }
 
     pub fn perform(&mut self, step: Step) -> Ticket {
+        self.perform_for(None, step)
+    }
+
+    /// The history of deletions names `role` for a trim.
+    pub fn perform_for(&mut self, role: Option<String>, step: Step) -> Ticket {
         self.urge_round();
         let id = match step {
             Step::Skip(id, through) => {
@@ -144,7 +149,7 @@ impl ManagedLog {
             }
             Step::Trim(through, cause) => {
                 if self.deleter.order.map_or(self.fence(), |(ordered, _)| ordered).sequence < through.sequence {
-                    self.deleter.order = Some((through, cause));
+                    (self.deleter.order, self.deleter.ordered_by) = (Some((through, cause)), role);
                 }
                 return Ticket(Awaited::Fence(through.sequence));
             }

@@ -5,7 +5,8 @@ mod validate;
 
 use geminga_metadata::{ABSENT, Error, Revision, Snapshot, Txn};
 use geminga_wire::admin::{
-    AppliedPolicies, BacklogQuota, Level, Persistence, Policies, PolicyChange, PolicyKind, QuotaAction, Retention,
+    AppliedPolicies, Author, BacklogQuota, Cause, Level, Persistence, Policies, PolicyChange, PolicyKind, QuotaAction,
+    Retention,
 };
 use geminga_wire::clock::Millis;
 use geminga_wire::{NamespaceName, TopicName};
@@ -96,7 +97,7 @@ impl Rules {
 
     fn resolve(layers: Vec<Layer>) -> Self {
         let mut applied = AppliedPolicies::default();
-        for Layer { subject, policies, revision, .. } in &layers {
+        for Layer { subject, policies, revision, record } in &layers {
             if subject.level() == Level::Topic
                 && policies.retention.is_some()
                 && applied.sources.get(&PolicyKind::Retention) == Some(&Level::Namespace)
@@ -108,6 +109,15 @@ impl Rules {
             for policy in policies.iter().filter(|policy| !(is_paused && policy.kind() == PolicyKind::DeletionPaused)) {
                 applied.values.apply(PolicyChange::Set(policy));
                 applied.sources.insert(policy.kind(), subject.level());
+                applied.authors.remove(&policy.kind());
+            }
+            for (kind, author) in
+                record.authors().filter(|(kind, _)| !(is_paused && *kind == PolicyKind::DeletionPaused))
+            {
+                // A removal here matters only if the inherited value has not changed since.
+                if applied.authors.get(&kind).is_none_or(|above| above.at <= author.at) {
+                    applied.authors.insert(kind, author);
+                }
             }
             applied.version = applied.version.max(*revision);
         }
@@ -144,6 +154,11 @@ impl Rules {
 
     /// The transaction that makes `changes` to the subject's own policies, if they are valid.
     pub fn change(&self, changes: &[PolicyChange]) -> Result<Txn, PolicyError> {
+        self.change_by(None, changes)
+    }
+
+    /// Like [`Rules::change`], and records who made them.
+    pub fn change_by(&self, author: Option<&Author>, changes: &[PolicyChange]) -> Result<Txn, PolicyError> {
         let own = &self.layers[self.layers.len() - 1];
         let changed =
             changes.iter().fold(self.clone(), |rules, change| rules.with_change(own.subject.level(), *change));
@@ -153,7 +168,33 @@ impl Rules {
                 validate::check_against_others(policy, own.subject.level(), &changed.applied.values)?;
             }
         }
-        Ok(self.guard(Txn::default()).put(own.subject.key(), &own.record.with_policies(changed.own())))
+        let mut record = own.record.with_policies(changed.own());
+        changes.iter().for_each(|change| record.set_author(change.kind(), author));
+        Ok(self.guard(Txn::default()).put(own.subject.key(), &record))
+    }
+
+    /// The role that made the policy behind `cause`.
+    pub(crate) fn author_of(&self, cause: Cause) -> Option<String> {
+        let is_capped = |limit: fn(Retention) -> Option<u64>| {
+            let own = self.applied.values.retention.filter(|own| own.hard).and_then(limit);
+            self.applied.retention_cap.and_then(limit).is_some_and(|cap| own.is_none_or(|own| cap < own))
+        };
+        let of_namespace = || self.layers.get(1)?.record.authors().find(|(kind, _)| *kind == PolicyKind::Retention);
+        let kind = match cause {
+            Cause::HardRetentionTime if is_capped(|limits| limits.time_ms) => return Some(of_namespace()?.1.role),
+            Cause::HardRetentionSize if is_capped(|limits| limits.size_bytes) => return Some(of_namespace()?.1.role),
+            Cause::HardRetentionTime
+            | Cause::HardRetentionSize
+            | Cause::RetentionTime
+            | Cause::RetentionSize
+            | Cause::NoRetention
+            | Cause::GraceOver => PolicyKind::Retention,
+            Cause::Ttl => PolicyKind::MessageTtl,
+            Cause::SizeQuota => PolicyKind::SizeQuota,
+            Cause::AgeQuota => PolicyKind::AgeQuota,
+            _ => return None,
+        };
+        self.applied.authors.get(&kind).map(|author| author.role.clone())
     }
 
     /// For a compacted view, from which only hard retention deletes.

@@ -1,6 +1,8 @@
+use std::collections::BTreeMap;
+
 use geminga_wire::admin::{
-    AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, QuotaAction, Rate, Retention,
-    Rollover, SchemaCompatibility,
+    Author, AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Persistence, Policies, PolicyKind,
+    QuotaAction, Rate, Retention, Rollover, SchemaCompatibility,
 };
 use prost::Message;
 
@@ -83,6 +85,20 @@ pub struct PolicyRecord {
     max_unacked_per_consumer: Option<u32>,
     #[prost(uint32, optional, tag = 38)]
     max_unacked_per_subscription: Option<u32>,
+    /// Who last set or removed each policy, by its name in JSON.
+    #[prost(btree_map = "string, message", tag = 40)]
+    authors: BTreeMap<String, AuthorRecord>,
+    /// Of a namespace that is being deleted: the role that asked.
+    #[prost(string, optional, tag = 41)]
+    pub deleted_by: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct AuthorRecord {
+    #[prost(string, tag = 1)]
+    role: String,
+    #[prost(uint64, tag = 2)]
+    at: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -151,8 +167,22 @@ impl PolicyRecord {
         self.is_deleting
     }
 
-    pub fn marked_as_deleting(&self) -> Self {
-        Self { is_deleting: true, ..self.clone() }
+    pub fn marked_as_deleting(&self, role: Option<&str>) -> Self {
+        Self { is_deleting: true, deleted_by: role.map(String::from), ..self.clone() }
+    }
+
+    pub(super) fn authors(&self) -> impl Iterator<Item = (PolicyKind, Author)> {
+        self.authors.iter().filter_map(|(name, AuthorRecord { role, at })| {
+            Some((serde_json::from_value(name.as_str().into()).ok()?, Author { role: role.clone(), at: *at }))
+        })
+    }
+
+    pub(super) fn set_author(&mut self, kind: PolicyKind, author: Option<&Author>) {
+        let Ok(serde_json::Value::String(name)) = serde_json::to_value(kind) else { return };
+        match author {
+            Some(Author { role, at }) => self.authors.insert(name, AuthorRecord { role: role.clone(), at: *at }),
+            None => self.authors.remove(&name),
+        };
     }
 
     pub(crate) fn with_deletion_paused(self) -> Self {

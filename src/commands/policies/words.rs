@@ -3,7 +3,7 @@
 use anyhow::Result;
 use geminga_wire::admin::{AppliedPolicies, AutoTopicCreation, Policy, PolicyKind, SchemaCompatibility};
 
-use crate::commands::output::say;
+use crate::commands::output::{say, time};
 
 const KINDS: [PolicyKind; 23] = [
     PolicyKind::Retention,
@@ -37,7 +37,8 @@ pub fn print_all(policies: &AppliedPolicies) -> Result<()> {
 }
 
 pub fn print_one(indent: &str, policies: &AppliedPolicies, kind: PolicyKind) -> Result<()> {
-    say!("{indent}{kind}: {}", in_force(policies, kind))
+    let author = policies.authors.get(&kind).map(|by| format!(", last changed by role {} at {}", by.role, time(by.at)));
+    say!("{indent}{kind}: {}{}", in_force(policies, kind), author.unwrap_or_default())
 }
 
 /// What one policy does, and which level sets it.

@@ -249,7 +249,7 @@ pub struct Confirmation {
     pub is_assumed: bool,
 }
 
-/// A range of entries that went. Consecutive fence moves with one cause and policy version make one.
+/// A range of entries that went. Consecutive fence moves with one cause, role and policy version make one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "cluster"), non_exhaustive)]
 pub struct Deletion {
@@ -265,6 +265,9 @@ pub struct Deletion {
     pub cause: Cause,
     /// The [`AppliedPolicies::version`] in force.
     pub policy_version: u64,
+    /// Who ordered it, or made the policy that caused it, if authentication was on.
+    #[serde(default)]
+    pub role: Option<String>,
     /// When the first became unreadable.
     pub first_hidden_at: u64,
     /// When the last became unreadable.

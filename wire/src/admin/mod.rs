@@ -24,8 +24,8 @@ pub use explain::{
     TopicSummary, TopicUsage,
 };
 pub use policies::{
-    AppliedPolicies, AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Level, Persistence, Policies,
-    Policy, PolicyChange, PolicyKind, QuotaAction, Retention, Rollover, SchemaCompatibility, Scope,
+    AppliedPolicies, Author, AutoTopicCreation, BacklogQuota, InactiveMode, InactiveTopics, Level, Persistence,
+    Policies, Policy, PolicyChange, PolicyKind, QuotaAction, Retention, Rollover, SchemaCompatibility, Scope,
 };
 pub use rate::Rate;
 pub use schemas::{Schema, SchemaVersion};

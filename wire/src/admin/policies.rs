@@ -510,4 +510,17 @@ pub struct AppliedPolicies {
     pub retention_cap: Option<Retention>,
     /// Rises with every change at any of the levels.
     pub version: u64,
+    /// Who last set each value, or removed what overrode it. Nobody is recorded while authentication is off.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub authors: BTreeMap<PolicyKind, Author>,
+}
+
+/// Who made a change.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct Author {
+    /// The role.
+    pub role: String,
+    /// When, in milliseconds since the Unix epoch.
+    pub at: u64,
 }

@@ -1,0 +1,91 @@
+//! The flags by which a command proves who runs it. None takes a secret itself, as others can read a process's
+//! arguments.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use geminga_client::{Admin, Client};
+
+const TOKEN_VARIABLE: &str = "GEMINGA_TOKEN";
+const PASSWORD_VARIABLE: &str = "GEMINGA_PASSWORD";
+
+#[derive(Args)]
+pub struct Credentials {
+    /// A file that holds a token [default: the variable GEMINGA_TOKEN]
+    #[arg(long, env = "GEMINGA_TOKEN_FILE", value_name = "FILE", global = true, help_heading = "Credentials")]
+    token_file: Option<PathBuf>,
+    /// A user of the brokers' password file, instead of a token
+    #[arg(long, env = "GEMINGA_USER", value_name = "NAME", global = true, help_heading = "Credentials")]
+    user: Option<String>,
+    /// A file that holds the user's password [default: the variable GEMINGA_PASSWORD]
+    #[arg(long, env = "GEMINGA_PASSWORD_FILE", value_name = "FILE", global = true, help_heading = "Credentials")]
+    password_file: Option<PathBuf>,
+    /// A PEM client certificate, whose common name is the role
+    #[arg(long, env = "GEMINGA_CLIENT_CERT", value_name = "FILE", global = true, help_heading = "Credentials")]
+    client_cert: Option<PathBuf>,
+    /// Its PEM private key
+    #[arg(long, env = "GEMINGA_CLIENT_KEY", value_name = "FILE", global = true, help_heading = "Credentials")]
+    client_key: Option<PathBuf>,
+    /// A PEM file with the authority that signed the brokers' certificates [default: the system's]
+    #[arg(long, env = "GEMINGA_TLS_CA", value_name = "FILE", global = true, help_heading = "Credentials")]
+    tls_ca: Option<PathBuf>,
+}
+
+fn read(flag: &str, path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read --{flag} {}", path.display()))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The SDK's two builders have the same methods, and no trait.
+macro_rules! give {
+    ($credentials:expr, $builder:expr) => {{
+        let (Credentials { token_file, user, client_cert, client_key, tls_ca, .. }, mut builder) =
+            ($credentials, $builder);
+        if let Some(path) = tls_ca {
+            builder = builder.tls_ca(read("tls-ca", path)?);
+        }
+        match (client_cert, client_key) {
+            (Some(chain), Some(key)) => {
+                builder = builder.client_certificate(read("client-cert", chain)?, read("client-key", key)?)
+            }
+            (None, None) => {}
+            _ => bail!("--client-cert and --client-key go together"),
+        }
+        match (user, token_file.clone(), variable(TOKEN_VARIABLE)) {
+            (Some(user), ..) => builder.basic_auth(user, &$credentials.password()?),
+            (None, Some(path), _) => builder.token_supplier(move || read_token(path.clone())),
+            (None, None, Some(token)) => builder.token(token),
+            (None, None, None) => builder,
+        }
+    }};
+}
+
+/// Anew each time, so that a long run outlasts its first token.
+async fn read_token(path: PathBuf) -> Result<String, String> {
+    let token = tokio::fs::read_to_string(&path).await;
+    token.map_err(|error| format!("cannot read --token-file {}: {error}", path.display()))
+}
+
+impl Credentials {
+    fn password(&self) -> Result<String> {
+        match &self.password_file {
+            Some(path) => {
+                Ok(String::from_utf8_lossy(&read("password-file", path)?).trim_end_matches(['\r', '\n']).into())
+            }
+            None => variable(PASSWORD_VARIABLE)
+                .with_context(|| format!("--user needs --password-file, or the variable {PASSWORD_VARIABLE}")),
+        }
+    }
+
+    pub fn admin(&self, url: &str) -> Result<Admin> {
+        Ok(give!(self, Admin::builder(url)).build()?)
+    }
+
+    pub fn client(&self, url: &str) -> Result<geminga_client::ClientBuilder> {
+        Ok(give!(self, Client::builder(url)))
+    }
+}
