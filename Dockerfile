@@ -18,4 +18,6 @@ VOLUME /var/lib/geminga
 ENV GEMINGA_BIND=0.0.0.0
 EXPOSE 6650 6650/udp 6651 8080 3181
 ENTRYPOINT ["geminga"]
-CMD ["standalone", "--data-dir", "/var/lib/geminga", "--tls-port", "6651", "--advertised-address", "127.0.0.1"]
+# For clients on the same host: publish its ports on 127.0.0.1 only. Any other command has to set up authentication.
+CMD ["standalone", "--data-dir", "/var/lib/geminga", "--tls-port", "6651", "--advertised-address", "127.0.0.1", \
+     "--allow-unauthenticated"]
