@@ -13,12 +13,23 @@ use super::output::{self, amount, remark, say};
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "verbatim")]
-enum Sharing {
+pub(super) enum Sharing {
     Exclusive,
     Failover,
     Shared,
     #[value(name = "Key_Shared", alias = "key-shared", alias = "KeyShared")]
     KeyShared,
+}
+
+impl From<Sharing> for SubscriptionType {
+    fn from(sharing: Sharing) -> Self {
+        match sharing {
+            Sharing::Exclusive => Self::Exclusive,
+            Sharing::Failover => Self::Failover,
+            Sharing::Shared => Self::Shared,
+            Sharing::KeyShared => Self::KeyShared,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -100,12 +111,7 @@ impl Consume {
             let builder = client.reader(&self.topic).start(start).read_compacted(self.read_compacted);
             return Ok(Source::Reader(builder.create().await?));
         };
-        let kind = match self.subscription_type {
-            Sharing::Exclusive => SubscriptionType::Exclusive,
-            Sharing::Failover => SubscriptionType::Failover,
-            Sharing::Shared => SubscriptionType::Shared,
-            Sharing::KeyShared => SubscriptionType::KeyShared,
-        };
+        let kind = self.subscription_type.into();
         let position = if from_earliest { InitialPosition::Earliest } else { InitialPosition::Latest };
         let builder =
             if self.regex { client.pattern_consumer(&self.topic, name) } else { client.consumer(&self.topic, name) };

@@ -4,6 +4,11 @@ use clap::Command;
 
 /// Each is shown under the command that it runs. A family of commands shows its first few.
 pub(super) const EXAMPLES: &str = "\
+perf both --size 1K --duration 30s
+perf both --rate 2000 --disable-batching --warmup 5s --json
+perf both orders --topics 10 --partitions 4 -t Key_Shared --consumers 16
+perf produce --size 100B -n 1000000
+perf consume --subscription-name audit --idle 2s
 tenants create acme --admin-roles ops
 tenants update acme --admin-roles ops,audit
 tenants list --json

@@ -18,6 +18,7 @@ mod options;
 mod output;
 mod partitions;
 mod peek;
+mod perf;
 mod policies;
 mod produce;
 mod schemas;
@@ -44,6 +45,9 @@ pub enum ClientCommand {
     Produce(produce::Produce),
     /// Print a topic's messages
     Consume(consume::Consume),
+    /// Measure throughput and latency, and check that every message arrives in order
+    #[command(subcommand)]
+    Perf(perf::PerfCommand),
     /// Manage tenants
     Tenants(Group<tenants::TenantsCommand>),
     /// Manage namespaces and their policies
@@ -80,6 +84,7 @@ impl ClientCommand {
         let outcome = match self {
             Self::Produce(command) => command.run().await,
             Self::Consume(command) => command.run().await,
+            Self::Perf(command) => command.run().await,
             Self::Tenants(group) => group.command.run(&group.options).await,
             Self::Namespaces(group) => group.command.run(&group.options).await,
             Self::Topics(group) => group.command.run(&group.options).await,

@@ -60,7 +60,7 @@ pub struct Produce {
     service: ServiceOptions,
 }
 
-fn payload_size(text: &str) -> Result<usize, String> {
+pub(super) fn payload_size(text: &str) -> Result<usize, String> {
     match parse_size(text).map_err(|error| error.to_string())? {
         size @ ..=GIB => Ok(size as usize),
         _ => Err(format!("{text:?} is too large for one message; write 1G or less")),

@@ -17,6 +17,7 @@ mod limits;
 mod messaging;
 mod monitoring;
 mod partitions;
+mod perf;
 mod policies;
 mod raw;
 mod reclaim;
