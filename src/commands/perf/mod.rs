@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use geminga_client::ErrorKind;
-use geminga_wire::units::{parse_duration, parse_size};
+use geminga_wire::units::parse_duration;
 use tokio::task::JoinSet;
 
 use self::label::{LABEL_BYTES, Timeline};

@@ -131,6 +131,7 @@ impl Shared {
                 match event? {
                     Event::Message(message) => handful.push(message),
                     Event::Gap(gap) => remark(format_args!("warning: {gap}")),
+                    _ => {}
                 }
                 match (handful.len() < HANDFUL_MAX).then(|| consumer.next_event().now_or_never()) {
                     Some(Some(Some(next))) => event = next,

@@ -106,7 +106,7 @@ impl Sender {
         self.run.deliveries.measure_from(after(warmup));
         let (end, limit) = (after(warmup.saturating_add(duration)), num_messages.map_or(u64::MAX, Into::into));
         let ahead_max = (AHEAD_BYTES_MAX / size as u64).clamp(4, AHEAD_MESSAGES_MAX);
-        let mut sent = 0;
+        let mut sent = 0u64;
         for index in (0..self.lanes.len()).cycle() {
             let scheduled = rate.map(|rate| began + (u128::from(sent) * 1_000_000 / u128::from(rate.get())) as Micros);
             let Some(due) = self.wait_for_turn(scheduled, sent.saturating_sub(ahead_max), end) else { break };
