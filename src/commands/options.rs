@@ -8,6 +8,8 @@ use serde::Serialize;
 use super::credentials::Credentials;
 use super::output::{self, say};
 
+pub const DEFAULT_ADMIN_URL: &str = "http://127.0.0.1:8080";
+
 /// A family of admin commands.
 #[derive(Args)]
 pub struct Group<C: Subcommand> {
@@ -21,7 +23,7 @@ pub struct Group<C: Subcommand> {
 pub struct AdminOptions {
     /// The admin address of any broker, or of several: http://a:8080,b:8080
     #[arg(long, global = true, display_order = 900, value_name = "URL")]
-    #[arg(env = "GEMINGA_ADMIN_URL", default_value = "http://127.0.0.1:8080")]
+    #[arg(env = "GEMINGA_ADMIN_URL", default_value = DEFAULT_ADMIN_URL)]
     admin_url: String,
     /// Print JSON
     #[arg(long, global = true, display_order = 901)]
@@ -62,5 +64,10 @@ pub struct ServiceOptions {
 impl ServiceOptions {
     pub async fn connect(&self) -> Result<Client> {
         Ok(self.credentials.client(&self.url)?.connect().await?)
+    }
+
+    /// With the same credentials.
+    pub fn admin_at(&self, admin_url: &str) -> Result<Admin> {
+        self.credentials.admin(admin_url)
     }
 }

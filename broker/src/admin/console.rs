@@ -133,7 +133,7 @@ async fn layout_after(
         Level::Namespace => Subject::Namespace(params.namespace()?),
         Level::Topic => Subject::Topic(params.topic()?.whole()),
     };
-    drop(broker.check_change(&subject, &broker.current_rules(&subject).await?, change)?);
+    drop(broker.check_change(&subject, &broker.current_rules(&subject).await?, change, None)?);
     layout_of(&broker, &params, Some((level, change))).await
 }
 

@@ -28,11 +28,13 @@ impl Checks {
     }
 }
 
+type Page = Box<[u64; PAGE_WORDS]>;
+
 /// A set of numbers that costs next to nothing where it has no holes.
 #[derive(Default)]
 struct Seen {
     /// A page that is full has no bits.
-    pages: BTreeMap<u64, (u64, Option<Box<[u64; PAGE_WORDS]>>)>,
+    pages: BTreeMap<u64, (u64, Option<Page>)>,
     count: u64,
     span: Option<(u64, u64)>,
 }

@@ -23,7 +23,7 @@ use self::receiving::Receivers;
 use self::report::{Progress, Report};
 use self::sending::Sender;
 use super::consume::Sharing;
-use super::options::{AdminOptions, ServiceOptions};
+use super::options::{DEFAULT_ADMIN_URL, ServiceOptions};
 
 const TICK: Duration = Duration::from_millis(10);
 
@@ -73,8 +73,12 @@ pub struct Common {
     quiet: bool,
     #[command(flatten)]
     service: ServiceOptions,
-    #[command(flatten)]
-    admin: AdminOptions,
+    /// The admin address of any broker, for --partitions
+    #[arg(long, value_name = "URL", env = "GEMINGA_ADMIN_URL", default_value = DEFAULT_ADMIN_URL)]
+    admin_url: String,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
 }
 
 #[derive(Args)]
@@ -214,14 +218,18 @@ impl Common {
         outcome?;
         let checks = checks.transpose()?;
         let report = Report::new(&run, sent.is_some(), checks);
-        self.admin.show(&report, Report::print)?;
+        if self.json {
+            super::output::json(&report)?
+        } else {
+            report.print()?
+        }
         ensure!(checks.is_none_or(|checks| checks.are_passed()), "messages were missing or out of order");
         Ok(())
     }
 
     async fn make_partitions(&self, topics: &[String]) -> Result<()> {
         let Some(wanted) = self.partitions.map(|count| u32::from(count.get())) else { return Ok(()) };
-        let admin = self.admin.admin()?;
+        let admin = self.service.admin_at(&self.admin_url)?;
         for topic in topics {
             match admin.create_partitioned_topic(topic, wanted).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {

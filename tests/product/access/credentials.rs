@@ -142,8 +142,7 @@ async fn an_expired_token_is_renewed_on_the_same_connection_or_ends_it() {
             std::future::ready(Ok::<_, String>(token))
         });
         let producer = builder.connect().await.unwrap().producer("t").create().await.unwrap();
-        let address =
-            async || keys.admin(&server, "root").stats("t").await.unwrap().publishers[0].address.clone();
+        let address = async || keys.admin(&server, "root").stats("t").await.unwrap().publishers[0].address.clone();
         let (before, asked) = (address().await, calls.load(Ordering::Relaxed));
         eventually("a new token is asked for", async || calls.load(Ordering::Relaxed) > asked).await;
         producer.send("x").await.unwrap().await.unwrap();

@@ -17,14 +17,14 @@ const ASKED: u64 = 9;
 const ROLES: [(&str, &str, &str); 10] = [
     ("stranger", "", ""),
     ("neighbour", "", ""),
-    ("rival-admin", "", ""),
+    ("rival-admin", "", "any-admin"),
     ("watcher", "", "metrics"),
     ("topic-producer", "lookup produce", ""),
     ("topic-consumer", "lookup consume", ""),
     ("producer", "lookup produce", "lookup produce"),
     ("consumer", "lookup consume", "lookup consume"),
-    ("owner", "lookup produce consume both admin", "lookup produce consume admin"),
-    ("root", "lookup produce consume both admin superuser", "lookup produce consume admin metrics superuser"),
+    ("owner", "lookup produce consume both admin", "lookup produce consume admin any-admin"),
+    ("root", "lookup produce consume both admin superuser", "lookup produce consume admin any-admin metrics superuser"),
 ];
 
 fn admits(who: &str, (_, on_topic, elsewhere): (&str, &str, &str), names_topic: bool) -> bool {

@@ -215,6 +215,7 @@ pub fn run(input: &[u8]) {
         let (connector, memory) = (Arc::new(move |_: &str, _: &str| bookie.clone() as _), config.memory.clone());
         let context = Context::start(metadata.clone(), connector, Arc::new(SystemClock), config).await.unwrap();
         let config = BrokerConfig {
+            http_hosts: Vec::new(),
             id: "broker".into(),
             cluster_name: "fuzz".into(),
             addresses: Addresses::default(),
