@@ -82,7 +82,7 @@ fn storage() {
         keys.iter().for_each(|key| store.create(*key, Origin::Writer, Fence::default()).unwrap());
         let (body, mut next) = (Bytes::from(MESSAGE.repeat(messages as usize)), 0);
         measure(&format!("store, {name}"), segments * messages, || {
-            let entries = vec![Entry { id: next, head: Bytes::from_static(&[0; 32]), body: body.clone() }];
+            let entries = vec![Entry { id: next, head: Bytes::from_static(&[0; 32]), body: body.clone(), sum }];
             let append = |key| Append { key, entries: entries.clone(), committed: next, origin: Origin::Writer };
             store.commit(keys.iter().copied().map(append).collect(), |_, outcome| outcome.unwrap());
             next += 1;

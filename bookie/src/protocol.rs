@@ -35,26 +35,36 @@ pub struct Entry {
     pub id: u64,
     pub head: Bytes,
     pub body: Bytes,
+    /// Of the body. It is computed once, by the writer, and goes with every copy. Each read checks it.
+    pub sum: u32,
 }
 
 impl Entry {
     pub(crate) const HEAD_BYTES_MAX: usize = u16::MAX as usize;
 
+    pub fn new(id: u64, head: Bytes, body: Bytes) -> Self {
+        Self { id, head, sum: Self::sum_of(&body), body }
+    }
+
+    pub fn sum_of(body: &[u8]) -> u32 {
+        crc32c::crc32c(body)
+    }
+
     pub fn size(&self) -> usize {
         self.head.len() + self.body.len()
     }
 
-    /// Ids for a header, and a head and a body blob for each.
-    pub(crate) fn pack(entries: Vec<Self>) -> (Vec<u64>, Vec<Bytes>) {
+    /// Ids and sums for a header, and a head and a body blob for each.
+    pub(crate) fn pack(entries: Vec<Self>) -> (Vec<(u64, u32)>, Vec<Bytes>) {
         (
-            entries.iter().map(|entry| entry.id).collect(),
+            entries.iter().map(|entry| (entry.id, entry.sum)).collect(),
             entries.into_iter().flat_map(|entry| [entry.head, entry.body]).collect(),
         )
     }
 
-    pub(crate) fn unpack(ids: Vec<u64>, blobs: Vec<Bytes>) -> Result<Vec<Self>, BookieError> {
+    pub(crate) fn unpack(ids: Vec<(u64, u32)>, blobs: Vec<Bytes>) -> Result<Vec<Self>, BookieError> {
         let (count, mut blobs) = (ids.len(), blobs.into_iter());
-        let entries = ids.into_iter().map_while(|id| Some(Self { id, head: blobs.next()?, body: blobs.next()? }));
+        let entries = ids.into_iter().map_while(|(id, sum)| Some(Self { id, sum, head: blobs.next()?, body: blobs.next()? }));
         let entries: Vec<_> = entries.filter(|entry| entry.head.len() <= Self::HEAD_BYTES_MAX).collect();
         if entries.len() == count { Ok(entries) } else { Err(BookieError::Failed("malformed entries".into())) }
     }
@@ -203,7 +213,7 @@ pub enum Operation {
     /// `committed` counts the segment's entries that the writer knows to be committed.
     Append {
         key: SegmentKey,
-        ids: Vec<u64>,
+        ids: Vec<(u64, u32)>,
         committed: u64,
         origin: Origin,
     },
@@ -241,7 +251,7 @@ pub enum Operation {
 pub enum Response {
     Done,
     SealedOff { committed: u64 },
-    Found { ids: Vec<u64>, through: u64, missing: Missing },
+    Found { ids: Vec<(u64, u32)>, through: u64, missing: Missing },
     Inventory(Inventory),
     Adopted(Holding),
     Status(Status),

@@ -39,7 +39,7 @@ async fn a_bookie_that_was_away_serves_nothing_behind_the_fence() {
     metadata.commit(Txn::default().put(segment_key(KEY), &record)).await.unwrap();
     let bookie = start(&disk, &metadata).await;
     bookie.create(KEY, Origin::Writer).await.unwrap();
-    let entries = (0..5).map(|id| Entry { id, head: "".into(), body: "x".into() }).collect();
+    let entries = (0..5).map(|id| Entry::new(id, "".into(), "x".into())).collect();
     bookie.append(Append { key: KEY, entries, committed: 0, origin: Origin::Writer }).await.unwrap();
 
     let disk = disk.crash(&mut fastrand::Rng::with_seed(0));

@@ -23,11 +23,7 @@ fn text(id: u64) -> String {
 }
 
 fn entry(id: u64, size: usize) -> Entry {
-    Entry {
-        id,
-        head: id.to_le_bytes().to_vec().into(),
-        body: bytes::Bytes::from(text(id).repeat(size / 9 + 1)).slice(..size),
-    }
+    Entry::new(id, id.to_le_bytes().to_vec().into(), bytes::Bytes::from(text(id).repeat(size / 9 + 1)).slice(..size))
 }
 
 fn fence_at(first_live: u64) -> Fence {

@@ -12,6 +12,8 @@ const HEAD_VERSION: u8 = 1;
 #[derive(Clone, Debug, Default)]
 pub struct NewEntry {
     pub body: Bytes,
+    /// The CRC32C of the body, if it is known already.
+    pub sum: Option<u32>,
     pub messages: u32,
     pub is_batch: bool,
     /// It is one part of a large message.

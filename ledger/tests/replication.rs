@@ -287,7 +287,7 @@ async fn a_deleted_segment_cannot_be_created_again() {
     owner.until("the segment to go", |log| log.segments().count() == 0).await;
 
     for origin in [Origin::Writer, Origin::Recovery, Origin::Repair, Origin::Writer] {
-        let entries = vec![geminga_bookie::Entry { id: 5, head: "head".into(), body: "body".into() }];
+        let entries = vec![geminga_bookie::Entry::new(5, "head".into(), "body".into())];
         assert_eq!(node.client().create(key, origin).await, Err(BookieError::SealedOff));
         let append = Append { key, entries, committed: 5, origin };
         assert_eq!(node.client().append(append).await, Err(BookieError::NoSegment));

@@ -226,11 +226,8 @@ fn decode_commit(mut commit: Bytes, appends: &mut Vec<Append>) -> Option<()> {
         for _ in 0..header.get_u32_le() {
             let mut header = split(&mut commit, ENTRY_HEADER_BYTES)?;
             let (id, head_size, body_size) = (header.get_u64_le(), header.get_u16_le(), header.get_u32_le());
-            append.entries.push(Entry {
-                id,
-                head: split(&mut commit, head_size.into())?,
-                body: split(&mut commit, body_size as usize)?,
-            });
+            let (head, body) = (split(&mut commit, head_size.into())?, split(&mut commit, body_size as usize)?);
+            append.entries.push(Entry::new(id, head, body));
         }
         appends.push(append);
     }

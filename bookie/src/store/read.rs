@@ -127,7 +127,8 @@ fn read_run(
                 continue;
             }
         }
-        harvest.take(Entry { id: listing.id, head: listing.head, body: if heads_only { Bytes::new() } else { body } });
+        let body = if heads_only { Bytes::new() } else { body };
+        harvest.take(Entry { id: listing.id, head: listing.head, body, sum: listing.body_sum });
     }
     Ok(spoilt)
 }

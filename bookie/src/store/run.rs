@@ -38,12 +38,12 @@ pub(super) struct Listing {
     pub(super) head: Bytes,
     /// In the file.
     pub(super) body: Range<u64>,
-    body_sum: u32,
+    pub(super) body_sum: u32,
 }
 
 impl Listing {
     pub(super) fn matches(&self, body: &[u8]) -> bool {
-        crc32c::crc32c(body) == self.body_sum
+        Entry::sum_of(body) == self.body_sum
     }
 }
 
@@ -72,7 +72,7 @@ impl Run {
             listings.put_u64_le(entry.id);
             listings.put_u16_le(entry.head.len() as u16);
             listings.put_u32_le(entry.body.len() as u32);
-            listings.put_u32_le(crc32c::crc32c(&entry.body));
+            listings.put_u32_le(entry.sum);
             listings.put_slice(&entry.head);
             bodies.put_slice(&entry.body);
         }

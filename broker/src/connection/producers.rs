@@ -63,6 +63,7 @@ fn entry_of(payload: Bytes) -> Result<(NewEntry, bool), (ServerError, String)> {
     let messages = u32::try_from(count).ok().filter(|count| (1..=BATCH_MESSAGES_MAX).contains(count));
     let chunks = metadata.num_chunks_from_msg();
     let entry = NewEntry {
+        sum: Some(payload.sum()),
         body: payload.into_bytes(),
         messages: messages.ok_or_else(|| {
             (ServerError::NotAllowed, format!("a batch holds 1 to {BATCH_MESSAGES_MAX} messages, not {count}"))

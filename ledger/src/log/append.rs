@@ -34,8 +34,8 @@ const MEND_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Writer {
-    /// Oldest first.
-    uncommitted: VecDeque<Entry>,
+    /// Oldest first, each with its body's checksum.
+    uncommitted: VecDeque<(Entry, u32)>,
     /// The stamp of the last entry that was accepted.
     pub(super) tip: Stamp,
     open: Option<OpenSegment>,
@@ -159,12 +159,13 @@ impl ManagedLog {
         self.push(head, new);
     }
 
-    fn push(&mut self, head: Head, NewEntry { body, .. }: NewEntry) -> u64 {
+    fn push(&mut self, head: Head, NewEntry { body, sum, .. }: NewEntry) -> u64 {
         self.writer.tip = head.stamp;
         if self.is_volatile {
             self.pass_through(Entry { head, body })
         } else {
-            self.writer.uncommitted.push_back(Entry { head, body })
+            let sum = sum.unwrap_or_else(|| geminga_bookie::Entry::sum_of(&body));
+            self.writer.uncommitted.push_back((Entry { head, body }, sum))
         }
         head.stamp.sequence
     }
@@ -240,13 +241,13 @@ impl ManagedLog {
         let first = open.quorum.committed() + open.quorum.in_flight() as u64;
         let unsent = self.writer.uncommitted.range(open.quorum.in_flight()..).take(APPEND_ENTRIES_MAX);
         let (mut arena, mut entries, mut bytes) = (BytesMut::with_capacity(unsent.len() * 64), Vec::new(), 0);
-        for (id, entry) in (first..).zip(unsent) {
+        for (id, &(ref entry, sum)) in (first..).zip(unsent) {
             if bytes >= APPEND_BYTES_MAX || open.bytes >= segment_bytes {
                 break;
             }
             bytes += entry.body.len();
             open.bytes += entry.body.len() as u64;
-            entries.push(geminga_bookie::Entry { id, head: entry.head.store(&mut arena), body: entry.body.clone() });
+            entries.push(geminga_bookie::Entry { id, head: entry.head.store(&mut arena), body: entry.body.clone(), sum });
         }
         if open.bytes >= segment_bytes {
             open.closing = Some("size");
@@ -304,8 +305,9 @@ impl ManagedLog {
         let (count, committed) = (open.quorum.acknowledge(slot, ids), open.quorum.committed());
         if count > 0 {
             let place = Place { segment: key.segment, entry: committed - 1 };
-            self.end = Mark { stamp: self.writer.uncommitted[count - 1].head.stamp, place };
-            let entries = self.writer.uncommitted.drain(..count).inspect(|entry| self.stamps.insert(entry.head));
+            self.end = Mark { stamp: self.writer.uncommitted[count - 1].0.head.stamp, place };
+            let entries = self.writer.uncommitted.drain(..count).map(|(entry, _)| entry);
+            let entries = entries.inspect(|entry| self.stamps.insert(entry.head));
             self.context.cache.add(&self.tail, entries);
             self.deleter.stir();
             self.remember_committed();

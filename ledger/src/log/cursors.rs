@@ -3,8 +3,8 @@
 use geminga_wire::Position;
 use geminga_wire::admin::{Cause, Target};
 
-use super::ManagedLog;
-use super::fetch::ReadAhead;
+use super::{Lane, ManagedLog};
+use super::backlog::ReadHead;
 use super::save::Saving;
 use crate::{Blocked, Cursor, Gap, Stamp};
 
@@ -18,6 +18,10 @@ pub fn is_reserved(name: &str) -> bool {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CursorId(u64);
+
+impl CursorId {
+    pub(super) const FIRST: Self = Self(0);
+}
 
 /// Stands for a change that is on its way to metadata.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +45,7 @@ pub(super) struct Tracked {
     pub(super) delivered: Stamp,
     /// How many of its gaps a consumer has been sent, and has yet to confirm.
     pub(super) offered_gaps: usize,
-    pub(super) lanes: [ReadAhead; 2],
+    pub(super) lanes: [ReadHead; 2],
 }
 
 impl Tracked {
@@ -165,7 +169,12 @@ impl ManagedLog {
         Ok(id)
     }
 
+    fn stop_reading(&mut self, id: CursorId) {
+        [Lane::New, Lane::Redelivered].into_iter().for_each(|lane| self.move_head(id, lane, None));
+    }
+
     pub fn delete_cursor(&mut self, id: CursorId) {
+        self.stop_reading(id);
         self.change_cursor(id, |tracked| {
             if let Some(saving) = &mut tracked.saving {
                 saving.is_deleted = true;
@@ -180,10 +189,8 @@ impl ManagedLog {
     pub fn set_has_consumers(&mut self, id: CursorId, has_consumers: bool) {
         let now = self.context.now();
         if self.cursor(id).is_some_and(|cursor| cursor.idle_since.is_none() != has_consumers) {
-            self.change_cursor(id, |tracked| {
-                tracked.cursor.idle_since = (!has_consumers).then_some(now);
-                tracked.lanes.iter_mut().for_each(ReadAhead::clear);
-            });
+            self.change_cursor(id, |tracked| tracked.cursor.idle_since = (!has_consumers).then_some(now));
+            self.stop_reading(id);
         }
     }
 

@@ -1,31 +1,23 @@
 //! The one way to an entry's body, and so the one place that clamps reads to the fence and the TTL.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use geminga_bookie::ReadRange;
 use geminga_wire::admin::Cause;
 use geminga_wire::clock::Millis;
-use geminga_wire::memory::Charge;
 use tokio::time::Instant;
 
+use super::backlog::RETRY_DELAY;
 use super::{CursorId, ManagedLog};
 use crate::stamps::{Need, PAGE_HEADS};
 use crate::{Blocked, Entry, Gap, Head, LedgerError, segment};
 
-const READ_BYTES_MIN: usize = 256 << 10;
-const READ_BYTES_MAX: usize = 4 << 20;
-/// However many cursors read at once, each may ask for this much.
-const SCARCE_READ_BYTES: usize = 16 << 10;
-/// How long a read waits before it looks again for memory.
-const MEMORY_POLL: Duration = Duration::from_millis(50);
-/// While memory is scarce, what was read ahead and is not used up within one or two of these is dropped.
-const PURGE_INTERVAL: Duration = Duration::from_millis(500);
-const RETRY_DELAY: Duration = Duration::from_millis(500);
+const HEADS_BYTES_MAX: usize = 4 << 20;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(20);
 
 /// A cursor reads in two places at once, and each has its own read-ahead.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
     New,
     Redelivered,
@@ -40,42 +32,6 @@ pub enum Fetched {
     Pending,
 }
 
-#[derive(Default)]
-pub(super) struct ReadAhead {
-    /// Consecutive.
-    entries: VecDeque<Entry>,
-    bytes: usize,
-    /// Doubles while reads follow on from each other.
-    read_bytes: usize,
-    next: u64,
-    is_reading: bool,
-    /// Entries share the buffer of their read, so they are paid for together.
-    charge: Option<Charge>,
-    /// Nothing has been read since the last purge.
-    is_stale: bool,
-}
-
-impl ReadAhead {
-    pub(super) fn clear(&mut self) {
-        *self = Self { is_reading: self.is_reading, ..Self::default() };
-    }
-
-    fn take(&mut self, sequence: u64) -> Option<Entry> {
-        while self.entries.front()?.sequence() <= sequence {
-            let entry = self.entries.pop_front()?;
-            self.bytes -= entry.body.len();
-            if self.entries.is_empty() {
-                (self.entries, self.charge) = Default::default();
-            }
-            if entry.sequence() == sequence {
-                return Some(entry);
-            }
-        }
-        self.clear();
-        None
-    }
-}
-
 pub(super) struct HeadLoads {
     in_flight: BTreeSet<u64>,
     /// Until when a load fails at once, and why.
@@ -83,8 +39,6 @@ pub(super) struct HeadLoads {
     /// Single entries that were asked for, each until it is collected or the next sweep.
     looks: BTreeMap<u64, Option<Result<Entry, LedgerError>>>,
     next_sweep: Instant,
-    /// Set while any cursor may have entries read ahead.
-    next_purge: Option<Instant>,
 }
 
 impl HeadLoads {
@@ -94,7 +48,6 @@ impl HeadLoads {
             failure: None,
             looks: BTreeMap::new(),
             next_sweep: Instant::now() + SWEEP_INTERVAL,
-            next_purge: None,
         }
     }
 }
@@ -104,27 +57,9 @@ impl ManagedLog {
     pub fn fetch(&mut self, id: CursorId, lane: Lane, sequence: u64) -> Fetched {
         // A fence that is being written may already hold.
         let hidden = self.deleter.proposed_fence.unwrap_or(self.fence().sequence);
-        let Some(tracked) =
-            self.cursors.get_mut(&id).filter(|_| (hidden + 1..=self.end.stamp.sequence).contains(&sequence))
-        else {
+        let is_readable = (hidden + 1..=self.end.stamp.sequence).contains(&sequence);
+        let Some(entry) = is_readable.then(|| self.entry_for(id, lane, sequence)).flatten() else {
             return Fetched::Pending;
-        };
-        let ahead = &mut tracked.lanes[lane as usize];
-        let entry = match ahead.take(sequence) {
-            Some(entry) => {
-                if lane == Lane::New && ahead.bytes < ahead.read_bytes {
-                    let next = ahead.next;
-                    self.read_ahead(id, lane, next);
-                }
-                entry
-            }
-            None => match self.tail.get(sequence) {
-                Some(entry) => entry,
-                None => {
-                    self.read_ahead(id, lane, sequence);
-                    return Fetched::Pending;
-                }
-            },
         };
         if entry.head.is_lost() {
             self.pass_loss(id, sequence);
@@ -212,63 +147,6 @@ impl ManagedLog {
         })
     }
 
-    fn read_ahead(&mut self, id: CursorId, lane: Lane, first: u64) {
-        let Some(ahead) =
-            self.cursors.get(&id).map(|tracked| &tracked.lanes[lane as usize]).filter(|ahead| !ahead.is_reading)
-        else {
-            return;
-        };
-        let read_bytes =
-            if ahead.next == first { ahead.read_bytes * 2 } else { 0 }.clamp(READ_BYTES_MIN, READ_BYTES_MAX);
-        let share = self.context.memory().reads.clone();
-        let (read_bytes, is_needed_now) =
-            (read_bytes.min((share.free() / 8).max(SCARCE_READ_BYTES)), ahead.entries.is_empty());
-        // A read gives at least one entry, whatever its size.
-        let usual_bytes = self.end.stamp.bytes / self.end.stamp.sequence.max(1);
-        let first_bytes = self.stamps.head(first).map_or(usual_bytes as usize, |head| head.bytes as usize);
-        let Some(mut charge) = share.try_take(read_bytes.max(first_bytes)) else {
-            if is_needed_now {
-                self.wake_within(MEMORY_POLL);
-            }
-            return;
-        };
-        let last = self.tail.first().map_or(u64::MAX, |cached| cached - 1);
-        let Some((read, tracked)) = self.read(first, last, read_bytes, false).zip(self.cursors.get_mut(&id)) else {
-            return;
-        };
-        tracked.lanes[lane as usize].is_reading = true;
-        let read = async {
-            let outcome = read.await;
-            if outcome.is_err() {
-                tokio::time::sleep(RETRY_DELAY).await;
-            }
-            outcome
-        };
-        self.start(read, move |log, outcome| {
-            let entries = outcome.unwrap_or_else(|error| {
-                if first > log.fence().sequence && log.context.may_log() {
-                    tracing::warn!(topic = %log.topic, %error, "a read failed, and is tried again");
-                }
-                Vec::new()
-            });
-            entries.iter().for_each(|entry| log.stamps.insert(entry.head));
-            let Some(tracked) = log.cursors.get_mut(&id) else { return };
-            let ahead = &mut tracked.lanes[lane as usize];
-            ahead.is_reading = false;
-            if ahead.next != first {
-                ahead.clear();
-            }
-            if tracked.cursor.idle_since.is_none() {
-                (ahead.read_bytes, ahead.next) = (read_bytes, first + entries.len() as u64);
-                ahead.bytes += entries.iter().map(|entry| entry.body.len()).sum::<usize>();
-                ahead.entries.extend(entries);
-                charge.set(ahead.bytes + ahead.entries.len() * size_of::<Entry>());
-                (ahead.charge, ahead.is_stale) = (Some(charge), false);
-                log.head_loads.next_purge.get_or_insert_with(|| Instant::now() + PURGE_INTERVAL);
-            }
-        });
-    }
-
     /// The head of a readable entry.
     pub fn head(&mut self, sequence: u64) -> Result<Head, Blocked> {
         self.stamps.head(sequence).copied().map_err(|need| self.load_heads(need))
@@ -278,7 +156,7 @@ impl ManagedLog {
         if let Some((_, error)) = self.head_loads.failure.as_ref().filter(|(until, _)| Instant::now() < *until) {
             return Blocked::Failed(error.clone());
         }
-        let Some(read) = self.read(first, first + PAGE_HEADS as u64 - 1, READ_BYTES_MAX, true) else {
+        let Some(read) = self.read(first, first + PAGE_HEADS as u64 - 1, HEADS_BYTES_MAX, true) else {
             return Blocked::Failed(LedgerError::Unreadable {
                 segment: 0,
                 entry: first,
@@ -299,26 +177,8 @@ impl ManagedLog {
         Blocked::Wait
     }
 
-    /// A consumer that has stalled must not sit on memory that others need.
-    fn purge_read_ahead(&mut self, now: Instant) {
-        let share = &self.context.memory().reads;
-        let (is_scarce, mut holds_any) = (share.free() < share.limit() / 2, false);
-        for ahead in self.cursors.values_mut().flat_map(|tracked| &mut tracked.lanes) {
-            if std::mem::replace(&mut ahead.is_stale, true) && is_scarce {
-                ahead.clear();
-            }
-            holds_any |= !ahead.entries.is_empty();
-        }
-        self.head_loads.next_purge = holds_any.then(|| now + PURGE_INTERVAL);
-        if holds_any {
-            self.wake_by(now + PURGE_INTERVAL);
-        }
-    }
-
     pub(super) fn drive_reads(&mut self, now: Instant) {
-        if self.head_loads.next_purge.is_some_and(|at| self.has_come(at, now)) {
-            self.purge_read_ahead(now);
-        }
+        self.drive_backlog(now);
         if now >= self.head_loads.next_sweep {
             self.stamps.sweep();
             self.head_loads.looks.retain(|_, outcome| outcome.is_none());

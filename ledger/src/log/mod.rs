@@ -4,6 +4,7 @@
 //! due. Nothing else waits, so one task orders a topic's appends, seeks, policy changes and fence moves.
 
 mod append;
+mod backlog;
 mod close;
 mod compactor;
 mod cursors;
@@ -89,6 +90,7 @@ pub struct ManagedLog {
     is_volatile: bool,
 
     writer: append::Writer,
+    backlog: backlog::Backlog,
     head_loads: fetch::HeadLoads,
     deleter: deleter::Deleter,
     reclaimer: reclaim::Reclaimer,

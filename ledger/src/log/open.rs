@@ -45,6 +45,7 @@ impl ManagedLog {
             roster_revision: ABSENT,
             reader_skipped_messages: 0,
             writer: append::Writer::default(),
+            backlog: super::backlog::Backlog::new(),
             head_loads: fetch::HeadLoads::new(),
             deleter: deleter::Deleter::new(),
             reclaimer: reclaim::Reclaimer::default(),

@@ -56,7 +56,7 @@ mod tests {
     fn verdict(ack_quorum: usize, letters: &str) -> String {
         let given = |entries, missing| Answer::Given(Found { entries, through: 9, missing });
         let answers = letters.chars().map(|letter| match letter {
-            'p' => given(vec![Entry { id: 0, head: "".into(), body: "".into() }], Missing::Unknown),
+            'p' => given(vec![Entry::new(0, "".into(), "".into())], Missing::Unknown),
             'a' => given(vec![], Missing::Absent),
             'c' => given(vec![], Missing::Cut),
             'u' => given(vec![], Missing::Unknown),

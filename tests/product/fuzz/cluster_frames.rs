@@ -68,10 +68,10 @@ async fn call_bookie(bookie: &BookieClient, choose: &mut Choices<'_>) {
         8 => drop((bookie.adopted(vec![key]).await, bookie.status().await, bookie.usage().await)),
         9 if choose.one_in(4) => drop((bookie.discard(key).await, bookie.delete(key).await)),
         _ => {
-            let entry = |_| Entry {
-                id: choose.number(),
-                head: choose.bytes(2).into(),
-                body: vec![7; choose.pick(&[0, 9, 9, 40_000])].into(),
+            let entry = |_| {
+                let (id, head, body) = (choose.number(), choose.bytes(2), vec![7; choose.pick(&[0, 9, 9, 40_000])]);
+                let sound = Entry::new(id, head.into(), body.into());
+                Entry { sum: sound.sum ^ u32::from(choose.one_in(8)), ..sound }
             };
             let entries = (0..bytes_max % 4).map(entry).collect();
             drop(bookie.append(Append { key, entries, committed: last, origin }).await);

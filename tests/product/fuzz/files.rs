@@ -24,7 +24,7 @@ fn append(store: &Store, entries: Vec<Entry>) {
 }
 
 fn entry(id: u64, size: usize) -> Entry {
-    Entry { id, head: vec![id as u8; 3].into(), body: vec![id as u8 + 1; size].into() }
+    Entry::new(id, vec![id as u8; 3].into(), vec![id as u8 + 1; size].into())
 }
 
 fn word(bytes: &[u8], at: usize) -> usize {

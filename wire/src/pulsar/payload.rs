@@ -2,10 +2,13 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use prost::Message;
 
 use super::{MessageMetadata, SingleMessageMetadata};
+use crate::checksum;
 
 const CHECKSUM_MAGIC: [u8; 2] = [0x0e, 0x01];
 const CHECKED_FROM: usize = 6;
 const METADATA_FROM: usize = CHECKED_FROM + 4;
+/// Below this, a second pass is quicker than arithmetic.
+const JOINED_BYTES_MIN: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PayloadError {
@@ -68,6 +71,17 @@ impl Payload {
             amendment.encode_raw(buffer);
             buffer.put_slice(content);
         })
+    }
+
+    /// The CRC32C of all its bytes. It trusts their checksum, so it is for a payload that was just parsed.
+    pub fn sum(&self) -> u32 {
+        let (mut front, back) = self.bytes.split_at(CHECKED_FROM);
+        if back.len() < JOINED_BYTES_MIN {
+            return crc32c::crc32c(&self.bytes);
+        }
+        let front_sum = crc32c::crc32c(front);
+        front.advance(CHECKSUM_MAGIC.len());
+        checksum::join(front_sum, front.get_u32(), back.len())
     }
 
     pub fn content(&self) -> Bytes {
