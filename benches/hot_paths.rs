@@ -81,6 +81,7 @@ fn storage() {
         let keys: Vec<_> = (0..segments).map(|segment| SegmentKey { log: 1, segment }).collect();
         keys.iter().for_each(|key| store.create(*key, Origin::Writer, Fence::default()).unwrap());
         let (body, mut next) = (Bytes::from(MESSAGE.repeat(messages as usize)), 0);
+        let sum = Entry::sum_of(&body);
         measure(&format!("store, {name}"), segments * messages, || {
             let entries = vec![Entry { id: next, head: Bytes::from_static(&[0; 32]), body: body.clone(), sum }];
             let append = |key| Append { key, entries: entries.clone(), committed: next, origin: Origin::Writer };

@@ -64,7 +64,8 @@ impl Entry {
 
     pub(crate) fn unpack(ids: Vec<(u64, u32)>, blobs: Vec<Bytes>) -> Result<Vec<Self>, BookieError> {
         let (count, mut blobs) = (ids.len(), blobs.into_iter());
-        let entries = ids.into_iter().map_while(|(id, sum)| Some(Self { id, sum, head: blobs.next()?, body: blobs.next()? }));
+        let entries =
+            ids.into_iter().map_while(|(id, sum)| Some(Self { id, sum, head: blobs.next()?, body: blobs.next()? }));
         let entries: Vec<_> = entries.filter(|entry| entry.head.len() <= Self::HEAD_BYTES_MAX).collect();
         if entries.len() == count { Ok(entries) } else { Err(BookieError::Failed("malformed entries".into())) }
     }

@@ -60,6 +60,8 @@ pub struct Broker {
     /// These two count clients' connections: those being served, and those being told that there is no room.
     pub(crate) connections: Share,
     pub(crate) refusals: Share,
+    /// For the bodies of admin requests.
+    pub(crate) bodies: Share,
     /// Wakes the scheduler early.
     pub(crate) scheduler_bell: Notify,
     /// Some topic may be marked active in metadata and yet be open nowhere.
@@ -86,6 +88,7 @@ impl Broker {
             accepting_loss: DashSet::new(),
             connections: Share::new(config.connections_max),
             refusals: Share::new(crate::connection::REFUSALS_MAX),
+            bodies: Share::new(crate::admin::body::BODIES_BYTES_MAX),
             scheduler_bell: Notify::new(),
             has_strays: true.into(),
             traffic: Traffic::register(&config.cluster_name),

@@ -11,6 +11,8 @@ pub(crate) const PAGE_HEADS: usize = 512;
 const PAGES_MAX: usize = 512;
 /// What a log may keep however scarce memory is: enough for a few searches at once.
 const PAGES_MIN: usize = 32;
+/// The same, for heads that nobody has asked for yet.
+const PASSING_PAGES_MIN: usize = 3;
 
 /// The head with this sequence number is not in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +48,17 @@ impl StampIndex {
         self.charge.iter_mut().for_each(|charge| charge.set(bytes));
     }
 
+    /// For a head that a search needs.
     pub(crate) fn insert(&mut self, head: Head) {
+        self.add(head, PAGES_MIN);
+    }
+
+    /// For one that came with its entry.
+    pub(crate) fn insert_in_passing(&mut self, head: Head) {
+        self.add(head, PASSING_PAGES_MIN);
+    }
+
+    fn add(&mut self, head: Head, pages_min: usize) {
         let sequence = head.stamp.sequence;
         if let Some((first, page)) = self.pages.range_mut(..=sequence).next_back() {
             let next = first + page.touch().len() as u64;
@@ -61,7 +73,7 @@ impl StampIndex {
         if self.pages.len() >= PAGES_MAX {
             self.sweep();
         }
-        let pages_max = if is_cramped { self.pages.len().saturating_sub(1).max(PAGES_MIN) } else { PAGES_MAX };
+        let pages_max = if is_cramped { self.pages.len().saturating_sub(1).max(pages_min) } else { PAGES_MAX };
         while self.pages.len() >= pages_max
             && let Some(middle) = self.pages.keys().nth(self.pages.len() / 2).copied()
         {
@@ -146,6 +158,14 @@ pub(crate) mod tests {
             head
         });
         heads.collect()
+    }
+
+    #[test]
+    fn busy_logs_leave_much_of_the_share_to_others() {
+        let (share, all) = (Share::new(16 << 20), heads(&[(0, 0); 20_000]));
+        let mut indexes: Vec<_> = (0..40).map(|_| StampIndex::within(&share)).collect();
+        all.iter().for_each(|head| indexes.iter_mut().for_each(|index| index.insert_in_passing(*head)));
+        assert!(share.free() > 7 << 20, "{}", share.free());
     }
 
     #[test]

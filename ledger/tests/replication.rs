@@ -376,3 +376,45 @@ async fn reads_wait_only_briefly_for_a_frozen_bookie() {
         assert!(began.elapsed() < SECOND / 10, "it took {:?}", began.elapsed());
     }
 }
+
+/// Has cursors read a cold backlog, each an entry in so many milliseconds, under a budget that keeps an eighth of it.
+/// Returns how many times over the bookie was read, and the milliseconds that the first cursor took for an entry.
+async fn read_at_paces(paces_ms: &[u64]) -> (f64, f64) {
+    const ENTRIES: u64 = 1024;
+    const ENTRY_BYTES: usize = 128 << 10;
+    let mut cluster = Cluster::start(1, &[KEEP_ALL]).await;
+    cluster.config.memory = geminga_wire::memory::Memory::for_broker(512 << 20);
+    let (mut owner, mut readers) = (cluster.open().await, Vec::new());
+    let body = bytes::Bytes::from(vec![7; ENTRY_BYTES]);
+    for last in 1..=ENTRIES {
+        owner.log.append(geminga_ledger::NewEntry { body: body.clone(), messages: 1, ..Default::default() });
+        owner.commit_through(last).await;
+    }
+    cluster.nodes[0].set_latency(Duration::from_millis(1));
+    for (index, pace) in paces_ms.iter().enumerate() {
+        readers.push((owner.connect(&index.to_string(), true).await, *pace, 1, tokio::time::Instant::now()));
+    }
+    let began = tokio::time::Instant::now();
+    while readers.iter().any(|(_, _, next, _)| *next <= ENTRIES) {
+        for (id, pace, next, ready_at) in &mut readers {
+            if *ready_at <= tokio::time::Instant::now()
+                && let geminga_ledger::Fetched::Entry(entry, _) = owner.log.fetch(*id, geminga_ledger::Lane::New, *next)
+            {
+                assert_eq!((entry.sequence(), entry.body.len()), (*next, ENTRY_BYTES));
+                (*next, *ready_at) = (*next + 1, tokio::time::Instant::now() + Duration::from_millis(*pace));
+            }
+        }
+        owner.run_for(Duration::from_millis(1)).await;
+    }
+    assert_eq!(cluster.config.memory.reads.used(), 0);
+    let reads = cluster.nodes[0].answered_bytes() as f64 / (ENTRIES as usize * ENTRY_BYTES) as f64;
+    (reads, (readers[0].3 - began).as_millis() as f64 / ENTRIES as f64)
+}
+
+#[tokio::test(start_paused = true)]
+async fn subscriptions_of_like_speed_read_a_backlog_once_and_a_slow_one_holds_none_back() {
+    let (reads, _) = read_at_paces(&[4, 5, 4, 5, 5, 4, 4, 5, 4, 5]).await;
+    assert!((1.0..1.02).contains(&reads), "{reads}");
+    let (reads, pace) = read_at_paces(&[2, 40]).await;
+    assert!(reads > 1.5 && pace < 3.0, "{reads} reads, at {pace} ms");
+}

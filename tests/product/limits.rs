@@ -208,6 +208,25 @@ async fn stalled_consumers_are_closed_once_memory_is_scarce_and_lose_nothing() {
 }
 
 #[tokio::test]
+async fn a_small_message_does_not_keep_its_padded_frame_in_memory() {
+    let server = Server::standalone("--memory-limit 256M").await;
+    let mut raw = Raw::connect(&server).await;
+    assert_success(raw.produce(0, "t").await);
+    let mut send = geminga_wire::Sink::default();
+    send.frame(&commands::Send::default().into(), &Payload::encode(&MessageMetadata::default(), b"small"));
+    let (mut sizes, rest) = send.buffer().split_at(8);
+    // Field 15, of 2¹⁹ bytes.
+    let padding = [&[0x7a, 0x80, 0x80, 0x20][..], &[1; 1 << 19]].concat();
+    let sizes = [(); 2].map(|()| (bytes::Buf::get_u32(&mut sizes) + padding.len() as u32).to_be_bytes());
+    let frame = [sizes.as_flattened(), &padding, rest].concat().into();
+    for _ in 0..600 {
+        raw.outbox.push(|sink| sink.share(&frame));
+        assert!(matches!(raw.hear().await, Some(Command::SendReceipt(_))));
+    }
+    assert!(metric(&server, "process_resident_memory_bytes").await < 256e6);
+}
+
+#[tokio::test]
 async fn half_sent_frames_give_way_to_a_producer() {
     let server = Server::standalone("--memory-limit 256M").await;
     let mut stalled = Vec::new();
@@ -295,13 +314,18 @@ async fn the_admin_port_bounds_its_bodies_and_connections() {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     let mut idle = Vec::new();
-    for _ in 0..1024 {
-        let mut socket = dial().await;
-        socket.write_all(b"GET").await.unwrap();
-        idle.push(socket);
-    }
     let probe = format!("GET /admin/v2/tenants HTTP/1.1\r\nhost: {}:8180\r\n\r\n", server.host);
-    eventually("the port is full", async || status_line(dial().await, &probe).await.contains("503")).await;
+    eventually("the port is full", async || {
+        // Connections that were just ending may have kept some of these out.
+        for _ in 0..if idle.is_empty() { 1024 } else { 1 } {
+            let mut socket = dial().await;
+            socket.write_all(b"GET").await.unwrap();
+            idle.push(socket);
+        }
+        status_line(dial().await, &probe).await.contains("503")
+    })
+    .await;
+    assert!(status_line(dial().await, &probe.replace("/admin/v2/tenants", "/health")).await.contains("200"));
     drop(idle);
     eventually("it has room again", async || status_line(dial().await, &probe).await.contains("200")).await;
 }

@@ -200,7 +200,7 @@ impl DiskFile for MemoryFile {
     fn erase(&self, range: Range<u64>) -> io::Result<()> {
         self.change(|content| {
             let size = content.current.len();
-            let range = size.min(range.start as usize)..size.min(range.end as usize);
+            let range = size.min(range.start as usize)..size.min(range.end.max(range.start) as usize);
             content.current[range.clone()].fill(0);
             content.changed.push(range);
         })

@@ -6,7 +6,7 @@ use axum::extract::{FromRequestParts, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json, Router};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -69,6 +69,10 @@ pub(super) async fn guard(
         Params::from_request_parts(&mut parts, &()).await?.require(&broker, need).await?;
     }
     let (method, uri) = (parts.method.clone(), parts.uri.clone());
+    let (body, _memory) = match super::body::read_whole(body, &broker.bodies).await {
+        Ok(read) => read,
+        Err(error) => return Ok(error.into_response()),
+    };
     let response = next.run(Request::from_parts(parts, body)).await;
     if let Some(role) = caller.role().filter(|_| !method.is_safe() && response.status().is_success()) {
         tracing::info!(?role, %method, path = ?uri.to_string(), "carried out an admin request");

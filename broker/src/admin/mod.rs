@@ -2,6 +2,7 @@
 
 mod absent;
 mod annotations;
+pub(crate) mod body;
 mod brokers;
 mod catalog;
 mod cluster;

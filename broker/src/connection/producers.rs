@@ -13,6 +13,8 @@ use crate::broker::Access;
 use crate::topic::{Admitted, Link, NewProducer, Offer, Publish, TopicHandle};
 
 const BATCH_MESSAGES_MAX: u32 = 1 << 20;
+/// Only a padded command is longer.
+const SEND_BYTES_MAX: usize = 256;
 
 /// `reply` goes out after the producer's last receipt.
 pub(super) async fn leave(Attachment { link, topic, .. }: Attachment, reply: Option<Command>) {
@@ -178,6 +180,8 @@ impl Connection {
                 command.producer_id
             )));
         }
+        // The payload would keep its whole frame in memory, and pay only for itself.
+        let payload = if self.command_bytes > SEND_BYTES_MAX { Bytes::copy_from_slice(&payload) } else { payload };
         self.gathered.push(offer_of(command, payload));
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use geminga_ledger::{Entry, Fetched, Lane, ManagedLog};
@@ -128,7 +129,7 @@ impl Subscription {
     fn dispatch_next(&mut self, log: &mut ManagedLog, drains: &mut Drains, out: &mut Count) -> Option<()> {
         let cursor = log.cursor(self.cursor)?;
         let new = Some(cursor.next_unacked(self.next))
-            .filter(|new| *new <= log.end().sequence && self.delays.len() < DELAYED_MAX && self.may_take_more());
+            .filter(|new| *new <= log.end().sequence && self.delays.len() < DELAYED_MAX && self.may_take(*new));
         new.or(self.first_queued())?;
         let (queued, mut index) = self.choose(drains)?;
         let sequence = queued.or(new)?;
@@ -137,7 +138,7 @@ impl Subscription {
             return Some(());
         }
         let (position, ack_set) = (log.position_of(sequence)?, cursor.ack_set(sequence).to_vec());
-        let (entry, time_left) =
+        let (mut entry, time_left) =
             match log.fetch(self.cursor, if queued.is_some() { Lane::Redelivered } else { Lane::New }, sequence) {
                 Fetched::Pending => return None,
                 Fetched::Passed => return Some(()),
@@ -176,6 +177,10 @@ impl Subscription {
                     return Some(());
                 }
             }
+        }
+        // In the outbox of one that stalls, its few entries of each read would keep all those reads in memory.
+        if self.is_shared() && self.consumers.len() > 1 && !log.is_cached(sequence) {
+            entry.body = Bytes::copy_from_slice(&entry.body);
         }
         let is_continued = chunk.as_ref().is_some_and(|chunk| !is_last(chunk));
         out.add(self.send(index, Parcel { entry, position, ack_set, time_left, slot, is_continued }));

@@ -164,10 +164,11 @@ impl Subscription {
         self.out.messages < self.out_max.messages && self.out.bytes < self.out_max.bytes
     }
 
-    /// Whether it may take on an entry that it is not tracking yet. Only a shared subscription tracks any.
-    pub(super) fn may_take_more(&self) -> bool {
-        !self.is_shared()
-            || (self.unacked_messages < self.limits.unacked_per_subscription && self.notes() < self.notes_max)
+    /// Whether it may take on an entry that is not out or queued. Only a shared subscription tracks any.
+    pub(super) fn may_take(&self, sequence: u64) -> bool {
+        // Counts of redeliveries outlast the consumers, and only go once their entries have been delivered.
+        let has_room = || self.notes() < self.notes_max || self.redeliveries.contains_key(&sequence);
+        !self.is_shared() || (self.unacked_messages < self.limits.unacked_per_subscription && has_room())
     }
 
     fn notes(&self) -> usize {

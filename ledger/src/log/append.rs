@@ -247,7 +247,12 @@ impl ManagedLog {
             }
             bytes += entry.body.len();
             open.bytes += entry.body.len() as u64;
-            entries.push(geminga_bookie::Entry { id, head: entry.head.store(&mut arena), body: entry.body.clone(), sum });
+            entries.push(geminga_bookie::Entry {
+                id,
+                head: entry.head.store(&mut arena),
+                body: entry.body.clone(),
+                sum,
+            });
         }
         if open.bytes >= segment_bytes {
             open.closing = Some("size");
@@ -307,7 +312,7 @@ impl ManagedLog {
             let place = Place { segment: key.segment, entry: committed - 1 };
             self.end = Mark { stamp: self.writer.uncommitted[count - 1].0.head.stamp, place };
             let entries = self.writer.uncommitted.drain(..count).map(|(entry, _)| entry);
-            let entries = entries.inspect(|entry| self.stamps.insert(entry.head));
+            let entries = entries.inspect(|entry| self.stamps.insert_in_passing(entry.head));
             self.context.cache.add(&self.tail, entries);
             self.deleter.stir();
             self.remember_committed();

@@ -136,7 +136,9 @@ impl Backlog {
         let is_losing_touch = lags
             .map(|(_, _, follower)| (bytes.saturating_sub(follower.bytes), follower.moved_at))
             .take_while(|(lag, _)| *lag <= reach)
-            .any(|(lag, moved_at)| lag + AHEAD_BYTES_MAX > reach.max(2 * AHEAD_BYTES_MAX) && now < moved_at + STANDSTILL);
+            .any(|(lag, moved_at)| {
+                lag + AHEAD_BYTES_MAX > reach.max(2 * AHEAD_BYTES_MAX) && now < moved_at + STANDSTILL
+            });
         if is_losing_touch && now >= self.paused_until && self.patient_again_at < now + PATIENCE {
             (self.paused_until, self.patient_again_at) = (now + PAUSE, self.patient_again_at.max(now) + PAUSE_COST);
         }
@@ -243,7 +245,7 @@ impl ManagedLog {
             log.set_reading(id, lane, first, false);
             match outcome {
                 Ok(entries) => {
-                    entries.iter().for_each(|entry| log.stamps.insert(entry.head));
+                    entries.iter().for_each(|entry| log.stamps.insert_in_passing(entry.head));
                     log.backlog.insert(entries, charge);
                     if !is_needed_now {
                         log.read_for(id, lane);
@@ -259,7 +261,11 @@ impl ManagedLog {
 
     fn set_reading(&mut self, id: CursorId, lane: Lane, first: u64, is_reading: bool) {
         self.cursors.entry(id).and_modify(|tracked| tracked.lanes[lane as usize].is_reading = is_reading);
-        if is_reading { self.backlog.reading.insert(first) } else { self.backlog.reading.remove(&first) };
+        if is_reading {
+            self.backlog.reading.insert(first)
+        } else {
+            self.backlog.reading.remove(&first)
+        };
     }
 
     /// A consumer that has stalled must not sit on memory that others need.

@@ -3,9 +3,9 @@
 use geminga_wire::Position;
 use geminga_wire::admin::{Cause, Target};
 
-use super::{Lane, ManagedLog};
 use super::backlog::ReadHead;
 use super::save::Saving;
+use super::{Lane, ManagedLog};
 use crate::{Blocked, Cursor, Gap, Stamp};
 
 /// The names of the log's own cursors.

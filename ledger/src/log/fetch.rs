@@ -125,6 +125,10 @@ impl ManagedLog {
         Some(head.stamp.time.max(head.due).max(cursor.last_seek).saturating_add(ttl).saturating_sub(now.time))
     }
 
+    pub fn is_cached(&self, sequence: u64) -> bool {
+        self.tail.first().is_some_and(|first| first <= sequence)
+    }
+
     /// Lets go of cached entries that every connected consumer has been sent.
     pub fn release_cached_through(&self, sequence: u64) {
         self.tail.release_through(sequence);

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use geminga_bookie::disk::MemoryDisk;
@@ -29,6 +30,7 @@ struct State {
     held: Option<Vec<HeldCall>>,
     latency: Duration,
     starts: u64,
+    answered_bytes: Arc<AtomicUsize>,
 }
 
 impl Node {
@@ -86,6 +88,11 @@ impl Node {
         self.state.lock().latency = latency;
     }
 
+    /// Of all the entries that it has been asked for.
+    pub fn answered_bytes(&self) -> usize {
+        self.state.lock().answered_bytes.load(Ordering::Relaxed)
+    }
+
     pub fn disk(&self) -> MemoryDisk {
         self.state.lock().disk.clone()
     }
@@ -123,10 +130,12 @@ impl Service<BookieProtocol> for Node {
                 Box::pin(async { reply.await.map_err(|_| RpcError("connection reset".into()))?.await })
             }
             (Some(bookie), None) => {
-                let reply = bookie.call(request);
+                let (reply, total) = (bookie.call(request), state.answered_bytes.clone());
                 Box::pin(async move {
                     super::flaky::pause(latency).await;
-                    reply.await
+                    let answer = reply.await?;
+                    total.fetch_add(answer.blobs.iter().map(|blob| blob.len()).sum(), Ordering::Relaxed);
+                    Ok(answer)
                 })
             }
         }

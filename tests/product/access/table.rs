@@ -111,7 +111,11 @@ async fn every_route_admits_only_whom_its_row_names() {
         }
         let tried = callers.into_iter().map(async |(name, dialer, token, expected)| {
             let url = format!("{}://{place}", http::scheme_of(dialer));
-            let (status, body) = call(dialer, &method, &url, token.map(String::as_str), "{").await.unwrap();
+            let (status, body) = match call(dialer, &method, &url, token.map(String::as_str), "{").await {
+                // Only a browser follows a relative redirect.
+                Err(http::HttpError::Url(location)) if location == "console/" => (307, location),
+                answer => answer.unwrap(),
+            };
             let is_served = status != 405 || !body.is_empty();
             let is_right = is_served && Some(status).filter(|status| matches!(status, 401 | 403)) == expected;
             (!is_right).then(|| format!("{method} {path} as {name}: {status} {body}"))

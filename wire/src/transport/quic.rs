@@ -3,23 +3,32 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, select_ok};
 use parking_lot::Mutex;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
+use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, RecvStream, TransportConfig, VarInt};
 use rustls::pki_types::CertificateDer;
+use tokio::io::{AsyncRead, ReadBuf};
+use tokio::sync::mpsc;
 
 use super::tls::{ClientTls, ServerTls};
-use super::{BindError, Dialer, Listener, Security, Stream, within_handshake_time};
+use super::{
+    BindError, Dialer, HANDSHAKE_TIMEOUT, HANDSHAKES_MAX, Listener, Security, Stream, note_failed_handshake,
+    within_handshake_time,
+};
+use crate::memory::Share;
 
 const ALPN: &[u8] = b"geminga";
 /// quinn sends ten datagrams in one call, and the kernel drops a call of more than 64 KiB without a word.
 const DATAGRAM_BYTES_MAX: u16 = 6500;
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 const STREAMS_MAX: u32 = 10_000;
+const CONNECTIONS_MAX: usize = 16_384;
 
 fn transport() -> Arc<TransportConfig> {
     let mut discovery = MtuDiscoveryConfig::default();
@@ -125,26 +134,77 @@ impl Listener {
         let refused = |error| BindError::new("UDP", address, error);
         let endpoint = endpoint(address, Some(server_config(&tls.current()).map_err(refused)?)).map_err(refused)?;
         Ok(Self::new(endpoint.local_addr().map_err(refused)?, |accepted| async move {
+            let handshakes = Share::new(HANDSHAKES_MAX);
             while let Some(incoming) = endpoint.accept().await {
-                let (accepted, tls) = (accepted.clone(), tls.current());
+                let Some(place) = handshakes.try_take(1).filter(|_| endpoint.open_connections() < CONNECTIONS_MAX)
+                else {
+                    incoming.refuse();
+                    continue;
+                };
+                let (accepted, tls, peer) = (accepted.clone(), tls.current(), incoming.remote_address());
                 crate::spawn(async move {
-                    let peer = incoming.remote_address();
-                    let handshake = async { io::Result::Ok(incoming.accept_with(server_config(&tls)?.into())?.await?) };
-                    let connection = match handshake.await {
-                        Ok(connection) => connection,
-                        Err(error) => return tracing::debug!(%peer, %error, "handshake failed"),
-                    };
-                    let security = security_of(&connection);
-                    while let Ok((write, read)) = connection.accept_bi().await {
-                        let stream =
-                            Stream { read: Box::new(read), write: Box::new(write), peer, security: security.clone() };
-                        if accepted.send(stream).await.is_err() {
-                            // The listener is gone; this sends the client to its successor.
-                            return connection.close(0u32.into(), b"stopping");
-                        }
+                    let handshake = async { Ok(incoming.accept_with(server_config(&tls)?.into())?.await?) };
+                    let outcome = within_handshake_time(handshake).await;
+                    drop(place);
+                    match outcome {
+                        Ok(connection) => accept_streams(connection, accepted).await,
+                        Err(error) => note_failed_handshake(peer, &error),
                     }
                 });
             }
         }))
+    }
+}
+
+/// Servers count and limit streams, so a connection that has had none for a while is closed.
+async fn accept_streams(connection: Connection, accepted: mpsc::Sender<Stream>) {
+    let (peer, security, in_use) = (connection.remote_address(), security_of(&connection), Arc::new(()));
+    loop {
+        let was_unused = Arc::strong_count(&in_use) == 1;
+        let (write, stream) = match tokio::time::timeout(HANDSHAKE_TIMEOUT, connection.accept_bi()).await {
+            Ok(Ok(halves)) => halves,
+            Ok(Err(_)) => return,
+            Err(_) if was_unused => return connection.close(0u32.into(), b"unused"),
+            Err(_) => continue,
+        };
+        let read = Box::new(Counted { stream, _in_use: in_use.clone() });
+        if accepted.send(Stream { read, write: Box::new(write), peer, security: security.clone() }).await.is_err() {
+            // The listener is gone; this sends the client to its successor.
+            return connection.close(0u32.into(), b"stopping");
+        }
+    }
+}
+
+struct Counted {
+    stream: RecvStream,
+    _in_use: Arc<()>,
+}
+
+impl AsyncRead for Counted {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.stream.poll_read_buf(cx, into).map_err(Into::into)
+    }
+}
+
+#[cfg(all(test, feature = "cluster"))]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+    use crate::cluster::Certificates;
+
+    #[tokio::test]
+    async fn a_connection_stays_only_while_it_has_a_stream() {
+        let directory = tempfile::tempdir().unwrap();
+        let certificates = Certificates::create(directory.path(), &[]).unwrap();
+        let mut listener = Listener::quic((Ipv4Addr::LOCALHOST, 0).into(), certificates.node_server.clone()).unwrap();
+        let address = listener.address().to_string();
+        let [busy, idle] = [(); 2].map(|()| QuicDialer::new(certificates.node_client.clone()));
+        let mut near = busy.dial(&address).await.unwrap();
+        near.write.write_all(b"x").await.unwrap();
+        let _far = listener.accept().await.unwrap();
+        let (busy, idle) = (busy.connection(&address).await.unwrap(), idle.connection(&address).await.unwrap());
+        assert!(idle.closed().await.to_string().contains("unused"));
+        assert_eq!(busy.close_reason(), None);
     }
 }

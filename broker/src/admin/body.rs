@@ -1,0 +1,56 @@
+//! Reads a request's body first, so that no handler waits for a slow client, or holds more than the limit.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::{Body, HttpBody};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use geminga_wire::Limit;
+use geminga_wire::admin::Failure;
+use geminga_wire::memory::{Charge, Share};
+use geminga_wire::units::format_size;
+
+const BODY_BYTES_MAX: usize = 2 << 20;
+/// Bodies that are not small take turns at this much memory.
+pub(crate) const BODIES_BYTES_MAX: usize = 16 << 20;
+const SMALL_BODY_BYTES: usize = 16 << 10;
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) enum BodyError {
+    TooLarge,
+    TooSlow,
+}
+
+impl IntoResponse for BodyError {
+    fn into_response(self) -> Response {
+        let (limit, status, reason) = match self {
+            Self::TooLarge => (
+                Limit::RequestSize,
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("the body is over the limit of {}, or is cut short", format_size(BODY_BYTES_MAX as u64)),
+            ),
+            Self::TooSlow => (
+                Limit::RequestTime,
+                StatusCode::REQUEST_TIMEOUT,
+                format!("the body did not arrive within {READ_TIMEOUT:?}"),
+            ),
+        };
+        limit.count_refusal();
+        (status, [(header::CONNECTION, "close")], Json(Failure { reason })).into_response()
+    }
+}
+
+/// Only for a caller who has been admitted, or strangers could keep `bodies` taken.
+pub(super) async fn read_whole(body: Body, bodies: &Share) -> Result<(Body, Option<Charge>), BodyError> {
+    let size = body.size_hint().exact().map_or(BODY_BYTES_MAX, |size| size as usize);
+    if size > BODY_BYTES_MAX {
+        return Err(BodyError::TooLarge);
+    }
+    let read = async {
+        let memory = if size > SMALL_BODY_BYTES { Some(bodies.take(size).await) } else { None };
+        let whole = axum::body::to_bytes(body, BODY_BYTES_MAX).await.map_err(|_| BodyError::TooLarge)?;
+        Ok((whole.into(), memory))
+    };
+    tokio::time::timeout(READ_TIMEOUT, read).await.unwrap_or(Err(BodyError::TooSlow))
+}
