@@ -61,7 +61,7 @@ impl Port {
 
     pub fn connect(&self) -> DuplexStream {
         let (near, far) = tokio::io::duplex(1 << 20);
-        self.0.try_send(stream_of(far)).ok().expect("the server accepts connections");
+        assert!(self.0.try_send(stream_of(far)).is_ok(), "the server accepts no connections");
         near
     }
 }

@@ -43,8 +43,8 @@ pub enum CertificateError {
 
 pub struct Certificates {
     pub cluster_id: String,
-    pub(super) node_server: ServerTls,
-    pub(super) node_client: ClientTls,
+    pub(crate) node_server: ServerTls,
+    pub(crate) node_client: ClientTls,
     directory: PathBuf,
 }
 

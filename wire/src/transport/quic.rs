@@ -191,7 +191,7 @@ mod tests {
     use tokio::io::AsyncWriteExt;
 
     use super::*;
-    use crate::cluster::Certificates;
+    use crate::cluster::certificates::Certificates;
 
     #[tokio::test]
     async fn a_connection_stays_only_while_it_has_a_stream() {
