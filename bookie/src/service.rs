@@ -28,7 +28,8 @@ const TICK: Duration = Duration::from_secs(1);
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(4);
 const QUEUED_BYTES_MAX: usize = 512 << 20;
 const DISK_JOBS_MAX: usize = 8;
-const GATES: usize = 64;
+const ERASURES_MAX: usize = 3;
+const GATES: usize = 1024;
 
 #[derive(Clone)]
 pub struct BookieConfig {
@@ -83,12 +84,14 @@ pub(crate) struct Shared {
     runner: Runner,
     pub(crate) clock: Arc<dyn Clock>,
     disk_jobs: Semaphore,
+    /// They can take long, and must leave turns to reads.
+    erasures: Semaphore,
     fences: Fences,
     vitals: Vitals,
     pub(crate) orphans: parking_lot::Mutex<Orphans>,
     /// A creation holds its segment's gate from before it asks metadata until the file exists. A seal-off or deletion,
     /// which metadata has already recorded, thus either finds the file or forbids it.
-    gates: [Mutex<()>; GATES],
+    gates: Box<[Mutex<()>]>,
 }
 
 impl Bookie {
@@ -105,7 +108,7 @@ impl Bookie {
         if identity.cluster_id != expected {
             return Err(StartError::OtherCluster { found: identity.cluster_id, expected });
         }
-        let gates = std::array::from_fn(|_| Mutex::new(()));
+        let gates = (0..GATES).map(|_| Mutex::new(())).collect();
         let (id, disk_jobs) = (identity.bookie_id, Semaphore::new(DISK_JOBS_MAX));
         let shared = Arc::new(Shared {
             bookie_id: id.clone(),
@@ -114,6 +117,7 @@ impl Bookie {
             runner,
             clock,
             disk_jobs,
+            erasures: Semaphore::new(ERASURES_MAX),
             fences: Fences::default(),
             vitals: Vitals::register(),
             orphans: Default::default(),
@@ -256,10 +260,12 @@ impl Shared {
                 });
             }
             Operation::Trim { key, fence } => {
+                let _turn = self.erasures.acquire().await;
                 let _gate = self.gate(key).lock().await;
                 self.on_disk(move |store| store.trim(key, fence)).await.map(|()| Response::Done)?
             }
             Operation::Delete { key } => {
+                let _turn = self.erasures.acquire().await;
                 let _gate = self.gate(key).lock().await;
                 self.on_disk(move |store| store.delete(key)).await.map(|()| Response::Done)?
             }
@@ -328,6 +334,7 @@ impl Shared {
 
     /// The order may be late, and repair may have brought the copy back since, so metadata has the last word.
     async fn discard(&self, key: SegmentKey) -> Result<(), BookieError> {
+        let _turn = self.erasures.acquire().await;
         let _gate = self.gate(key).lock().await;
         if !self.record(key).await?.is_some_and(|record| record.former_holders.contains(&self.bookie_id)) {
             return Err(BookieError::Failed("metadata does not say that its copy has moved".into()));

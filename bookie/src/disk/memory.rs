@@ -160,11 +160,12 @@ impl DiskFile for MemoryFile {
         self.look(|bytes| bytes.len() as u64)
     }
 
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
         self.look(|bytes| {
             let bytes = bytes.get(offset as usize..).unwrap_or_default();
             let count = bytes.len().min(buffer.len());
             buffer[..count].copy_from_slice(&bytes[..count]);
+            count
         })
     }
 

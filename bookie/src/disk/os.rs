@@ -131,17 +131,17 @@ impl DiskFile for OsFile {
         Ok(self.file.metadata()?.len())
     }
 
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
         let mut done = 0;
         while done < buffer.len() {
             match self.file.read_at(&mut buffer[done..], offset + done as u64) {
-                Ok(count) if count == 0 || count % BLOCK != 0 => break,
+                Ok(count) if count == 0 || count % BLOCK != 0 => return Ok(done + count),
                 Ok(count) => done += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
         }
-        Ok(())
+        Ok(done)
     }
 
     fn write_at(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {

@@ -32,6 +32,7 @@ impl Store {
         }
         let mut intake = self.intake.lock();
         self.owed_bytes.store(intake.owed_bytes(), Ordering::Relaxed);
+        self.commit_bytes.store(appends.iter().map(bytes_of).sum::<usize>() as u64, Ordering::Relaxed);
         let mut room = self.check_health().and_then(|()| self.space_less(intake.owed_bytes())).map(|(_, room)| room);
         let admit = |segment: &Segment, append: &Append| match &mut room {
             Err(error) => Err(error.clone()),

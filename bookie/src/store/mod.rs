@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod commit;
+mod erase;
 mod identity;
 mod journal;
 mod read;
@@ -81,6 +82,10 @@ pub struct Store {
     intake: Mutex<Intake>,
     /// [`Intake::owed_bytes`] when it was last asked, for those who must not wait for a commit.
     owed_bytes: AtomicU64,
+    /// The size of the last commit.
+    commit_bytes: AtomicU64,
+    /// Held for each step of an erasure.
+    erasing: Mutex<()>,
     failure: OnceLock<String>,
 }
 
@@ -138,6 +143,8 @@ impl Store {
             identity: Mutex::new(identity),
             intake: Mutex::new(intake),
             owed_bytes: AtomicU64::new(0),
+            commit_bytes: AtomicU64::new(0),
+            erasing: Mutex::new(()),
             failure: OnceLock::new(),
         };
         store.replay(replay.appends)?;
@@ -251,30 +258,6 @@ impl Store {
             Some(segment) => read::read(&segment, range).map_err(failed),
             None => Ok(Found { entries: Vec::new(), through: range.last, missing: Missing::Absent }),
         }
-    }
-
-    /// Erases the entries behind `fence`.
-    pub fn trim(&self, key: SegmentKey, fence: Fence) -> Result<(), BookieError> {
-        let Some(segment) = self.shelf.get(key).map_err(failed)? else { return Ok(()) };
-        self.change(|| segment.trim(fence)).and_then(|()| self.check_health())
-    }
-
-    /// A failed store unlinks the file but does not confirm, since it no longer wipes its journal.
-    pub fn delete(&self, key: SegmentKey) -> Result<(), BookieError> {
-        self.change(|| self.shelf.delete(key)).and_then(|()| self.check_health())
-    }
-
-    /// Deletes a copy that no fence has passed. After a restore, its lack must not be taken for a sign of one.
-    pub fn discard(&self, key: SegmentKey) -> Result<(), BookieError> {
-        if key.segment > self.highest_moved() {
-            let raise = |record: &mut identity::Record| record.highest_moved = record.highest_moved.max(key.segment);
-            self.change(|| self.identity.lock().change(raise))?;
-        }
-        self.delete(key)
-    }
-
-    pub fn highest_moved(&self) -> u64 {
-        self.identity.lock().record().highest_moved
     }
 
     pub fn usage(&self) -> Result<Usage, BookieError> {

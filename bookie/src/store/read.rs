@@ -13,6 +13,8 @@ use crate::{Entry, Found, Missing, ReadRange};
 
 const BYTES_MAX: usize = 16 << 20;
 const ENTRIES_MAX: usize = 16_384;
+/// Runs within this much are read whole, however little of them is wanted.
+const WHOLE_BYTES_MIN: usize = 32 << 10;
 
 pub(super) struct View {
     pub(super) wanted: RangeInclusive<u64>,
@@ -51,15 +53,13 @@ struct Window<'a> {
     file: &'a dyn DiskFile,
     start: u64,
     bytes: Bytes,
-    /// Nothing beyond this is of interest.
-    horizon: u64,
 }
 
 impl Window<'_> {
-    fn get(&mut self, range: &Range<u64>, ahead: usize) -> io::Result<Bytes> {
+    /// If it has to read, it reads on to the offset that `until` gives.
+    fn get(&mut self, range: &Range<u64>, until: impl FnOnce() -> u64) -> io::Result<Bytes> {
         if range.start < self.start || range.end > self.start + self.bytes.len() as u64 {
-            let end = (range.start + ahead as u64).min(self.horizon).max(range.end);
-            (self.start, self.bytes) = (range.start, Blocks::read(self.file, range.start..end)?);
+            (self.start, self.bytes) = (range.start, Blocks::read(self.file, range.start..until().max(range.end))?);
         }
         Ok(self.bytes.slice((range.start - self.start) as usize..(range.end - self.start) as usize))
     }
@@ -70,14 +70,13 @@ pub(super) fn read(segment: &Segment, range: &ReadRange) -> io::Result<Found> {
     let bytes_left = (range.bytes_max as usize).clamp(1, BYTES_MAX);
     let mut harvest = Harvest { entries: BTreeMap::new(), first: *wanted.start(), last: *wanted.end(), bytes_left };
     let file = segment.file()?;
-    let horizon = runs.iter().map(|(run, _)| run.end()).max().unwrap_or(0);
-    let mut window = Window { file: &*file, start: 0, bytes: Bytes::new(), horizon };
+    let mut window = Window { file: &*file, start: 0, bytes: Bytes::new() };
 
     runs.sort_by_key(|(run, _)| run.first);
     let mut spoilt = Vec::new();
-    for (run, is_torn) in runs {
+    for (index, (run, is_torn)) in runs.iter().enumerate() {
         if run.first <= harvest.last {
-            let failed = read_run(&run, range.heads_only, is_torn, &mut window, &mut harvest)?;
+            let failed = read_run(&runs[index..], range.heads_only, &mut window, &mut harvest)?;
             spoilt.extend(failed.into_iter().filter(|_| !is_torn));
         }
     }
@@ -101,27 +100,36 @@ pub(super) fn read(segment: &Segment, range: &ReadRange) -> io::Result<Found> {
     Ok(Found { entries: harvest.entries.into_values().filter(|entry| entry.id <= through).collect(), through, missing })
 }
 
-/// Returns the ids that were wanted from `run`, and not sound.
+/// Reads from the first of `runs`, and returns the ids that were wanted from it and not sound.
+///
+/// Bytes beyond the budget are left unread, since the next request would read them again.
 fn read_run(
-    run: &Run,
+    runs: &[(Run, bool)],
     heads_only: bool,
-    is_torn: bool,
     window: &mut Window<'_>,
     harvest: &mut Harvest,
 ) -> io::Result<Vec<RangeInclusive<u64>>> {
-    let ahead = if heads_only || run.first < harvest.first { 0 } else { harvest.bytes_left };
-    let Some(listings) = run.listings(window.get(&run.directory(), ahead)?) else {
+    let (run, is_torn) = runs[0];
+    let whole_runs = || {
+        let budget = if heads_only || run.first < harvest.first { 0 } else { harvest.bytes_left.max(WHOLE_BYTES_MIN) };
+        let ends = runs.iter().map(|(later, _)| later.end());
+        ends.take_while(|end| (run.offset..=run.offset + budget as u64).contains(end)).max().unwrap_or(0)
+    };
+    let Some(listings) = run.listings(window.get(&run.directory(), whole_runs)?) else {
         return Ok(vec![run.first..=run.last.max(run.first)]);
     };
-    let mut spoilt = Vec::new();
-    for listing in listings {
+    let (mut listings, mut spoilt) = (listings.collect::<Vec<_>>().into_iter(), Vec::new());
+    while let Some(listing) = listings.next() {
         if !harvest.wants(listing.id) {
             continue;
         }
         let mut body = Bytes::new();
         // In a torn run, a head is no proof that its entry is there.
         if !heads_only || is_torn {
-            body = window.get(&listing.body, harvest.bytes_left)?;
+            let limit = listing.body.start + harvest.bytes_left as u64;
+            let wanted =
+                listings.as_slice().iter().take_while(|next| next.body.start < limit && next.id <= harvest.last);
+            body = window.get(&listing.body, || wanted.last().map_or(0, |last| last.body.end))?;
             if !listing.matches(&body) {
                 spoilt.push(listing.id..=listing.id);
                 continue;

@@ -243,26 +243,31 @@ impl Segment {
         Ok(())
     }
 
-    /// Adopts the fence durably, then erases what lies behind it.
-    pub(super) fn trim(&self, fence: Fence) -> io::Result<()> {
-        let mut writer = self.writer.lock();
+    /// Adopts the fence durably. Returns the span of whole runs that is then to be erased, which no write touches.
+    pub(super) fn adopt(&self, fence: Fence) -> io::Result<Option<Range<u64>>> {
+        let writer = self.writer.lock();
         if writer.is_deleted {
-            return Ok(());
+            return Ok(None);
         }
         let fence = std::cmp::max_by_key(fence, self.state.lock().header.record.fence, |fence| fence.first_live);
         let first_live = fence.first_live;
         let start =
             self.state.lock().runs.iter().find(|run| run.last >= first_live).map_or(writer.end, |run| run.offset);
         self.change_header(|header| (header.fence, header.start) = (fence, start))?;
-        let entered: Vec<Run> = {
-            let mut state = self.state.lock();
-            state.journaled.retain(|entry| entry.id >= first_live);
-            state.runs.retain(|run| run.offset >= start);
-            state.runs.iter().filter(|run| run.first < first_live).copied().collect()
-        };
+        let mut state = self.state.lock();
+        state.journaled.retain(|entry| entry.id >= first_live);
+        state.runs.retain(|run| run.offset >= start);
+        Ok(Some(writer.erased_to..start))
+    }
 
-        let file = self.file()?;
-        file.erase(writer.erased_to..start)?;
+    /// Erases the dead entries of the runs that the fence has entered, once all before `start` is erased.
+    pub(super) fn finish_trim(&self, start: u64) -> io::Result<()> {
+        let mut writer = self.writer.lock();
+        if writer.is_deleted {
+            return Ok(());
+        }
+        let (file, first_live) = (self.file()?, self.first_live());
+        let entered: Vec<Run> = self.state.lock().runs.iter().filter(|run| run.first < first_live).copied().collect();
         for run in entered {
             let listings = run.listings(Blocks::read(&*file, run.directory())?);
             // Without its directory, nothing in a run can be read.
@@ -277,9 +282,14 @@ impl Segment {
         Ok(())
     }
 
-    pub(super) fn mark_deleted(&self) {
-        self.writer.lock().is_deleted = true;
-        self.state.lock().journaled = Vec::new();
+    /// Returns how far it was erased.
+    pub(super) fn mark_deleted(&self) -> u64 {
+        let mut writer = self.writer.lock();
+        writer.is_deleted = true;
+        let mut state = self.state.lock();
+        // As after a trim, a read that is under way takes its vanishing bytes for no damage.
+        (state.journaled, state.header.record.fence.first_live) = (Vec::new(), u64::MAX);
+        writer.erased_to
     }
 
     /// What a read of `range` has to look at.

@@ -78,12 +78,11 @@ impl Shelf {
         })
     }
 
-    pub(super) fn delete(&self, key: SegmentKey) -> io::Result<()> {
+    /// Returns how far its file is known to have been erased already.
+    pub(super) fn delete(&self, key: SegmentKey) -> io::Result<u64> {
         self.with_place(key, |place| {
-            if let Some(segment) = place.take() {
-                segment.mark_deleted();
-            }
-            self.volume.remove(key)
+            let erased_to = place.take().map_or(0, |segment| segment.mark_deleted());
+            self.volume.remove(key).map(|()| erased_to)
         })
     }
 

@@ -98,6 +98,7 @@ impl Volume {
 
     pub(super) fn release_buffers(&self) {
         self.spare_buffers.lock().clear();
+        Blocks::release_spares();
     }
 }
 

@@ -173,7 +173,7 @@ impl DiskFile for File {
         self.mount.access().and_then(|_| self.inner.size())
     }
 
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
         self.mount.access().and_then(|_| self.inner.read_at(offset, buffer))
     }
 
