@@ -41,6 +41,8 @@ pub struct BookieConfig {
     pub rack: String,
     pub fsync: Fsync,
     pub reserve_bytes: Option<u64>,
+    /// The limit of its process.
+    pub memory_bytes: u64,
     /// How often every entry is read and checked, and at how many bytes a second.
     pub scrub_interval: Duration,
     pub scrub_rate: u64,
@@ -103,7 +105,8 @@ impl Bookie {
         if is_blank {
             new.bookie_id = registration::free_id(&metadata, &name, &address).await?;
         }
-        let store = Arc::new(runner.run(move || Store::open(disk, new, fsync, reserve_bytes)).await?);
+        let store = runner.run(move || Store::open(disk, new, fsync, reserve_bytes)).await?;
+        let store = Arc::new(store.within_memory(config.memory_bytes));
         let identity = store.identity();
         if identity.cluster_id != expected {
             return Err(StartError::OtherCluster { found: identity.cluster_id, expected });

@@ -18,6 +18,7 @@ fn config() -> BookieConfig {
         address: String::new(),
         rack: String::new(),
         scrub_interval: Duration::from_secs(3600),
+        memory_bytes: 256 << 20,
         scrub_rate: 1 << 30,
         fsync: Fsync::Always,
         reserve_bytes: None,

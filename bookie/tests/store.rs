@@ -328,3 +328,64 @@ fn a_restart_on_a_full_disk_serves_the_journal_and_keeps_it_until_there_is_room(
     append(&store, KEY, vec![entry(3, SMALL)], false).unwrap();
     assert_eq!(ids(&restart(&mut disk)).0, [0, 1, 2, 3]);
 }
+
+#[test]
+fn a_checkpoint_of_many_segments_loses_nothing_wherever_the_power_fails() {
+    let keys: Vec<_> = (0..70).map(|segment| SegmentKey { log: 1, segment }).collect();
+    for steps in (0..160).step_by(3) {
+        let mut disk = MemoryDisk::default();
+        let store = open(&disk);
+        for key in &keys {
+            store.create(*key, Origin::Writer, Fence::default()).unwrap();
+            append(&store, *key, vec![entry(0, SMALL)], false).unwrap();
+        }
+        disk.lose_power_after(steps);
+        let _ = (store.checkpoint(), store.checkpoint());
+        disk = disk.crash(&mut fastrand::Rng::with_seed(steps));
+        let store = open(&disk);
+        for (entries, missing) in keys.iter().map(|key| read_all(&store, *key, 1000)) {
+            assert!(entries == [entry(0, SMALL)] && missing != Missing::Unknown, "after {steps} steps");
+        }
+    }
+}
+
+#[test]
+fn commits_keep_pace_with_checkpoints_and_stay_within_their_memory() {
+    let directory = tempfile::tempdir().unwrap();
+    let disk = Arc::new(OsDisk::open(directory.path(), None).unwrap());
+    let store = Store::open(disk, Identity::default(), Fsync::Always, None).unwrap().within_memory(2 << 20);
+    let keys: Vec<_> = (0..70).map(|segment| SegmentKey { log: 1, segment }).collect();
+    keys.iter().for_each(|key| store.create(*key, Origin::Writer, Fence::default()).unwrap());
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for id in 0..40 {
+                let append = |key| Append { key, entries: vec![entry(id, 1000)], committed: 0, origin: Origin::Writer };
+                store.commit(keys.iter().copied().map(append).collect(), |_, outcome| outcome.unwrap());
+                assert!(store.usage().unwrap().journal_bytes < 1400 << 10);
+            }
+        });
+        while !writer.is_finished() {
+            store.checkpoint().unwrap();
+        }
+    });
+    assert!(keys.iter().all(|key| read_all(&store, *key, 10_000).0.iter().map(|entry| entry.id).eq(0..40)));
+}
+
+#[test]
+fn a_large_segment_is_trimmed_and_deleted_beside_its_writer() {
+    let directory = tempfile::tempdir().unwrap();
+    let disk = Arc::new(OsDisk::open(directory.path(), None).unwrap());
+    let store = Store::open(disk, Identity::default(), Fsync::Always, None).unwrap();
+    store.create(KEY, Origin::Writer, Fence::default()).unwrap();
+    let write =
+        |ids: std::ops::Range<u64>| ids.for_each(|id| append(&store, KEY, vec![entry(id, LARGE)], false).unwrap());
+    write(0..200);
+    std::thread::scope(|scope| {
+        scope.spawn(|| write(200..300));
+        store.trim(KEY, fence_at(190)).unwrap();
+    });
+    assert_eq!(ids(&store).0, Vec::from_iter(190..300));
+    assert!(store.usage().unwrap().segments[0].1 < 115 * 40_960);
+    store.delete(KEY).unwrap();
+    assert_eq!((store.usage().unwrap().segments, store.suspect()), (vec![], None));
+}

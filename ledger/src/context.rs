@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use crate::cache::Cache;
 use crate::clock::SteadyClock;
 use crate::ids::Ids;
+use crate::log::SaveSchedule;
 use crate::records::{EpochRecord, TopicRecord, epoch_key, topic_key};
 use crate::repair::Throttle;
 use crate::{Allowances, BookiePool, Connector};
@@ -62,6 +63,7 @@ pub struct Context {
     pub(crate) ids: Ids,
     pub(crate) cache: Cache,
     pub(crate) throttle: Throttle,
+    pub(crate) saves: SaveSchedule,
     /// When the current second of logging began, and how many lines it has had.
     logged: Mutex<(Instant, u32)>,
 }
@@ -85,6 +87,7 @@ impl Context {
             ids,
             cache,
             throttle,
+            saves: SaveSchedule::new(),
             logged: Mutex::new((Instant::now(), 0)),
         }))
     }

@@ -132,7 +132,9 @@ impl Keeper {
                     }
                 }
             };
-            current.send_replace(next);
+            // Every open topic waits on this, so a mere renewal wakes nobody.
+            let lease = |term: Option<Term>| term.map(|term| term.lease);
+            current.send_if_modified(|term| lease(std::mem::replace(term, next)) != lease(next));
         }
     }
 }

@@ -168,6 +168,7 @@ impl Storage {
             scrub_rate: self.scrub_rate,
             fsync: self.fsync,
             reserve_bytes: self.disk_reserve,
+            memory_bytes: process.memory_limit() as u64,
             is_unsafe: process.unsafe_dev,
             runner: Runner::Threads,
             clock: Arc::new(SystemClock),

@@ -3,6 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_geminga");
+/// `GEMINGA` names another one, such as an optimised build.
+pub static BINARY: LazyLock<String> =
+    LazyLock::new(|| std::env::var("GEMINGA").unwrap_or_else(|_| env!("CARGO_BIN_EXE_geminga").into()));
 pub const DEFAULT: Scope<'static> = Scope::Namespace("public/default");
 pub const MIB: u64 = 1 << 20;
 /// Far beyond any promised deadline: a test that reaches it has failed, however busy the machine.
@@ -92,7 +95,7 @@ impl Server {
         let host = format!("127.{}.{low}.{}", high.max(1), STARTED.fetch_add(1, Ordering::Relaxed));
         let command = format!("{command} --data-dir data --bind {host} --port 6750 --http-port 8180");
         let (arguments, directory) = (command.split_whitespace().map(String::from).collect::<Vec<_>>(), scratch());
-        let process = spawn(directory.path(), BINARY, &arguments);
+        let process = spawn(directory.path(), &BINARY, &arguments);
         let mut server = Self { host, arguments, process, nodes: Vec::new(), restarted: Vec::new(), directory };
         server.wait_until_ready().await;
         server
@@ -147,7 +150,7 @@ impl Server {
 
     /// Runs a `geminga` command against this server.
     pub fn try_run(&self, command: &str) -> Output {
-        let mut process = Command::new(BINARY);
+        let mut process = Command::new(&*BINARY);
         process
             .args(command.split_whitespace())
             .env("GEMINGA_ADMIN_URL", self.admin_url())
@@ -277,7 +280,7 @@ impl Server {
 
     async fn start_again(&mut self) {
         let _ = std::fs::remove_file(self.data().join("cluster.json"));
-        self.process = spawn(self.directory.path(), BINARY, &self.arguments);
+        self.process = spawn(self.directory.path(), &BINARY, &self.arguments);
         self.wait_until_ready().await;
     }
 }

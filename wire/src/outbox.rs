@@ -34,6 +34,8 @@ struct Shared {
     queued_bytes: AtomicUsize,
     filled: Notify,
     drained: Notify,
+    /// Held by the first of those who wait in turn.
+    turn: tokio::sync::Mutex<()>,
     share: Option<Share>,
     is_evicted: AtomicBool,
     evicted: Notify,
@@ -121,6 +123,12 @@ impl Outbox {
                 tokio::time::sleep(ROOM_POLL).await;
             }
         }
+    }
+
+    /// Like [`Outbox::room`], for one of many. Each write then wakes only those that it has made room for.
+    pub async fn room_in_turn(&self, limit: usize) {
+        let _turn = self.0.turn.lock().await;
+        self.room(limit, 1).await;
     }
 
     /// Resolves once its peer has been given up on for reading too slowly.

@@ -125,6 +125,11 @@ impl Disk for MemoryDisk {
         Ok(self.0.lock().files.iter().map(|(name, content)| (name.clone(), content.used_bytes())).collect())
     }
 
+    fn sync_all(&self) -> Option<io::Result<()>> {
+        let names: Vec<_> = self.0.lock().files.keys().cloned().collect();
+        Some(names.into_iter().try_for_each(|name| MemoryFile { disk: self.clone(), name }.sync()))
+    }
+
     fn space(&self) -> io::Result<Space> {
         let state = self.0.lock();
         let used = state.files.values().map(Content::used_bytes).sum();

@@ -23,6 +23,10 @@ pub trait Disk: Send + Sync + 'static {
     /// Every file, with the disk space that it takes.
     fn list(&self) -> io::Result<Vec<(String, u64)>>;
     fn space(&self) -> io::Result<Space>;
+    /// Makes the changes to all files durable at once. `None` if each has to be synced by itself.
+    fn sync_all(&self) -> Option<io::Result<()>> {
+        None
+    }
 }
 
 /// Changes are durable only after [`DiskFile::sync`].

@@ -109,6 +109,16 @@ impl Disk for OsDisk {
         Ok(files)
     }
 
+    #[cfg(target_os = "linux")]
+    fn sync_all(&self) -> Option<io::Result<()>> {
+        // ext4 and XFS. Others, such as those that work through FUSE, may not pass it on.
+        matches!(rustix::fs::statfs(&self.directory).ok()?.f_type as u32, 0xef53 | 0x5846_5342).then(|| {
+            rustix::fs::syncfs(File::open(&self.directory)?)?;
+            // Without a journal, ext4 writes its last blocks after it has flushed the device's cache.
+            self.sync_directory()
+        })
+    }
+
     fn space(&self) -> io::Result<Space> {
         let status = rustix::fs::statvfs(&self.directory)?;
         let (total_bytes, free_bytes) = (status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize);

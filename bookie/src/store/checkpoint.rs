@@ -2,12 +2,32 @@
 
 use std::io;
 
-use super::{Fsync, JOURNAL_BYTES, Store, volume};
+use super::{Fsync, JOURNAL_BYTES, JOURNAL_BYTES_EACH, Segments, Store, volume};
 use crate::BookieError;
+use crate::disk::BLOCK;
+
+/// From this many files on, one sync of the whole disk is cheaper than one of each.
+const FILES_SYNCED_TOGETHER_MIN: usize = 64;
+/// A checkpoint tells of its progress after this many files.
+const FILES_PER_STEP: usize = 64;
 
 impl Store {
     pub fn is_checkpoint_due(&self) -> bool {
-        self.intake.lock().journal.size() >= JOURNAL_BYTES
+        let intake = self.intake.lock();
+        let worthwhile = JOURNAL_BYTES.max(intake.journaled.len() as u64 * JOURNAL_BYTES_EACH);
+        intake.journal.size() >= worthwhile.min(self.journal_bytes_max)
+    }
+
+    /// Commits keep the pace of a checkpoint that has fallen behind, so that none has to wait for the whole of it.
+    pub(super) fn wait_for_journal_room(&self) {
+        let mut intake = self.intake.lock();
+        while intake.journal.size() + intake.checkpoint_bytes >= 2 * self.journal_bytes_max {
+            if !intake.is_checkpointing {
+                drop(intake);
+                return drop(self.checkpoint());
+            }
+            self.checkpointed.wait(&mut intake);
+        }
     }
 
     /// Moves the journal's entries to their files, or wipes the journal if it has been idle.
@@ -41,16 +61,42 @@ impl Store {
                 }
             }
         };
-        for segment in segments.values() {
-            match segment.write(Vec::new(), 0).and_then(|()| segment.sync()) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                written => written?,
+        self.intake.lock().is_checkpointing = true;
+        let outcome =
+            self.write_segments(&segments).and_then(|()| identity.change(|record| record.checkpointed = generation));
+        let mut intake = self.intake.lock();
+        if outcome.is_ok() {
+            (intake.checkpoint, intake.checkpoint_bytes, intake.is_replaying) = (None, 0, false);
+        }
+        intake.is_checkpointing = false;
+        self.checkpointed.notify_all();
+        outcome
+    }
+
+    fn write_segments(&self, segments: &Segments) -> io::Result<()> {
+        let unless_deleted = |outcome: io::Result<()>| match outcome {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        };
+        let syncs_together = self.volume.fsync == Fsync::Always && segments.len() >= FILES_SYNCED_TOGETHER_MIN;
+        let (segments, mut written) = (Vec::from_iter(segments.values()), 0);
+        for (index, segment) in segments.iter().enumerate() {
+            written += segment.journaled_bytes() + BLOCK as u64;
+            unless_deleted(segment.write_journaled())?;
+            if !syncs_together {
+                unless_deleted(segment.sync())?;
+            }
+            // A commit holds the lock for as long as it syncs, and is not worth waiting for.
+            if let Some(mut intake) = (index % FILES_PER_STEP == 0).then(|| self.intake.try_lock()).flatten() {
+                intake.checkpoint_bytes = intake.checkpoint_bytes.saturating_sub(std::mem::take(&mut written));
+                self.checkpointed.notify_all();
             }
         }
-        identity.change(|record| record.checkpointed = generation)?;
-        let mut intake = self.intake.lock();
-        (intake.checkpoint, intake.checkpoint_bytes, intake.is_replaying) = (None, 0, false);
-        Ok(())
+        if let Some(synced) = syncs_together.then(|| self.volume.disk.sync_all()).flatten() {
+            synced.map_err(volume::failed_sync)?;
+            segments.iter().for_each(|segment| segment.count_as_synced());
+        }
+        segments.iter().try_for_each(|segment| unless_deleted(segment.sync()))
     }
 
     /// Syncs what `--fsync everysec` has acknowledged.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::segment::Segment;
-use super::{Append, Fsync, JOURNAL_BYTES, Store, failed, read};
+use super::{Append, Fsync, Store, failed, read};
 use crate::{BookieError, Entry, Origin, ReadRange, SegmentKey};
 
 /// A run earns a sync of its own at this size for each segment in the commit, up to [`RIVALS_MAX`] of them.
@@ -27,9 +27,7 @@ fn bytes_of(append: &Append) -> usize {
 impl Store {
     /// Stores `appends`, and tells `done` the outcome of each, by its index, as soon as that is known.
     pub fn commit(&self, appends: Vec<Append>, mut done: impl FnMut(usize, Result<(), BookieError>)) {
-        if self.intake.lock().journal.size() >= 2 * JOURNAL_BYTES {
-            let _ = self.checkpoint();
-        }
+        self.wait_for_journal_room();
         let mut intake = self.intake.lock();
         self.owed_bytes.store(intake.owed_bytes(), Ordering::Relaxed);
         self.commit_bytes.store(appends.iter().map(bytes_of).sum::<usize>() as u64, Ordering::Relaxed);

@@ -24,7 +24,7 @@ use std::sync::{Arc, OnceLock};
 use geminga_wire::clock::Millis;
 use geminga_wire::units::{GIB, MIB};
 pub use identity::Identity;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
 
 use self::identity::IdentityFile;
@@ -36,8 +36,9 @@ use crate::disk::{BLOCK, Disk};
 use crate::{BookieError, Entry, Fence, Found, Missing, Origin, ReadRange, SegmentKey, Usage};
 
 const FORMAT_VERSION: u32 = 1;
-/// A checkpoint is due at this size, and commits wait for one at twice as much.
+/// A checkpoint is due at this size, or at this much for each segment that it has to write, if memory allows.
 const JOURNAL_BYTES: u64 = 32 * MIB;
+const JOURNAL_BYTES_EACH: u64 = 32 << 10;
 
 fn check_version(version: u32) -> io::Result<()> {
     if version == FORMAT_VERSION {
@@ -76,10 +77,14 @@ pub struct Store {
     volume: Arc<Volume>,
     shelf: Shelf,
     reserve: Option<u64>,
+    /// Commits wait while the journaled entries come to twice this much.
+    journal_bytes_max: u64,
     /// Held for a whole checkpoint, so that they come one at a time.
     identity: Mutex<IdentityFile>,
     /// Held for a whole commit, so that a seal-off falls between two.
     intake: Mutex<Intake>,
+    /// A checkpoint has got on, or has ended.
+    checkpointed: Condvar,
     /// [`Intake::owed_bytes`] when it was last asked, for those who must not wait for a commit.
     owed_bytes: AtomicU64,
     /// The size of the last commit.
@@ -97,8 +102,9 @@ struct Intake {
     unsynced: Segments,
     /// A checkpoint that has begun, with the generation that it ends.
     checkpoint: Option<(u64, Segments)>,
-    /// What that checkpoint has to write.
+    /// What that checkpoint has yet to write.
     checkpoint_bytes: u64,
+    is_checkpointing: bool,
     /// Both of the journal's files may hold replayed entries that no checkpoint has written yet.
     is_replaying: bool,
 }
@@ -134,12 +140,15 @@ impl Store {
             unsynced: Segments::new(),
             checkpoint: None,
             checkpoint_bytes: 0,
+            is_checkpointing: false,
             is_replaying: true,
         };
         let store = Self {
             volume,
             shelf,
             reserve,
+            journal_bytes_max: JOURNAL_BYTES,
+            checkpointed: Condvar::new(),
             identity: Mutex::new(identity),
             intake: Mutex::new(intake),
             owed_bytes: AtomicU64::new(0),
@@ -154,6 +163,11 @@ impl Store {
             written => written.and_then(|()| store.intake.lock().journal.wipe_if_idle())?,
         }
         Ok(store)
+    }
+
+    /// Lets journaled entries take up to a quarter of `memory_bytes`.
+    pub fn within_memory(self, memory_bytes: u64) -> Self {
+        Self { journal_bytes_max: (memory_bytes / 8).min(GIB / 2), ..self }
     }
 
     pub fn identity(&self) -> Identity {

@@ -190,8 +190,21 @@ impl Segment {
         state.journaled.extend(entries);
     }
 
-    /// Writes the journaled entries and `new` ones to the file.
+    pub(super) fn journaled_bytes(&self) -> u64 {
+        self.state.lock().journaled.iter().map(Entry::size).sum::<usize>() as u64
+    }
+
+    /// Writes the journaled entries and `new` ones to the file, and syncs them if receipts wait for that.
     pub(super) fn write(&self, new: Vec<Entry>, committed: u64) -> io::Result<()> {
+        self.write_runs(new, committed, self.volume.fsync == Fsync::Always)
+    }
+
+    /// For a checkpoint, which sees to the sync.
+    pub(super) fn write_journaled(&self) -> io::Result<()> {
+        self.write_runs(Vec::new(), 0, false)
+    }
+
+    fn write_runs(&self, new: Vec<Entry>, committed: u64, syncs: bool) -> io::Result<()> {
         let mut writer = self.writer.lock();
         if writer.is_deleted {
             return Err(io::ErrorKind::NotFound.into());
@@ -209,9 +222,13 @@ impl Segment {
         let mut rest = &entries[..];
         while !rest.is_empty() {
             let (next, later) = rest.split_at(Run::capacity_for(rest));
-            let run = self.write_run(next, writer.end, committed)?;
+            // A crash may tear only the last run.
+            if self.volume.fsync == Fsync::Always {
+                self.sync_runs(&mut writer)?;
+            }
+            let run = self.write_run(next, writer.end, committed, syncs)?;
             writer.end = run.end();
-            writer.has_unsynced_runs = self.volume.fsync == Fsync::EverySecond;
+            writer.has_unsynced_runs = !syncs && self.volume.fsync != Fsync::Never;
             self.state.lock().runs.push(run);
             rest = later;
         }
@@ -221,7 +238,7 @@ impl Segment {
         Ok(())
     }
 
-    fn write_run(&self, entries: &[Entry], offset: u64, committed: u64) -> io::Result<Run> {
+    fn write_run(&self, entries: &[Entry], offset: u64, committed: u64, syncs: bool) -> io::Result<Run> {
         let file = self.file()?;
         let written = self.volume.with_buffer(|blocks| {
             let run = Run::encode(entries, offset, committed, self.salt, blocks);
@@ -230,17 +247,28 @@ impl Segment {
         if written.is_err() {
             file.truncate(offset)?;
         }
-        self.volume.sync_for_receipt(&*file)?;
+        if syncs || written.is_err() {
+            self.volume.sync_for_receipt(&*file)?;
+        }
         written
     }
 
-    /// Syncs what a weaker `--fsync` left unsynced.
-    pub(super) fn sync(&self) -> io::Result<()> {
-        let mut writer = self.writer.lock();
-        if std::mem::take(&mut writer.has_unsynced_runs) && !writer.is_deleted {
+    fn sync_runs(&self, writer: &mut Writer) -> io::Result<()> {
+        if writer.has_unsynced_runs && !writer.is_deleted {
             volume::sync(&*self.file()?)?;
+            writer.has_unsynced_runs = false;
         }
         Ok(())
+    }
+
+    /// Syncs what a checkpoint, or a weaker `--fsync`, left unsynced.
+    pub(super) fn sync(&self) -> io::Result<()> {
+        self.sync_runs(&mut self.writer.lock())
+    }
+
+    /// The whole disk has been synced since its last write that was not.
+    pub(super) fn count_as_synced(&self) {
+        self.writer.lock().has_unsynced_runs = false;
     }
 
     /// Adopts the fence durably. Returns the span of whole runs that is then to be erased, which no write touches.

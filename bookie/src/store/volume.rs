@@ -102,7 +102,11 @@ impl Volume {
     }
 }
 
-/// A failed sync is never a passing lack of space: the kernel may have dropped the pages.
 pub(super) fn sync(file: &dyn DiskFile) -> io::Result<()> {
-    file.sync().map_err(|error| io::Error::other(format!("a sync failed: {error}")))
+    file.sync().map_err(failed_sync)
+}
+
+/// A failed sync is never a passing lack of space: the kernel may have dropped the pages.
+pub(super) fn failed_sync(error: io::Error) -> io::Error {
+    io::Error::other(format!("a sync failed: {error}"))
 }

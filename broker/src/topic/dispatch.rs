@@ -49,7 +49,7 @@ impl Consumer {
         if !has_room && !is_closed && !link.awaits_room.swap(true, Ordering::Relaxed) {
             let link = link.clone();
             drains.push(Box::pin(async move {
-                link.peer.outbox.room(OUTBOX_BYTES_MAX / 2, 1).await;
+                link.peer.outbox.room_in_turn(OUTBOX_BYTES_MAX / 2).await;
                 link.awaits_room.store(false, Ordering::Relaxed);
             }));
         }

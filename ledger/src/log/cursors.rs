@@ -110,7 +110,7 @@ impl ManagedLog {
         if let Some(tracked) = self.cursors.get_mut(&id).filter(|tracked| !tracked.is_deleted()) {
             change(tracked);
             if let Some(saving) = &mut tracked.saving {
-                saving.mark_changed();
+                saving.mark_changed(&self.context.saves);
             }
             self.deleter.stir();
         }

@@ -46,6 +46,7 @@ use geminga_wire::{Position, TopicName};
 use parking_lot::Mutex;
 pub use preview::{Hypothesis, Step};
 pub use quota::QuotaBreach;
+pub(crate) use save::SaveSchedule;
 use tokio::time::{Instant, Sleep};
 pub use view::ViewReader;
 

@@ -48,6 +48,7 @@ impl Node {
             address: self.id.clone(),
             rack: String::new(),
             scrub_interval: Duration::from_secs(300),
+            memory_bytes: 256 << 20,
             scrub_rate: 1 << 30,
             fsync: Fsync::Always,
             reserve_bytes: None,

@@ -10,7 +10,7 @@ use geminga_wire::pulsar::commands::{AuthData, AuthResponse};
 use super::*;
 
 fn run_alone(keys: &Keys, command: &str, variables: &[(&str, &str)]) -> (bool, String) {
-    let mut process = std::process::Command::new(BINARY);
+    let mut process = std::process::Command::new(&*BINARY);
     process.args(command.split_whitespace()).envs(variables.iter().copied()).current_dir(keys.0.path());
     let output = process.output().unwrap();
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())

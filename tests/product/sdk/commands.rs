@@ -29,7 +29,7 @@ async fn produce_and_consume_take_keys_delays_compression_and_partitions() {
 async fn produce_stops_at_the_first_failure_while_its_input_is_still_open() {
     let server = Server::standalone("").await;
     let mut consumer = server.subscribe("t", "s").await;
-    let mut command = Command::new(BINARY);
+    let mut command = Command::new(&*BINARY);
     command.args(["produce", "t", "--url", &server.url("pulsar")]).stdin(Stdio::piped()).stderr(Stdio::piped());
     let mut process = command.spawn().unwrap();
     let mut input = process.stdin.take().unwrap();

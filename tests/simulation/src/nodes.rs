@@ -78,6 +78,7 @@ async fn start_bookie(process: Arc<Process>) -> anyhow::Result<()> {
         address: format!("{}:{NODE_PORT}", machine.name),
         rack: world().plan.racks.map_or(String::new(), |racks| format!("rack-{}", drive.serial % racks)),
         scrub_interval: world().plan.scrub_interval,
+        memory_bytes: 256 << 20,
         scrub_rate: 1 << 20,
         fsync: Fsync::Always,
         reserve_bytes: Some(RESERVE_BYTES),
