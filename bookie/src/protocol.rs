@@ -2,6 +2,7 @@ use std::fmt;
 
 use bincode::{Decode, Encode};
 use bytes::Bytes;
+use geminga_wire::checksum;
 use geminga_wire::clock::Millis;
 use geminga_wire::cluster::Protocol;
 
@@ -47,7 +48,7 @@ impl Entry {
     }
 
     pub fn sum_of(body: &[u8]) -> u32 {
-        crc32c::crc32c(body)
+        checksum::crc32c(body)
     }
 
     pub fn size(&self) -> usize {

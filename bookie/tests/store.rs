@@ -4,6 +4,7 @@ use std::sync::Arc;
 use geminga_bookie::disk::{Disk, MemoryDisk, OsDisk};
 use geminga_bookie::store::{Append, Fsync, Identity, Store};
 use geminga_bookie::*;
+use geminga_wire::checksum;
 
 const KEY: SegmentKey = SegmentKey { log: 1, segment: 2 };
 const SMALL: usize = 100;
@@ -284,7 +285,7 @@ fn an_unknown_format_version_is_refused_untouched() {
     let path = directory.path().join("identity");
     let mut bytes = std::fs::read(&path).unwrap();
     bytes[8] = 7;
-    let sum = crc32c::crc32c(&bytes[4..4096]);
+    let sum = checksum::crc32c(&bytes[4..4096]);
     bytes[..4].copy_from_slice(&sum.to_le_bytes());
     std::fs::write(&path, &bytes).unwrap();
     assert!(open().is_err_and(|error| error.to_string().contains("format version 7")));

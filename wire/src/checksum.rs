@@ -1,4 +1,4 @@
-//! Arithmetic on CRC32C sums, so that bytes whose sum is known need no second pass.
+//! CRC32C, and arithmetic on its sums, so that bytes whose sum is known need no second pass.
 
 /// Castagnoli's polynomial. Here and below, the highest bit is the coefficient of x⁰.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
@@ -13,6 +13,15 @@ const SHIFTS: [u32; usize::BITS as usize] = {
     shifts
 };
 
+pub fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+/// The sum of whatever has `front_sum`, followed by `bytes`.
+pub fn crc32c_append(front_sum: u32, bytes: &[u8]) -> u32 {
+    join(front_sum, crc32c(bytes), bytes.len())
+}
+
 const fn multiply(mut left: u32, mut right: u32) -> u32 {
     let mut product = 0;
     while left != 0 {
@@ -23,7 +32,7 @@ const fn multiply(mut left: u32, mut right: u32) -> u32 {
     product
 }
 
-/// The sum of two strings of bytes, one after the other. The crate's own `crc32c_combine` takes longer than a pass.
+/// The sum of two strings of bytes, one after the other. The crate's own way to do this builds matrices each time.
 pub(crate) fn join(front_sum: u32, back_sum: u32, back_bytes: usize) -> u32 {
     let shifts = SHIFTS.iter().enumerate().filter(|(bit, _)| back_bytes >> bit & 1 == 1);
     shifts.fold(front_sum, |sum, (_, shift)| multiply(sum, *shift)) ^ back_sum
@@ -31,10 +40,11 @@ pub(crate) fn join(front_sum: u32, back_sum: u32, back_bytes: usize) -> u32 {
 
 #[cfg(test)]
 mod tests {
-    use crc32c::crc32c;
+    use super::crc32c;
 
     #[test]
     fn joined_sums_are_the_sum_of_the_whole() {
+        assert_eq!(crc32c(b"123456789"), 0xe306_9283);
         let (mut random, mut bytes) = (fastrand::Rng::with_seed(1), vec![0; 1 << 21]);
         random.fill(&mut bytes);
         for bits in (0..=21).cycle().take(200) {

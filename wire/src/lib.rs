@@ -6,7 +6,7 @@
 
 pub mod admin;
 mod backoff;
-mod checksum;
+pub mod checksum;
 pub mod clock;
 #[cfg(feature = "cluster")]
 pub mod cluster;

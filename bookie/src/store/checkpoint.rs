@@ -8,6 +8,8 @@ use crate::disk::BLOCK;
 
 /// From this many files on, one sync of the whole disk is cheaper than one of each.
 const FILES_SYNCED_TOGETHER_MIN: usize = 64;
+/// A commit waits behind a run at the device, so while commits are small, so are the runs of a checkpoint.
+const RUN_BYTES_MIN: u64 = 256 << 10;
 /// A checkpoint tells of its progress after this many files.
 const FILES_PER_STEP: usize = 64;
 
@@ -82,7 +84,7 @@ impl Store {
         let (segments, mut written) = (Vec::from_iter(segments.values()), 0);
         for (index, segment) in segments.iter().enumerate() {
             written += segment.journaled_bytes() + BLOCK as u64;
-            unless_deleted(segment.write_journaled())?;
+            unless_deleted(segment.write_journaled(self.step_bytes().max(RUN_BYTES_MIN) as usize))?;
             if !syncs_together {
                 unless_deleted(segment.sync())?;
             }

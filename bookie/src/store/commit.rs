@@ -68,6 +68,11 @@ impl Store {
         }
     }
 
+    /// For work beside the commits: twice the last one. That outruns any writer, and delays it only in proportion.
+    pub(super) fn step_bytes(&self) -> u64 {
+        2 * self.commit_bytes.load(Ordering::Relaxed)
+    }
+
     fn group(
         &self,
         appends: Vec<Append>,

@@ -1,7 +1,6 @@
 //! Trims and deletions. Freeing blocks can stop a whole device, so it goes in steps, between commits.
 
 use std::io;
-use std::sync::atomic::Ordering;
 
 use geminga_wire::units::MIB;
 
@@ -48,7 +47,6 @@ impl Store {
         self.identity.lock().record().highest_moved
     }
 
-    /// A step frees twice what the last commit wrote. So it outruns any writer, and delays a commit only in proportion.
     fn in_steps(&self, bytes: u64, mut free: impl FnMut(u64, u64) -> io::Result<()>) -> io::Result<()> {
         let mut done = 0;
         while done < bytes {
@@ -56,7 +54,7 @@ impl Store {
             if done > 0 {
                 drop(self.intake.lock());
             }
-            let next = bytes.min(done + (2 * self.commit_bytes.load(Ordering::Relaxed)).max(STEP_BYTES_MIN));
+            let next = bytes.min(done + self.step_bytes().max(STEP_BYTES_MIN));
             free(std::mem::replace(&mut done, next), next)?;
         }
         Ok(())

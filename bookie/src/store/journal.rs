@@ -8,6 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
+use geminga_wire::checksum;
 
 use super::volume::{self, Volume};
 use super::{Append, FORMAT_VERSION, check_version};
@@ -166,11 +167,11 @@ impl Label {
         fields.put_u64_le(self.generation);
         fields.put_u32_le(self.first_block as u32);
         fields.put_u32_le(self.commit_size as u32);
-        sum.put_u32_le(crc32c::crc32c(checked));
+        sum.put_u32_le(checksum::crc32c(checked));
     }
 
     fn of(mut block: &[u8]) -> io::Result<Option<Self>> {
-        if block.get_u32_le() != crc32c::crc32c(block) {
+        if block.get_u32_le() != checksum::crc32c(block) {
             return Ok(None);
         }
         check_version(block.get_u32_le())?;

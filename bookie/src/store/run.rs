@@ -6,6 +6,7 @@ use std::io;
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
+use geminga_wire::checksum;
 
 use super::{FORMAT_VERSION, check_version};
 use crate::Entry;
@@ -49,11 +50,11 @@ impl Listing {
 
 impl Run {
     /// How many of `entries` go into the next run.
-    pub(super) fn capacity_for(entries: &[Entry]) -> usize {
+    pub(super) fn capacity_for(entries: &[Entry], bytes_max: usize) -> usize {
         let mut bytes = 0;
         let fitting = entries.iter().take(ENTRIES_MAX).take_while(|entry| {
             bytes += entry.size();
-            bytes <= BYTES_MAX
+            bytes <= bytes_max.min(BYTES_MAX)
         });
         fitting.count().max(1)
     }
@@ -78,7 +79,7 @@ impl Run {
         }
         bodies.fill(0);
 
-        let (first, last, directory_sum) = (entries[0].id, entries[entries.len() - 1].id, crc32c::crc32c(directory));
+        let (first, last, directory_sum) = (entries[0].id, entries[entries.len() - 1].id, checksum::crc32c(directory));
         let run = Self {
             offset,
             first,
@@ -95,14 +96,14 @@ impl Run {
             .for_each(|field| fields.put_u32_le(field));
         [offset, first, last, committed].into_iter().for_each(|field| fields.put_u64_le(field));
         fields.fill(0);
-        sum.put_u32_le(crc32c::crc32c_append(salt, checked));
+        sum.put_u32_le(checksum::crc32c_append(salt, checked));
         run
     }
 
     /// The run that starts with `block`, if one does.
     pub(super) fn decode(block: &[u8], offset: u64, salt: u32) -> io::Result<Option<Self>> {
         let mut header = &block[..HEADER_BYTES];
-        if header.get_u32_le() != crc32c::crc32c_append(salt, header) || header.get_u32_le() != MAGIC {
+        if header.get_u32_le() != checksum::crc32c_append(salt, header) || header.get_u32_le() != MAGIC {
             return Ok(None);
         }
         check_version(header.get_u32_le())?;
@@ -125,7 +126,7 @@ impl Run {
     /// `None` if `directory` is not what was written.
     pub(super) fn listings(&self, mut directory: Bytes) -> Option<impl Iterator<Item = Listing> + use<>> {
         let (mut body_start, run_end) = (self.directory().end, self.end());
-        (crc32c::crc32c(&directory) == self.directory_sum).then_some(std::iter::from_fn(move || {
+        (checksum::crc32c(&directory) == self.directory_sum).then_some(std::iter::from_fn(move || {
             let mut fields = directory.get(..LISTING_BYTES)?;
             let (id, head_size) = (fields.get_u64_le(), fields.get_u16_le() as usize);
             let (body, body_sum) = (body_start..body_start + u64::from(fields.get_u32_le()), fields.get_u32_le());

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use geminga_wire::checksum;
 use parking_lot::Mutex;
 use prost::Message;
 
@@ -106,7 +107,7 @@ impl Segment {
         incidents: Incidents,
     ) -> io::Result<Option<Self>> {
         let Some(file) = volume.file(key)? else { return Ok(None) };
-        let salt = crc32c::crc32c([secret, key.log, key.segment].map(u64::to_le_bytes).as_flattened());
+        let salt = checksum::crc32c([secret, key.log, key.segment].map(u64::to_le_bytes).as_flattened());
         let (mut slots, mut soundness) = Slots::<Header>::load(&*file)?;
         let mut header = slots.record.clone();
         // Only a torn run reaches beyond its file. The next append must not go anywhere else.
@@ -196,15 +197,15 @@ impl Segment {
 
     /// Writes the journaled entries and `new` ones to the file, and syncs them if receipts wait for that.
     pub(super) fn write(&self, new: Vec<Entry>, committed: u64) -> io::Result<()> {
-        self.write_runs(new, committed, self.volume.fsync == Fsync::Always)
+        self.write_runs(new, committed, usize::MAX, self.volume.fsync == Fsync::Always)
     }
 
     /// For a checkpoint, which sees to the sync.
-    pub(super) fn write_journaled(&self) -> io::Result<()> {
-        self.write_runs(Vec::new(), 0, false)
+    pub(super) fn write_journaled(&self, run_bytes: usize) -> io::Result<()> {
+        self.write_runs(Vec::new(), 0, run_bytes, false)
     }
 
-    fn write_runs(&self, new: Vec<Entry>, committed: u64, syncs: bool) -> io::Result<()> {
+    fn write_runs(&self, new: Vec<Entry>, committed: u64, run_bytes: usize, syncs: bool) -> io::Result<()> {
         let mut writer = self.writer.lock();
         if writer.is_deleted {
             return Err(io::ErrorKind::NotFound.into());
@@ -221,7 +222,7 @@ impl Segment {
 
         let mut rest = &entries[..];
         while !rest.is_empty() {
-            let (next, later) = rest.split_at(Run::capacity_for(rest));
+            let (next, later) = rest.split_at(Run::capacity_for(rest, run_bytes));
             // A crash may tear only the last run.
             if self.volume.fsync == Fsync::Always {
                 self.sync_runs(&mut writer)?;

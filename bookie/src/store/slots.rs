@@ -6,6 +6,7 @@
 use std::io;
 
 use bytes::{Buf, BufMut};
+use geminga_wire::checksum;
 use prost::Message;
 
 use super::{FORMAT_VERSION, check_version, volume};
@@ -67,11 +68,11 @@ fn encode(generation: u64, record: &impl Message, block: &mut [u8]) {
     fields.put_u64_le(generation);
     fields.put_u32_le(record.encoded_len() as u32);
     record.encode_raw(&mut fields);
-    sum.put_u32_le(crc32c::crc32c(checked));
+    sum.put_u32_le(checksum::crc32c(checked));
 }
 
 fn decode<R: Message + Default>(mut block: &[u8]) -> io::Result<Option<Slots<R>>> {
-    if block.get_u32_le() != crc32c::crc32c(block) || block.get_u32_le() != MAGIC {
+    if block.get_u32_le() != checksum::crc32c(block) || block.get_u32_le() != MAGIC {
         return Ok(None);
     }
     check_version(block.get_u32_le())?;

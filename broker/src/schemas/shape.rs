@@ -3,6 +3,7 @@
 use apache_avro::Schema;
 use bytes::Bytes;
 use geminga_wire::admin::SchemaCompatibility;
+use geminga_wire::checksum;
 
 use super::avro::Avro;
 use super::resolution::check_readable;
@@ -63,7 +64,7 @@ impl Shape {
 
     /// Equal for shapes that are the same, and seldom for others.
     pub(super) fn fingerprint(&self) -> u32 {
-        crc32c::crc32c_append(crc32c::crc32c(self.kind.as_bytes()), &self.identity)
+        checksum::crc32c_append(checksum::crc32c(self.kind.as_bytes()), &self.identity)
     }
 
     /// Whether `strategy` lets this come after `old`.

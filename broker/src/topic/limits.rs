@@ -106,11 +106,10 @@ impl Topic {
             .map_err(BrokerError::Precondition)
     }
 
-    /// Under a dispatch rate, those after the last one to be served come first.
+    /// While they compete for a dispatch rate, or for room on a connection, those after the last one served come first.
     pub(super) fn serve_those_in_turn(&mut self) {
-        let Some(last) = self.dispatch_rate.last_served.clone().filter(|_| self.dispatch_rate.bucket.is_some()) else {
-            return;
-        };
+        let Some(last) = self.dispatch_rate.last_served.clone() else { return };
+        self.dispatch_rate.last_served.take_if(|_| self.dispatch_rate.bucket.is_none() && self.drains.is_empty());
         for (name, subscription) in self.subscriptions.range_mut((Bound::Excluded(last), Bound::Unbounded)) {
             if subscription.has_consumers() {
                 subscription.serve(
@@ -151,7 +150,7 @@ impl Subscription {
         self.pay_for_notes();
 
         let spent = Count { messages: self.out.messages - before.messages, bytes: self.out.bytes - before.bytes };
-        if shared.bucket.is_some() && spent.bytes > 0 {
+        if spent.bytes > 0 && (shared.bucket.is_some() || !drains.is_empty()) {
             shared.last_served = Some(name.into());
         }
         for bucket in self.bucket.iter_mut().chain(&mut shared.bucket) {

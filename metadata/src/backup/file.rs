@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
+use geminga_wire::checksum;
 use geminga_wire::clock::Millis;
 use prost::Message;
 
@@ -61,7 +62,7 @@ struct Frames<F> {
 impl<F: Write> Frames<F> {
     fn write(&mut self, message: &impl Message) -> io::Result<()> {
         let body = message.encode_to_vec();
-        self.checksum = crc32c::crc32c_append(self.checksum, &body);
+        self.checksum = checksum::crc32c_append(self.checksum, &body);
         self.file.write_all(&(body.len() as u32).to_le_bytes())?;
         self.file.write_all(&self.checksum.to_le_bytes())?;
         self.file.write_all(&body)
@@ -89,7 +90,7 @@ impl<F: Read> Frames<F> {
         }
         let mut body = vec![0; length];
         self.fill(&mut body)?;
-        self.checksum = crc32c::crc32c_append(self.checksum, &body);
+        self.checksum = checksum::crc32c_append(self.checksum, &body);
         M::decode(&body[..]).ok().filter(|_| checksum == self.checksum).ok_or(FileError::Damaged)
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytes::Buf;
 use geminga_bookie::SegmentKey;
+use geminga_wire::checksum;
 use prost::Message;
 
 const BLOCK: usize = 4096;
@@ -41,7 +42,7 @@ pub fn key_of(name: &str) -> Option<SegmentKey> {
 /// The record in the newer of the sound slots.
 pub fn header(slots: &[u8]) -> Option<Header> {
     let sound = slots.chunks(BLOCK).filter_map(|mut slot| {
-        (slot.get_u32_le() == crc32c::crc32c(slot)).then_some(())?;
+        (slot.get_u32_le() == checksum::crc32c(slot)).then_some(())?;
         slot.advance(8);
         let (generation, size) = (slot.get_u64_le(), slot.get_u32_le() as usize);
         Some((generation, Header::decode(&slot[..size]).ok()?))
@@ -58,14 +59,14 @@ pub fn sound_entries(file: &[u8], is_damaged: impl Fn(Range<u64>) -> bool) -> Ve
         header.advance(16);
         let (mut body_start, checksum) = (start + header.get_u32_le() as usize, header.get_u32_le());
         let is_sound =
-            |directory: &&[u8]| crc32c::crc32c(directory) == checksum && !is_damaged(run as u64..start as u64);
+            |directory: &&[u8]| checksum::crc32c(directory) == checksum && !is_damaged(run as u64..start as u64);
         let mut directory = file.get(start..body_start).filter(is_sound).unwrap_or_default();
         while !directory.is_empty() {
             let (id, head_size) = (directory.get_u64_le(), directory.get_u16_le());
             let (body, checksum) = (body_start..body_start + directory.get_u32_le() as usize, directory.get_u32_le());
             directory.advance(head_size.into());
             body_start = body.end;
-            if file.get(body.clone()).is_some_and(|body| crc32c::crc32c(body) == checksum) {
+            if file.get(body.clone()).is_some_and(|body| checksum::crc32c(body) == checksum) {
                 entries.push(StoredEntry { id, body: body.start as u64..body.end as u64 });
             }
         }

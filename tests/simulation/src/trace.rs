@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use geminga_wire::checksum;
 use tokio::time::Instant;
 use tracing_subscriber::fmt::format::Writer;
 
@@ -65,7 +66,7 @@ pub fn set_speaker(name: &'static str) {
 
 /// Mixes bytes that were sent or stored, and when, into the hash.
 pub fn absorb(bytes: &[u8]) {
-    let event = (now() << 32) | u64::from(crc32c::crc32c(bytes));
+    let event = (now() << 32) | u64::from(checksum::crc32c(bytes));
     HASH.set((HASH.get().rotate_left(23) ^ event).wrapping_mul(0x9e37_79b9_7f4a_7c15));
 }
 

@@ -41,7 +41,7 @@ impl Payload {
     /// Verifies the checksum. A payload without one gets one, since some clients refuse such a delivery.
     pub fn parse(bytes: Bytes) -> Result<Self, PayloadError> {
         let bytes = match bytes.strip_prefix(&CHECKSUM_MAGIC).map(<[u8]>::split_first_chunk) {
-            Some(Some((sum, rest))) if u32::from_be_bytes(*sum) == crc32c::crc32c(rest) => bytes,
+            Some(Some((sum, rest))) if u32::from_be_bytes(*sum) == checksum::crc32c(rest) => bytes,
             Some(_) => return Err(PayloadError::Checksum),
             None => checksummed(bytes.len(), |buffer| buffer.put_slice(&bytes)),
         };
@@ -77,9 +77,9 @@ impl Payload {
     pub fn sum(&self) -> u32 {
         let (mut front, back) = self.bytes.split_at(CHECKED_FROM);
         if back.len() < JOINED_BYTES_MIN {
-            return crc32c::crc32c(&self.bytes);
+            return checksum::crc32c(&self.bytes);
         }
-        let front_sum = crc32c::crc32c(front);
+        let front_sum = checksum::crc32c(front);
         front.advance(CHECKSUM_MAGIC.len());
         checksum::join(front_sum, front.get_u32(), back.len())
     }
@@ -98,7 +98,7 @@ fn checksummed(size: usize, write: impl FnOnce(&mut BytesMut)) -> Bytes {
     buffer.put_slice(&CHECKSUM_MAGIC);
     buffer.put_u32(0);
     write(&mut buffer);
-    let sum = crc32c::crc32c(&buffer[CHECKED_FROM..]);
+    let sum = checksum::crc32c(&buffer[CHECKED_FROM..]);
     buffer[CHECKSUM_MAGIC.len()..CHECKED_FROM].copy_from_slice(&sum.to_be_bytes());
     buffer.freeze()
 }
