@@ -20,6 +20,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} doubts its clock, and deletes nothing by time"
+      - alert: GemingaShortOfMemory
+        expr: |
+          process_resident_memory_bytes > geminga_memory_limit_bytes
+          or sum without (limit) (increase(geminga_limit_refusals_total{limit=~"memory|connections"}[10m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is over its memory limit, or turns clients away"
 
   - name: geminga-disks
     rules:

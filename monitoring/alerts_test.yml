@@ -162,3 +162,21 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: b, certificate: broker}
             exp_annotations: {summary: The broker certificate of b has under 3 days left}
+
+  - name: memory, which a has enough of
+    interval: 1m
+    input_series:
+      - {series: 'geminga_memory_limit_bytes{instance="a"}', values: 100x20}
+      - {series: 'process_resident_memory_bytes{instance="a"}', values: 99x20}
+      - {series: 'geminga_limit_refusals_total{instance="a", limit="name_size"}', values: 0+1x20}
+      - {series: 'geminga_memory_limit_bytes{instance="b"}', values: 100x20}
+      - {series: 'process_resident_memory_bytes{instance="b"}', values: 101x20}
+      - {series: 'geminga_limit_refusals_total{instance="c", limit="connections"}', values: 0+1x20}
+    alert_rule_test:
+      - alertname: GemingaShortOfMemory
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations: {summary: "b is over its memory limit, or turns clients away"}
+          - exp_labels: {severity: warning, instance: c}
+            exp_annotations: {summary: "c is over its memory limit, or turns clients away"}

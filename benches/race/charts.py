@@ -56,7 +56,12 @@ def draw_all(results: Results, folder: Path) -> None:
 
     latencies = panels(LATENCY, "p50_ms", ", p50") + panels(LATENCY, "p99_ms", ", p99")
     for name, title, chosen, columns in (
-        ("throughput", "Messages a second, each synced before its receipt (more is better)", panels(THROUGHPUT, "messages_per_s"), 3),
+        (
+            "throughput",
+            "Messages a second, each synced before its receipt (more is better)",
+            panels(THROUGHPUT, "messages_per_s"),
+            3,
+        ),
         ("cpu", "Server CPU a message, in µs (less is better)", panels(THROUGHPUT, "server_cpu_us"), 3),
         ("latency", "From send to consumer, in ms (less is better)", latencies, 2),
     ):

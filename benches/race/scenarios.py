@@ -139,7 +139,7 @@ def neighbours() -> Figures:
 
 
 def grown(name: str, small: int, run: Callable[[Server, int], float]) -> Figures:
-    figures = {}
+    figures: Figures = {}
     for label, count in (("small", small), ("large", 10 * small)):
         with started() as server:
             figures |= {f"{name}_{label}_cpu_us": run(server, count), f"{name}_{label}_mib": server.memory_mib()}
@@ -170,7 +170,11 @@ def growth() -> Figures:
         perf(server, f"produce -n {count} -d 10m")
         return perf(server, "both -n 1000000 -d 10m").server_cpu_us
 
-    return grown("topics", 1000, with_topics) | grown("segments", 400, with_segments) | grown("backlog", 400_000, with_backlog)
+    return (
+        grown("topics", 1000, with_topics)
+        | grown("segments", 400, with_segments)
+        | grown("backlog", 400_000, with_backlog)
+    )
 
 
 def restart() -> Figures:

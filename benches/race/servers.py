@@ -76,7 +76,9 @@ class Server:
 
     def spawn(self, *argv: object) -> None:
         with open(self.folder / "log", "ab") as log:
-            child = subprocess.Popen(list(map(str, argv)), cwd=self.folder, stdout=log, stderr=log, start_new_session=True)
+            child = subprocess.Popen(
+                list(map(str, argv)), cwd=self.folder, stdout=log, stderr=log, start_new_session=True
+            )
         self.children.append(child)
         self.pids.append(child.pid)
 
@@ -164,35 +166,74 @@ def pulsar(server: Server, setup: Setup) -> None:
     java = [*JAVA, "--add-opens=java.management/sun.management=ALL-UNNAMED", "-Xmx2g", "-XX:MaxDirectMemorySize=2g"]
     java += ["-Dio.netty.tryReflectionSetAccessible=true", "-cp", str(HOME / "pulsar/lib/*")]
     store, server.url = f"127.0.0.1:{setup.port + 9}", f"pulsar://127.0.0.1:{setup.port}"
-    config = server.configure("zoo.cfg", [
-        "dataDir=zookeeper", "clientPortAddress=127.0.0.1", f"clientPort={setup.port + 9}", "admin.enableServer=false",
-    ])
+    config = server.configure(
+        "zoo.cfg",
+        [
+            "dataDir=zookeeper",
+            "clientPortAddress=127.0.0.1",
+            f"clientPort={setup.port + 9}",
+            "admin.enableServer=false",
+        ],
+    )
     server.spawn(*java, "org.apache.zookeeper.server.ZooKeeperServerMain", config)
     server.wait_for(lambda: listening(setup.port + 9))
-    subprocess.run([
-        *java, "org.apache.pulsar.PulsarClusterMetadataSetup", "--cluster", "standalone",
-        "--metadata-store", f"zk:{store}", "--configuration-metadata-store", f"zk:{store}",
-        "--web-service-url", f"http://127.0.0.1:{setup.http_port}", "--broker-service-url", server.url,
-    ], check=True, capture_output=True)
+    subprocess.run(
+        [
+            *java,
+            "org.apache.pulsar.PulsarClusterMetadataSetup",
+            "--cluster",
+            "standalone",
+            "--metadata-store",
+            f"zk:{store}",
+            "--configuration-metadata-store",
+            f"zk:{store}",
+            "--web-service-url",
+            f"http://127.0.0.1:{setup.http_port}",
+            "--broker-service-url",
+            server.url,
+        ],
+        check=True,
+        capture_output=True,
+    )
     loopback = ["advertisedAddress=127.0.0.1", "bindAddress=127.0.0.1", "listeningInterface=lo", "allowLoopback=true"]
     for node in range(setup.copies):
         # The values of the bookkeeper.conf that Pulsar ships.
-        config = server.configure(f"bookie{node}.conf", [
-            *loopback, f"bookiePort={setup.port + 10 + node}", f"metadataServiceUri=zk+hierarchical://{store}/ledgers",
-            f"journalDirectories=bookie{node}/journal", f"ledgerDirectories=bookie{node}/ledgers",
-            "ledgerStorageClass=org.apache.bookkeeper.bookie.storage.ldb.DbLedgerStorage",
-            "journalSyncData=true", "journalMaxGroupWaitMSec=1", "journalAlignmentSize=4096",
-            "numAddWorkerThreads=0", "flushInterval=60000", "gcWaitTime=900000", "dbStorage_readAheadCacheBatchSize=1000",
-            "nettyMaxFrameSizeBytes=5253120", "diskUsageThreshold=0.99", "diskUsageWarnThreshold=0.99",
-        ])
+        config = server.configure(
+            f"bookie{node}.conf",
+            [
+                *loopback,
+                f"bookiePort={setup.port + 10 + node}",
+                f"metadataServiceUri=zk+hierarchical://{store}/ledgers",
+                f"journalDirectories=bookie{node}/journal",
+                f"ledgerDirectories=bookie{node}/ledgers",
+                "ledgerStorageClass=org.apache.bookkeeper.bookie.storage.ldb.DbLedgerStorage",
+                "journalSyncData=true",
+                "journalMaxGroupWaitMSec=1",
+                "journalAlignmentSize=4096",
+                "numAddWorkerThreads=0",
+                "flushInterval=60000",
+                "gcWaitTime=900000",
+                "dbStorage_readAheadCacheBatchSize=1000",
+                "nettyMaxFrameSizeBytes=5253120",
+                "diskUsageThreshold=0.99",
+                "diskUsageWarnThreshold=0.99",
+            ],
+        )
         server.spawn(*java, "org.apache.bookkeeper.server.Main", "--conf", config)
     for node in range(setup.copies):
         server.wait_for(partial(listening, setup.port + 10 + node))
-    config = server.configure("broker.conf", [
-        *loopback, "clusterName=standalone", f"metadataStoreUrl=zk:{store}", "loadBalancerEnabled=false",
-        f"brokerServicePort={setup.port}", f"webServicePort={setup.http_port}",
-        *(f"managedLedgerDefault{name}=1" for name in ("EnsembleSize", "WriteQuorum", "AckQuorum")),
-    ])
+    config = server.configure(
+        "broker.conf",
+        [
+            *loopback,
+            "clusterName=standalone",
+            f"metadataStoreUrl=zk:{store}",
+            "loadBalancerEnabled=false",
+            f"brokerServicePort={setup.port}",
+            f"webServicePort={setup.http_port}",
+            *(f"managedLedgerDefault{name}=1" for name in ("EnsembleSize", "WriteQuorum", "AckQuorum")),
+        ],
+    )
     server.spawn(*java, "org.apache.pulsar.PulsarBrokerStarter", "--broker-conf", config)
     server.wait_for(lambda: http(setup.http_port, "/admin/v2/brokers/health"))
 
@@ -201,16 +242,28 @@ def kafka(server: Server, setup: Setup) -> None:
     """One JVM a broker; the first is also the controller."""
     for node in range(setup.copies):
         own, controller = f"PLAINTEXT://127.0.0.1:{setup.port + node}", f"127.0.0.1:{setup.http_port}"
-        config = server.configure(f"{node}.properties", [
-            f"node.id={node}", f"process.roles=broker{'' if node else ',controller'}",
-            f"listeners={own}" + ("" if node else f",CONTROLLER://{controller}"), f"advertised.listeners={own}",
-            "listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT",
-            "controller.listener.names=CONTROLLER", f"controller.quorum.voters=0@{controller}",
-            f"log.dirs=data{node}", f"min.insync.replicas={setup.copies // 2 + 1}", "message.max.bytes=4194304",
-            f"offsets.topic.replication.factor={setup.copies}", "offsets.topic.num.partitions=1",
-            "socket.send.buffer.bytes=-1", "socket.receive.buffer.bytes=-1", "replica.socket.receive.buffer.bytes=-1",
-            "replica.fetch.max.bytes=8388608", "log.flush.interval.messages=1",
-        ])
+        config = server.configure(
+            f"{node}.properties",
+            [
+                f"node.id={node}",
+                f"process.roles=broker{'' if node else ',controller'}",
+                f"listeners={own}" + ("" if node else f",CONTROLLER://{controller}"),
+                f"advertised.listeners={own}",
+                "listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT",
+                "controller.listener.names=CONTROLLER",
+                f"controller.quorum.voters=0@{controller}",
+                f"log.dirs=data{node}",
+                f"min.insync.replicas={setup.copies // 2 + 1}",
+                "message.max.bytes=4194304",
+                f"offsets.topic.replication.factor={setup.copies}",
+                "offsets.topic.num.partitions=1",
+                "socket.send.buffer.bytes=-1",
+                "socket.receive.buffer.bytes=-1",
+                "replica.socket.receive.buffer.bytes=-1",
+                "replica.fetch.max.bytes=8388608",
+                "log.flush.interval.messages=1",
+            ],
+        )
         java = [*JAVA, "-Xmx2g", "-cp", str(HOME / "kafka/lib/*")]
         format_disk = ["kafka.tools.StorageTool", "format", "-t", "geminga-peer-cluster-A", "-c", str(config)]
         subprocess.run(java + format_disk, cwd=server.folder, check=True, capture_output=True)
@@ -225,11 +278,16 @@ def jetstream(server: Server, setup: Setup) -> None:
     routes = ", ".join(f'"nats://127.0.0.1:{setup.port + 10 + node}"' for node in range(setup.copies))
     for node in range(setup.copies):
         cluster = f'cluster {{ name: c, listen: "127.0.0.1:{setup.port + 10 + node}", routes: [{routes}] }}'
-        config = server.configure(f"{node}.conf", [
-            f"server_name: n{node}", f'listen: "127.0.0.1:{setup.port + node}"', f'http: "127.0.0.1:{setup.http_port + node}"',
-            f"jetstream {{ store_dir: data{node}, sync_interval: always }}",
-            *[cluster] * (setup.copies > 1),
-        ])
+        config = server.configure(
+            f"{node}.conf",
+            [
+                f"server_name: n{node}",
+                f'listen: "127.0.0.1:{setup.port + node}"',
+                f'http: "127.0.0.1:{setup.http_port + node}"',
+                f"jetstream {{ store_dir: data{node}, sync_interval: always }}",
+                *[cluster] * (setup.copies > 1),
+            ],
+        )
         server.spawn(HOME / "nats-server", "-c", config)
     server.url = f"nats://127.0.0.1:{setup.port}"
     for node in range(setup.copies):
