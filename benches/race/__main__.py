@@ -16,12 +16,23 @@ import workloads
 from results import Figures, Results
 
 
+def noting_theft(run: Callable[[], Figures]) -> Figures:
+    """Adds the share of the machine's time that its host gave to others, which shows first in latencies."""
+
+    def ticks() -> list[int]:
+        return list(map(int, Path("/proc/stat").read_text().split()[1:9]))
+
+    before, figures = ticks(), run()
+    spent = [now - then for now, then in zip(ticks(), before)]
+    return figures | {"stolen_percent": 100 * spent[-1] / sum(spent)}
+
+
 def take_turns(name: str, runners: dict[str, Callable[[], Figures]], count: int, results: Results) -> None:
     """So that a noisy minute hits all systems alike."""
     runs: dict[str, list[Figures]] = {system: [] for system in runners}
     for _ in range(count):
         for system, run in runners.items():
-            runs[system].append({key: round(figure, 2) for key, figure in run().items()})
+            runs[system].append({key: round(figure, 2) for key, figure in noting_theft(run).items()})
             print(name, system, json.dumps(runs[system][-1]), flush=True)
             results.replace(name, system, runs[system])
 
