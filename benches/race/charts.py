@@ -14,7 +14,7 @@ STYLE = (
     ".page{fill:#fff}.bar{fill:#afb8c1}.geminga{fill:#0969da}@media(prefers-color-scheme:dark){text{fill:#9198a1}"
     ".title,.ours{fill:#f0f6fc}.page{fill:#0d1117}.bar{fill:#59636e}.geminga{fill:#4493f8}}"
 )
-PANEL_WIDTH, PANEL_HEIGHT, NAME_WIDTH, BAR_WIDTH, ROW, MARGIN = 270, 122, 66, 135, 20, 16
+PANEL_WIDTH, PANEL_HEIGHT, NAME_WIDTH, BAR_WIDTH, ROW, MARGIN = 270, 122, 66, 120, 20, 16
 
 Panel = tuple[str, dict[str, float]]
 
