@@ -78,6 +78,22 @@ async fn a_quota_never_moves_a_reader_and_the_fence_never_moves_one_silently() {
 }
 
 #[tokio::test]
+async fn no_message_overtakes_a_notice_that_waits_for_an_earlier_one_to_be_seen() {
+    let server = Server::standalone("").await;
+    let mut consumer = server.subscribe("t", "s").await;
+    server.publish("t", 0..2, 12).await;
+    assert_eq!(numbers(&mut consumer, 2).await, [0, 1]);
+    for _ in 0..2 {
+        server.run("topics skip t -s s -n 1");
+    }
+    server.publish("t", 2..3, 12).await;
+    for _ in 0..2 {
+        assert_eq!(next_gap(&mut consumer).await.messages, Some(1));
+    }
+    assert_eq!(numbers(&mut consumer, 1).await, [2]);
+}
+
+#[tokio::test]
 async fn a_replay_gets_a_whole_ttl_and_a_prefetched_message_expires_too() {
     let server = Server::standalone("").await;
     server.run("namespaces set-retention public/default --time -1 --size -1");

@@ -350,9 +350,20 @@ impl Subscription {
         }
     }
 
+    /// Whether a gap waits for the consumer to confirm earlier ones. No entry may overtake it: were the broker to fail
+    /// before it stored the gap, a cumulative acknowledgement of that entry would hide it.
+    pub(super) fn owes_notice(&self, index: usize, log: &ManagedLog) -> bool {
+        self.told.as_ref().is_some_and(|(told, left)| {
+            !self.is_shared()
+                && Arc::ptr_eq(told, &self.consumers[index].link)
+                && log.cursor(self.cursor).is_some_and(|cursor| cursor.gap_count() > *left)
+        })
+    }
+
     /// Only our SDK can be told. For stock clients, gaps show in stats, metrics and the log.
     pub(super) fn tell_gaps(&mut self, log: &mut ManagedLog) {
-        let Some(cursor) = log.cursor(self.cursor).filter(|cursor| cursor.has_gaps() && self.told.is_none()) else {
+        let Some(cursor) = log.cursor(self.cursor).filter(|cursor| cursor.gap_count() > 0 && self.told.is_none())
+        else {
             return;
         };
         let is_served = |consumer: &&Consumer| self.is_shared() || self.active == Some(consumer.id);

@@ -97,8 +97,8 @@ impl Cursor {
         self.mark
     }
 
-    pub fn has_gaps(&self) -> bool {
-        !self.gaps.is_empty()
+    pub fn gap_count(&self) -> usize {
+        self.gaps.len()
     }
 
     fn span_at(&self, sequence: u64) -> Option<&Span> {

@@ -154,7 +154,7 @@ impl World {
         let missed = real.expired_messages + real.evicted_messages + real.skipped_messages;
         let counted = missed - self.cursors[name].cursor.missed;
         assert!([0, self.model.messages(wanted + 1..=fence)].contains(&counted), "R6: {name} has a wrong count");
-        assert!(wanted >= fence || real.has_gaps(), "R6: {name} was clamped from {wanted} to {fence} in silence");
+        assert!(wanted >= fence || real.gap_count() > 0, "R6: {name} was clamped from {wanted} to {fence} in silence");
         let start = Cursor { missed, sought: [sought].into(), ..Cursor::at(wanted.max(fence)) };
         self.change_cursor(name, |cursor| *cursor = start);
     }
