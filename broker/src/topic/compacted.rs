@@ -70,7 +70,7 @@ impl Subscription {
         if !self.is_durable && log.cursor(self.cursor).is_some_and(|cursor| cursor.mark().sequence < horizon.sequence) {
             log.pass_compacted(self.cursor, horizon);
         }
-        while self.is_within_rates() && self.has_room(index, drains) && !self.owes_notice(index, log) {
+        while self.is_within_rates() && self.has_room(index, drains) && !self.owes_notice(log) {
             match log.fetch_compacted(self.cursor, &mut pass.reader, pass.from) {
                 Ok(Some((position, entry))) => {
                     // Clients never acknowledge the messages that were compacted out of a batch.

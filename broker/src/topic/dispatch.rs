@@ -142,7 +142,7 @@ impl Subscription {
             match log.fetch(self.cursor, if queued.is_some() { Lane::Redelivered } else { Lane::New }, sequence) {
                 Fetched::Pending => return None,
                 Fetched::Passed => return Some(()),
-                Fetched::Entry(..) if self.owes_notice(index, log) => return None,
+                Fetched::Entry(..) if self.owes_notice(log) => return None,
                 Fetched::Entry(entry, time_left) => (entry, time_left),
             };
 

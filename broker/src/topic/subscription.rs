@@ -350,13 +350,11 @@ impl Subscription {
         }
     }
 
-    /// Whether a gap waits for the consumer to confirm earlier ones. No entry may overtake it: were the broker to fail
-    /// before it stored the gap, a cumulative acknowledgement of that entry would hide it.
-    pub(super) fn owes_notice(&self, index: usize, log: &ManagedLog) -> bool {
-        self.told.as_ref().is_some_and(|(told, left)| {
-            !self.is_shared()
-                && Arc::ptr_eq(told, &self.consumers[index].link)
-                && log.cursor(self.cursor).is_some_and(|cursor| cursor.gap_count() > *left)
+    /// Whether a gap waits for the active consumer to confirm earlier ones. No entry may overtake it: were the broker
+    /// to fail before it stored the gap, a cumulative acknowledgement of that entry would hide it.
+    pub(super) fn owes_notice(&self, log: &ManagedLog) -> bool {
+        self.told.as_ref().is_some_and(|(_, left)| {
+            !self.is_shared() && log.cursor(self.cursor).is_some_and(|cursor| cursor.gap_count() > *left)
         })
     }
 
