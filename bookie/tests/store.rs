@@ -437,3 +437,20 @@ fn an_emptied_journal_is_no_proof_of_absence_when_the_manifest_is_damaged_too() 
     assert_eq!(ids(&open(&disk)), (vec![], Missing::Cut));
     assert_eq!(ids(&restart(&mut disk)), (vec![], Missing::Cut));
 }
+
+#[test]
+fn entries_in_the_journal_do_not_hide_that_a_file_was_cut() {
+    for size in [SMALL, LARGE] {
+        let (mut disk, store) = filled(&[size, size]);
+        if size == SMALL {
+            (0..2).for_each(|_| store.checkpoint().unwrap());
+        }
+        append(&store, KEY, vec![entry(2, SMALL)], false).unwrap();
+        drop(store);
+        let file = disk.open("1-2.segment").unwrap().unwrap();
+        file.truncate(8192).and_then(|()| file.sync()).unwrap();
+        let store = open(&disk);
+        assert_eq!((ids(&store), store.suspect()), ((vec![2], Missing::Unknown), Some(KEY)), "{size}");
+        assert_eq!(ids(&restart(&mut disk)).1, Missing::Unknown, "{size}");
+    }
+}

@@ -66,7 +66,9 @@ impl Store {
             }
         };
         self.intake.lock().is_checkpointing = true;
-        let outcome = self.write_segments(&segments).and_then(|()| self.manifest.sync());
+        let reaches = segments.iter().map(|(key, segment)| (*key, segment.sound_reach()));
+        let outcome = self.write_segments(&segments).and_then(|()| self.manifest.extend(reaches.collect::<Vec<_>>()));
+        let outcome = outcome.and_then(|()| self.manifest.sync());
         let outcome = outcome.and_then(|()| self.identity.lock().change(|record| record.checkpointed = generation));
         let mut intake = self.intake.lock();
         if outcome.is_ok() {

@@ -1,5 +1,6 @@
 //! The write path: which appends share the journal, and which go straight to their files.
 
+use super::manifest::Reach;
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
@@ -25,8 +26,8 @@ fn bytes_of(append: &Append) -> usize {
 }
 
 impl Group {
-    fn reach(&self) -> (SegmentKey, u64) {
-        (self.merged.key, self.merged.entries.iter().map(|entry| entry.id.saturating_add(1)).max().unwrap_or(0))
+    fn reach(&self, stored: fn(u64) -> Reach) -> (SegmentKey, Reach) {
+        (self.merged.key, stored(self.merged.entries.iter().map(|entry| entry.id.saturating_add(1)).max().unwrap_or(0)))
     }
 }
 
@@ -57,7 +58,8 @@ impl Store {
         if !small.is_empty() {
             let outcome = self.change(|| intake.journal.commit(small.iter().map(|group| &group.merged), &self.volume));
             let is_stored = outcome.is_ok();
-            let outcome = outcome.and_then(|()| self.change(|| self.manifest.extend(small.iter().map(Group::reach))));
+            let reaches = small.iter().map(|group| group.reach(Reach::in_journal));
+            let outcome = outcome.and_then(|()| self.change(|| self.manifest.extend(reaches)));
             for Group { segment, merged, indexes } in small {
                 if is_stored {
                     segment.add_journaled(merged.entries, merged.committed);
@@ -67,7 +69,7 @@ impl Store {
             }
         }
         for group in large {
-            let (reach, Group { segment, merged, indexes }) = (group.reach(), group);
+            let (reach, Group { segment, merged, indexes }) = (group.reach(Reach::in_file), group);
             let write = || segment.write(merged.entries, merged.committed).and_then(|()| self.manifest.extend([reach]));
             let outcome = self.check_health().and_then(|()| self.change(write));
             if self.volume.fsync == Fsync::EverySecond {
@@ -116,7 +118,8 @@ impl Store {
         // A loss of power may have left the manifest behind, and then only the journal says how far a lost file reached.
         for Append { key, entries, .. } in &appends {
             if self.segment_table.get(*key)?.is_none() {
-                self.manifest.extend(entries.iter().map(|entry| (*key, entry.id.saturating_add(1))))?;
+                self.manifest
+                    .extend(entries.iter().map(|entry| (*key, Reach::in_journal(entry.id.saturating_add(1)))))?;
             }
         }
         let mut unreadable = None;

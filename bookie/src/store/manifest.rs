@@ -21,23 +21,45 @@ pub(super) struct Manifest {
 }
 
 struct State {
-    table: Table<3>,
+    table: Table<7>,
     files: BTreeMap<SegmentKey, Listed>,
 }
 
 #[derive(Clone, Copy)]
 struct Listed {
     row: usize,
-    /// One more than the highest id that was acknowledged.
-    reach: u64,
+    reach: Reach,
+}
+
+/// Each is one more than an entry's id.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Reach {
+    /// The highest that was acknowledged.
+    pub(super) acknowledged: u64,
+    /// The highest in the file. Without it, later entries in the journal would hide that the file was cut.
+    pub(super) in_file: u64,
+}
+
+impl Reach {
+    pub(super) fn in_journal(acknowledged: u64) -> Self {
+        Self { acknowledged, in_file: 0 }
+    }
+
+    pub(super) fn in_file(in_file: u64) -> Self {
+        Self { acknowledged: in_file, in_file }
+    }
+
+    fn row(self, key: SegmentKey) -> [u64; 7] {
+        [key.log, key.segment, self.acknowledged, self.in_file, 0, 0, 0]
+    }
 }
 
 impl State {
     fn add(&mut self, key: SegmentKey) {
         if !self.files.contains_key(&key) {
             let row = self.table.take_row();
-            self.table.set(row, [key.log, key.segment, 0]);
-            self.files.insert(key, Listed { row, reach: 0 });
+            self.table.set(row, Reach::default().row(key));
+            self.files.insert(key, Listed { row, reach: Reach::default() });
         }
     }
 }
@@ -61,7 +83,8 @@ impl Manifest {
             table.clear_free_rows();
         }
         let mut state = State { table, files: BTreeMap::new() };
-        for (row, [log, segment, reach]) in rows {
+        for (row, [log, segment, acknowledged, in_file, ..]) in rows {
+            let reach = Reach { acknowledged, in_file };
             // A loss of power may have kept a file's old row beside its new one.
             if let Some(twin) = state.files.insert(SegmentKey { log, segment }, Listed { row, reach }) {
                 state.table.free(twin.row);
@@ -77,7 +100,7 @@ impl Manifest {
     }
 
     /// `None` for a file that it never had, or has deleted.
-    pub(super) fn reach(&self, key: SegmentKey) -> Option<u64> {
+    pub(super) fn reach(&self, key: SegmentKey) -> Option<Reach> {
         self.state.lock().files.get(&key).map(|listed| listed.reach)
     }
 
@@ -98,12 +121,14 @@ impl Manifest {
     }
 
     /// Once the entries are durable, and before they are acknowledged.
-    pub(super) fn extend(&self, reaches: impl IntoIterator<Item = (SegmentKey, u64)>) -> io::Result<()> {
+    pub(super) fn extend(&self, reaches: impl IntoIterator<Item = (SegmentKey, Reach)>) -> io::Result<()> {
         let State { table, files } = &mut *self.state.lock();
         for (key, reach) in reaches {
-            if let Some(listed) = files.get_mut(&key).filter(|listed| listed.reach < reach) {
-                listed.reach = reach;
-                table.set(listed.row, [key.log, key.segment, reach]);
+            let Some(listed) = files.get_mut(&key) else { continue };
+            let acknowledged = reach.acknowledged.max(listed.reach.acknowledged);
+            let reach = Reach { acknowledged, in_file: reach.in_file.max(listed.reach.in_file) };
+            if std::mem::replace(&mut listed.reach, reach) != reach {
+                table.set(listed.row, reach.row(key));
             }
         }
         table.write()

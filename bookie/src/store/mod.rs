@@ -310,7 +310,7 @@ impl Store {
 
     /// One more than the highest id that it has acknowledged, whether or not it still has that entry.
     pub fn reach(&self, key: SegmentKey) -> u64 {
-        self.manifest.reach(key).unwrap_or(0)
+        self.manifest.reach(key).unwrap_or_default().acknowledged
     }
 
     /// Only its writer's segment starts open.

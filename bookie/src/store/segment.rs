@@ -11,6 +11,7 @@ use prost::Message;
 
 use super::Fsync;
 use super::identity::Incidents;
+use super::manifest::Reach;
 use super::read::{View, held_ids};
 use super::run::{self, Run};
 use super::scan::scan;
@@ -68,6 +69,10 @@ impl Header {
     fn covers(&self, hole: &Range<u64>) -> bool {
         hole.clone().step_by(BLOCK).all(|offset| self.is_torn(offset))
     }
+}
+
+fn reach_of(ids: impl Iterator<Item = u64>) -> u64 {
+    ids.max().map_or(0, |id| id.saturating_add(1))
 }
 
 pub(super) struct Segment {
@@ -169,7 +174,7 @@ impl Segment {
     }
 
     /// Counts it as damaged if it lacks an entry that it acknowledged. Those lie below `reach`.
-    pub(super) fn check_reach(&self, reach: u64) -> io::Result<()> {
+    pub(super) fn check_reach(&self, reach: Reach) -> io::Result<()> {
         if !self.state.lock().header.record.is_damaged && self.has_lost_entries(reach)? {
             let _writer = self.writer.lock();
             self.change_header(|header| (header.is_damaged, header.sealed_off) = (true, true))?;
@@ -179,22 +184,24 @@ impl Segment {
         Ok(())
     }
 
-    /// One more than the highest id that it holds outside a torn tail.
-    pub(super) fn sound_reach(&self) -> u64 {
+    /// Of what it holds outside a torn tail.
+    pub(super) fn sound_reach(&self) -> Reach {
         let state = self.state.lock();
         let in_runs = state.runs.iter().filter(|run| !state.header.record.is_torn(run.offset)).map(|run| run.last);
-        in_runs.chain(state.journaled.iter().map(|entry| entry.id)).max().map_or(0, |id| id.saturating_add(1))
+        let in_file = reach_of(in_runs);
+        Reach { acknowledged: reach_of(state.journaled.iter().map(|entry| entry.id)).max(in_file), in_file }
     }
 
-    fn has_lost_entries(&self, reach: u64) -> io::Result<bool> {
+    fn has_lost_entries(&self, reach: Reach) -> io::Result<bool> {
+        let Reach { acknowledged: reach, in_file } = reach;
         let live = self.first_live()..reach;
         if live.is_empty() {
             return Ok(false);
         }
         let View { runs, journaled, .. } =
             self.view(&ReadRange { first: live.start, last: u64::MAX, bytes_max: 0, heads_only: true });
-        let highest = runs.iter().map(|(run, _)| run.last).chain(journaled.iter().map(|entry| entry.id)).max();
-        if highest.is_none_or(|highest| highest < reach - 1) {
+        let in_runs = reach_of(runs.iter().map(|(run, _)| run.last)).max(live.start);
+        if in_runs < in_file || in_runs.max(reach_of(journaled.iter().map(|entry| entry.id))) < reach {
             return Ok(true);
         }
         // What a checkpoint was writing when the power went is still in the journal.

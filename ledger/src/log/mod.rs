@@ -176,7 +176,6 @@ impl ManagedLog {
             return;
         }
         let now = Instant::now();
-        self.core.publish_fence();
         self.follow_policies();
         self.compactor.drive(&mut self.core, &mut self.cursors, self.deleter.order().is_some(), now);
         // Asked once, so that a refusal always sets the timer.

@@ -144,3 +144,25 @@ async fn a_seek_by_time_finds_its_place_in_a_view_whose_log_is_deleted() {
     reader.seek_to_time(time).await.unwrap();
     assert_eq!(next(&mut reader).await.key(), Some("late0"));
 }
+
+#[tokio::test]
+async fn an_acknowledgement_counts_although_the_view_is_being_sent_again() {
+    let server = Server::standalone("").await;
+    server.run("namespaces set-retention public/default --time 0 --size 0");
+    server.run("namespaces set-compaction-threshold public/default --threshold 1G");
+    put(&server, keys("k", 6, "v")).await;
+    compact(&server).await;
+    eventually("the log is deleted", async || server.admin().stats("t").await.unwrap().storage_size == 0).await;
+    let builder =
+        server.client().await.consumer("t", "s").read_compacted(true).initial_position(InitialPosition::Earliest);
+    let (mut consumer, mut ids) = (builder.clone().prefetch(1).subscribe().await.unwrap(), Vec::new());
+    for _ in 0..6 {
+        ids.push(next(&mut consumer).await.id());
+    }
+    consumer.nack(ids[0]);
+    ids[1..5].iter().for_each(|id| consumer.ack(*id));
+    consumer.close().await.unwrap();
+
+    let mut consumer = builder.subscribe().await.unwrap();
+    assert_eq!([next(&mut consumer).await.key(), next(&mut consumer).await.key()], [Some("k0"), Some("k5")]);
+}

@@ -186,6 +186,28 @@ impl Subscription {
         }
     }
 
+    /// For an entry of an earlier pass, which has not been sent again yet.
+    fn acknowledge_unsent(&self, position: Position, ack_set: &[i64], is_cumulative: bool, log: &mut ManagedLog) {
+        // A cumulative ack of a message from before a seek would undo it.
+        let is_taken = self.is_durable && !(is_cumulative && self.was_moved);
+        let place = log.cursor(self.cursor).and_then(|cursor| cursor.view().place());
+        let Some(place) = place.filter(|place| is_taken && *place <= position) else { return };
+        if position > log.position_of(log.readable_end().sequence).unwrap_or_default() {
+            return;
+        } else if is_cumulative && place < position {
+            log.view().acknowledge(self.cursor, place..position);
+        }
+        let Some(earlier) = log.ack_set_in_view(self.cursor, position) else { return };
+        let mut unacked = ack_set.to_vec();
+        if !earlier.is_empty() {
+            keep_common(&mut unacked, &earlier);
+        }
+        match unacked.iter().any(|word| *word != 0) {
+            true => log.view().acknowledge_part(self.cursor, position, unacked),
+            false => log.view().acknowledge(self.cursor, position..after(position)),
+        }
+    }
+
     /// Returns whether that was all: `position` is of the view, and not of the log.
     pub(super) fn acknowledge_in_view(
         &mut self,
@@ -194,6 +216,9 @@ impl Subscription {
         is_cumulative: bool,
         log: &mut ManagedLog,
     ) -> bool {
+        if self.view_pass.as_ref().is_none_or(|pass| pass.finished_at.is_none() && position >= pass.from) {
+            self.acknowledge_unsent(position, ack_set, is_cumulative, log);
+        }
         let Some(pass) = &mut self.view_pass else {
             // A consumer that does not read the view has gone beyond any place in it.
             if log.sequence_of(position).is_some() && !self.consumers.iter().any(|consumer| consumer.reads_compacted) {

@@ -40,7 +40,15 @@ pub(crate) struct HistoryChange {
 
 impl FenceStore {
     pub(super) fn load(history: History, undoable: Undoable, revision: Revision) -> Self {
-        Self { history, undoable, revision, ..Self::default() }
+        let store = Self { history, undoable, revision, ..Self::default() };
+        store.publish();
+        store
+    }
+
+    fn publish(&self) {
+        let fence = self.history.fence();
+        self.shared.set(fence.stamp);
+        self.shared_floor.set(self.undoable.floor().unwrap_or(fence).stamp);
     }
 }
 
@@ -86,11 +94,6 @@ impl LogCore {
     /// For work that runs beside the log.
     pub(crate) fn shared_fence(&self) -> SharedFence {
         self.fence.shared.clone()
-    }
-
-    pub(crate) fn publish_fence(&self) {
-        self.fence.shared.set(self.fence());
-        self.fence.shared_floor.set(self.floor());
     }
 
     /// The history with the fence at `to`. `None` if that breaks an invariant.
@@ -238,6 +241,7 @@ impl LogCore {
             self.fence.undoable = undoable;
             self.fence.history = history;
             self.fence.revision = revision;
+            self.fence.publish();
         }
         self.notify(Event::HistoryWritten);
     }
