@@ -77,7 +77,9 @@ pub(super) async fn guard(
     let (method, uri) = (parts.method.clone(), parts.uri.clone());
     if !method.is_safe() && permission != Permission::Node {
         let params = Params::from_request_parts(&mut parts, &()).await?;
-        if params.text("tenant") == SYSTEM_TENANT {
+        // The audit log may lose bookies as any topic does, and must then be recovered.
+        let is_recovery = permission == Permission::Superuser && uri.path().ends_with("/recovery");
+        if params.text("tenant") == SYSTEM_TENANT && !is_recovery {
             return Err(reserved_tenant().into());
         } else if uri.path().starts_with(PULSAR) {
             params.refuse_any_dry_run()?;

@@ -1,5 +1,6 @@
 //! Lists tombstones, and ends them: at the end of their windows, or on an operator's order.
 
+use geminga_wire::units::MINUTE;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -181,13 +182,23 @@ impl Tombstones {
         for mut group in by_order(&all).into_values() {
             group.sort_by_key(|one| std::cmp::Reverse(one.tombstone.kind));
             let mut standing = Vec::<&Found>::new();
-            for one in group {
+            for &one in &group {
                 let wholes = Vec::from_iter(standing.iter().copied().filter(|whole| whole.contains(one)));
                 let waits = wholes.iter().any(|it| {
                     it.tombstone.undeleting_as.is_some() || it.tombstone.kind() == TombstoneKind::Partitioned
                 });
                 let outcome = match !waits && self.has_expired(one) {
-                    true => self.expire(one, &wholes, None).await,
+                    true => match group.iter().find(|it| one.contains(it) && it.tombstone.undeleting_as.is_some()) {
+                        // The whole has been deleted again since its part was to come back.
+                        Some(part) => {
+                            self.amend(part, one, Tombstone { undeleting_as: None, ..part.tombstone.clone() }).await
+                        }
+                        None => self.expire(one, &wholes, None).await,
+                    },
+                    false if self.is_dated_ahead(one) => {
+                        self.amend(one, one, Tombstone { deleted_at: self.context.now(), ..one.tombstone.clone() })
+                            .await
+                    }
                     false => Ok(false),
                 };
                 let is_gone = outcome.map_err(|error| report(&one.tombstone.name, error)).unwrap_or(false);
@@ -195,6 +206,20 @@ impl Tombstones {
             }
         }
         Ok(())
+    }
+
+    /// By a clock that was trusted while it was ahead. Its window would not even begin until that time.
+    fn is_dated_ahead(&self, one: &Found) -> bool {
+        one.tombstone.deleted_at > self.context.now() + MINUTE && self.context.clock_doubt().is_none()
+    }
+
+    /// Replaces `one`, unless it or `basis` has changed. Returns false, since nothing is gone.
+    async fn amend(&self, one: &Found, basis: &Found, tombstone: Tombstone) -> Result<bool, BrokerError> {
+        let txn = Txn::default().guard(basis.tombstone.key()?, basis.revision);
+        match self.context.metadata().commit(txn.replace(tombstone.key()?, one.revision, &tombstone)).await {
+            Ok(_) | Err(Error::Conflict) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// `ordered_by` is set for an operator's order, which ends it early. Returns false if something has changed.

@@ -55,7 +55,8 @@ impl Intake {
         if self.core.settings.read_compacted {
             // The view may have more before it.
             self.served_through = self.served_through.map(|served| served.max(gap.last));
-        } else if self.core.settings.is_reader() {
+        } else if self.core.settings.is_reader() && self.resume.id().is_none_or(|id| id.position <= gap.last) {
+            // Gaps of different causes may come in any order.
             self.resume = Start::After(gap.last.into());
         }
         self.core.state.lock().push(self.origin, [Item::Gap(self.origin, gap, notice.number)]);

@@ -61,6 +61,10 @@ impl Undoable {
         self.steps.push(step);
     }
 
+    pub(crate) fn date_back_to(&mut self, now: Millis) {
+        self.steps.iter_mut().for_each(|step| step.hidden_at = step.hidden_at.min(now));
+    }
+
     pub(crate) fn give_up_through(&mut self, through: Mark) {
         self.steps.retain(|step| step.through.stamp.sequence > through.stamp.sequence);
         self.floor = self.floor.map(|floor| floor.later(through)).filter(|_| !self.steps.is_empty());

@@ -14,7 +14,7 @@ use crate::chance::{one_in, pick, spread};
 use crate::drive::Drive;
 use crate::faults::{Fault, duration, give_back, kill, outage, take};
 use crate::machine::{Machine, Role, true_time};
-use crate::operator::admin;
+use crate::operator::{admin, insist};
 use crate::run::on_a_client;
 use crate::trace::{self, sleep};
 use crate::world::world;
@@ -70,6 +70,7 @@ pub async fn go_back(fault: Fault) {
             rebuild::finish_on(machine, has_backup).await;
             // What is written before the policies are set again may have fewer copies than the plan counts on.
             is_last = !has_backup;
+            world().harm.lock().has_lost_the_time = !has_backup;
         }
         sleep(spread(100, 10_000)).await;
         on_a_client(resume_deletion());
@@ -115,6 +116,11 @@ async fn restored_from(mut backup: Backup) -> MemoryStorage {
 async fn resume_deletion() {
     let outcome = admin().remove_policy(Scope::Cluster, PolicyKind::DeletionPaused).await;
     note!(info, "the operator resumes deletion: {outcome:?}");
+}
+
+/// Does what the brokers' warning says, once the clocks are right.
+pub async fn confirm_clock() {
+    insist(|admin| async move { admin.confirm_clock().await.map(drop) }).await;
 }
 
 /// A bookie that comes back late pauses it again.

@@ -19,6 +19,8 @@ pub struct Harm {
     pub has_happened: bool,
     /// From the copy of metadata until all is taken up again. A restore needs every bookie's word.
     pub is_restoring: bool,
+    /// Metadata was rebuilt without a backup. It had no earlier time, and so may have believed a wrong clock.
+    pub has_lost_the_time: bool,
     /// No bookie will start under one of these again.
     pub abandoned_names: BTreeSet<String>,
     /// The machines whose losses may not be mended yet.
@@ -31,7 +33,8 @@ pub struct Harm {
 /// If so, the bookie counts as harmed from now on.
 pub fn may_harm(bookie: &Machine) -> bool {
     let (mut harm, oracle) = (world().harm.lock(), world().oracle());
-    if harm.is_restoring {
+    // A copy that was moved to its new disk may stand beside one that was lost with the old. That would be two losses.
+    if harm.is_restoring || oracle.has_two_copies_on(bookie.name) {
         return false;
     }
     let open = oracle.open_segments();

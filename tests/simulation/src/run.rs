@@ -108,6 +108,10 @@ async fn storm() -> (Vec<JoinHandle<()>>, Readings) {
     on_a_client(operator::unblock_recoveries());
     on_a_client(accidents::keep_resuming_deletion());
     on_a_client(safeguards::keep_lifting());
+    // Other machines would vouch for the right time.
+    if plan.is_one_host && plan.has_wrong_clocks() && world().harm.lock().has_lost_the_time {
+        senders.push(on_a_client(accidents::confirm_clock()));
+    }
     senders.push(on_a_client(operator::tidy_up()));
     finish("service resumes", senders).await;
     (listeners, tables)

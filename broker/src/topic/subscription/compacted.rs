@@ -241,7 +241,9 @@ impl Subscription {
                 start.into_iter().for_each(|start| log.view().acknowledge(self.cursor, start..end));
             }
         }
-        let is_of_view = pass.finished_at.is_none_or(|(_, horizon)| position <= horizon);
+        // What this pass has yet to reach may lie beyond its horizon, and then comes from the log.
+        let is_ahead = position >= pass.from && self.is_durable && !(is_cumulative && self.was_moved);
+        let is_of_view = pass.finished_at.map_or(!is_ahead, |(_, horizon)| position <= horizon);
         self.note_view_progress(log);
         is_of_view
     }

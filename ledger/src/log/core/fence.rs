@@ -161,6 +161,14 @@ impl LogCore {
         HistoryChange { history: self.history().clone(), undoable, is_news_to_holders: false }
     }
 
+    /// What was hidden by a clock that was ahead counts as hidden now.
+    pub(crate) fn date_back_deletions(&self) -> HistoryChange {
+        let (mut history, mut undoable, now) = (self.history().clone(), self.fence.undoable.clone(), self.now());
+        undoable.date_back_to(now);
+        history.deletions.iter_mut().for_each(|deletion| deletion.hidden_at = deletion.hidden_at.min(now));
+        HistoryChange { history, undoable, is_news_to_holders: false }
+    }
+
     /// For what holders have confirmed. `None` if `amend` changes nothing.
     pub(crate) fn amend_history(&mut self, amend: impl FnOnce(&Self, &mut History)) -> Option<HistoryChange> {
         let mut history = self.history().clone();

@@ -48,6 +48,10 @@ impl Takeover<'_> {
             self.recover_open_segment().await?;
             self.adopt_objects(self.core.segments().len() - 1, &evidence).await?;
         }
+        // Of a log with nothing left, only the catalog may remember how far it had come.
+        if self.core.segments().is_empty() && evidence.segments().is_empty() {
+            self.restore_fence(evidence.hidden()).await?;
+        }
         self.record_what_is_left_out(&evidence).await?;
         self.recall_fence(evidence.hidden()).await?;
         if self.core.kind() == LogKind::Topic && !self.core.is_deleted() {

@@ -226,6 +226,9 @@ impl Reclaimer {
 
     fn release_delayed(&mut self, _: Permit<Release>, core: &mut LogCore, now: Instant) {
         let (wall, delay) = (core.context().clock().now(), core.context().config().delete_delay);
+        // A clock that is put back must not put the erasure off either.
+        let latest = wall.time.saturating_add(delay).saturating_add(delay / DELAY_STEPS);
+        self.delayed.iter_mut().for_each(|(due, _)| *due = latest.min(*due));
         while let Some((due, fence)) = self.delayed.front().copied() {
             let due = if due == 0 { 0 } else { wall.counted_from(due.saturating_sub(delay)).saturating_add(delay) };
             if due > wall.time {

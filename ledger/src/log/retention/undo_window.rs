@@ -1,5 +1,6 @@
 //! Gives hidden entries up once their undo window has ended, or their tenant's cap has come, by raising the floor.
 
+use crate::model::lead::Lead;
 use std::task::Context;
 use std::time::Duration;
 
@@ -99,7 +100,8 @@ impl UndoWindow {
         let due = last_due(core, rules).or(by_cap.map(|through| UndoStep { through, ..first }));
         let is_unsearched =
             rules.tenant_cap().is_some() && self.found.is_none_or(|(_, next)| over_cap(core, rules)(&next));
-        if due.is_none() && !is_unsearched {
+        let is_ahead = Lead::is_future(first.hidden_at, time) && !core.clock().is_doubtful;
+        if due.is_none() && !is_unsearched && !is_ahead {
             let cap = rules.tenant_cap().and_then(|cap| cap.time_ms).zip(self.found);
             let capped_at = cap.map(|(cap, (_, next))| core.clock().appended_at(&next).saturating_add(cap));
             let at = end_of_window(core, rules, &first).min(capped_at.unwrap_or(Millis::MAX));
@@ -114,11 +116,11 @@ impl UndoWindow {
         if !self.is_idle() || !is_rested || core.is_writing_history() {
             return;
         }
-        if let Some(step) = due {
-            let change = core.raise_floor(permit, step.through);
+        let change = due.map(|step| (core.raise_floor(permit, step.through), step.hidden_at));
+        if let Some((change, hidden_at)) = change.or_else(|| is_ahead.then(|| (core.date_back_deletions(), time))) {
             let txn = core.begin_history_write(Some(&change));
             let write = core.settle_under_rules(txn);
-            self.operation.start(async move { Outcome::Written(Box::new(change), step.hidden_at, write.await) });
+            self.operation.start(async move { Outcome::Written(Box::new(change), hidden_at, write.await) });
         } else {
             let (scan, context, floor) = (Scan::of_hidden(core), core.context().clone(), core.floor_mark());
             self.operation.start(async move { Outcome::Searched(scan.last_where(&context, floor, is_over).await) });

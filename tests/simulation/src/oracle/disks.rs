@@ -168,6 +168,12 @@ impl Oracle {
         recovering.map(|segment| &self.logs[&segment.log]).map(|log| (log.topic, log.name.clone())).collect()
     }
 
+    /// Whether a segment has two members that are, or were, on this machine.
+    pub fn has_two_copies_on(&self, machine: &str) -> bool {
+        let count = |segment: &Segment| segment.record.members().iter().filter(|id| id.starts_with(machine)).count();
+        self.recorded_segments().any(|(_, segment)| count(segment) > 1)
+    }
+
     /// A readable entry that some member of its write set has no sound copy of.
     pub fn under_replicated(&self) -> Option<String> {
         self.recorded_segments().filter(|(_, segment)| !segment.record.is_cold()).find_map(|(id, segment)| {
@@ -225,7 +231,7 @@ impl Oracle {
                 self.permits[log.topic].has_gone_back && !log.is_deleted && log.floor.position().segment < key.segment;
             let is_empty = segment.sealed_length() == Some(0);
             return (!(is_empty && awaits_fence)).then_some("the segment has no record");
-        } else if segment.record.is_cold() {
+        } else if segment.record.is_cold() && segment.record.losses.is_empty() {
             return Some("the segment is left to the offload store");
         } else if !segment.record.holders().contains(&bookie) {
             // A write-off is no order to erase, so such a copy waits for the fence (Q8).

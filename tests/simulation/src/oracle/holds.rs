@@ -17,7 +17,8 @@ pub(super) struct Hold {
 impl Hold {
     fn covers(&self, log: &Log) -> bool {
         let rest = log.name.strip_prefix("persistent://").and_then(|path| path.strip_prefix(&self.scope));
-        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/') || rest.starts_with("-partition-"))
+        let is_partition = |rest: &str| rest.strip_prefix("-partition-").is_some_and(|it| it.parse::<u32>().is_ok());
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/') || is_partition(rest))
     }
 }
 

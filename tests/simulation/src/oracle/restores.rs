@@ -82,7 +82,11 @@ impl Oracle {
     /// A segment that metadata had forgotten is on record again.
     pub(super) fn segment_taken_up(&mut self, log: u64, record: SegmentRecord) {
         let (id, segment) = (record.id, &self.segments[&record.id]);
-        let is_the_same = segment.log == log && segment.record.before.sequence == record.before.sequence;
+        // One loss stands for a run of segments that left no trace when they were deleted, under the id of the last.
+        let stands_in = record.losses.iter().any(|loss| loss.before == record.before && Some(loss.last) == record.last)
+            && record.last == segment.record.last
+            && record.last.is_some_and(|last| last.sequence <= self.logs[&log].highest_fence);
+        let is_the_same = segment.log == log && (segment.record.before.sequence == record.before.sequence || stands_in);
         ensure!(
             is_the_same && self.logs[&log].is_catching_up,
             "ids are never reused",
