@@ -229,6 +229,11 @@ pub struct Stamp {
     /// The latest publish time so far, if a producer's clock has put that after `time`, and else 0.
     #[prost(uint64, tag = 7)]
     pub published_ahead: u64,
+    /// Entries that belong to transactions, and the markers among those. Both counts wrap around.
+    #[prost(uint32, tag = 8)]
+    pub transactional: u32,
+    #[prost(uint32, tag = 9)]
+    pub markers: u32,
 }
 
 impl PartialEq for Stamp {
@@ -257,7 +262,7 @@ impl Stamp {
     }
 
     pub fn of_totals([sequence, time, messages, bytes, delayed]: [u64; 5]) -> Self {
-        Self { sequence, time, messages, bytes, delayed, unfinished_from: 0, published_ahead: 0 }
+        Self { sequence, time, messages, bytes, delayed, ..Self::default() }
     }
 
     pub fn later(self, other: Self) -> Self {

@@ -1,5 +1,7 @@
 //! Builds a broker's services, starts them and stops them.
 
+use crate::routing::TopicRouter;
+use crate::transactions::{Cleaner, Coordinator, Records};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +15,7 @@ use geminga_wire::transport::Listener;
 use crate::admin::AdminServices;
 use crate::audit::AuditLog;
 use crate::auth::AccessControl;
-use crate::background::{BackgroundTasks, Backups, RestoreSearch, Scheduler, Upkeep, keep_audit_log};
+use crate::background::{BackgroundTasks, Backups, RestoreSearch, Scheduler, Upkeep, keep_audit_log, keep_cleaning};
 use crate::base::keys::CLUSTERS;
 use crate::base::{BrokerError, SchedulerSignals, Traffic};
 use crate::catalog::Catalog;
@@ -81,23 +83,29 @@ impl Broker {
         );
         let topics = Arc::new(TopicRegistry::new(topic_context));
         let tasks = Arc::new(BackgroundTasks::default());
+        let audit = Arc::new(AuditLog::new(context.clone(), catalog.clone(), topics.clone()));
+        let dialer = config.http_dialer.clone();
+        let router =
+            Arc::new(TopicRouter::new(dialer, catalog.clone(), topics.clone(), context.clone(), audit.clone()));
+        let records = Arc::new(Records::start(context.clone()).await?);
+        let cleaner = Cleaner::new(catalog.clone(), ownership.clone(), router.clone(), records.clone());
         let services = ClientServices::new(
             config.clone(),
-            context.clone(),
             access,
             ownership.clone(),
             catalog.clone(),
             schemas,
             topics.clone(),
+            Arc::new(Coordinator::new(config.transactions, catalog.clone(), router.clone(), records)),
         );
-        let audit = Arc::new(AuditLog::new(context.clone(), catalog.clone(), topics.clone()));
         let backups = Arc::new(Backups::new(config.clone(), context.clone(), catalog.clone()));
-        let admin = Arc::new(AdminServices::new(&services, remotes, &signals, &tasks, &audit, &backups));
+        let admin = Arc::new(AdminServices::new(&services, remotes, &signals, &tasks, router, &backups));
         let clients = ClientServer::new(services, run_id);
 
         let broker = Self { config, context, ownership, topics, tasks, clients, admin };
         broker.start_background(catalog, signals).await;
         broker.tasks.spawn(keep_audit_log(audit));
+        broker.tasks.spawn(keep_cleaning(cleaner));
         if broker.config.backups.is_some() {
             broker.tasks.spawn(backups.run(broker.ownership.clone()));
         }

@@ -43,6 +43,7 @@ pub struct BrokerConfig {
     /// The admin API then serves only its public routes in plain text.
     pub is_tls_only: bool,
     pub backups: Option<BackupConfig>,
+    pub transactions: TransactionLimits,
 }
 
 #[derive(Clone)]
@@ -51,6 +52,20 @@ pub struct BackupConfig {
     pub interval: Millis,
     /// How many of the latest stay.
     pub keep: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct TransactionLimits {
+    pub timeout_max: Millis,
+    /// For each role.
+    pub open_max: usize,
+}
+
+impl Default for TransactionLimits {
+    /// Flink asks for three hours.
+    fn default() -> Self {
+        Self { timeout_max: 3 * geminga_wire::units::HOUR, open_max: 10_000 }
+    }
 }
 
 impl BrokerConfig {

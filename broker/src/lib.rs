@@ -15,6 +15,7 @@
 //! - `audit`: writes and reads the audit log
 //! - `undo`: brings back deleted topics and namespaces, and hidden messages
 //! - `routing`: operators' requests to topics, whichever brokers own them
+//! - `transactions`: opens and ends transactions, and removes their records
 //! - `background`: the scheduler, deletions, repairs, backups and the search after a restore
 //! - `monitoring`: metrics and health probes
 //! - `connection`: Pulsar's binary protocol
@@ -40,10 +41,11 @@ mod replication;
 mod routing;
 mod schemas;
 mod topic;
+mod transactions;
 mod undo;
 
 pub use admin::{guard_metrics, list_routes};
 pub use auth::{Authentication, Authenticator, KeyError, KeySource, check_role, tokens};
 pub use base::{Addresses, BrokerError};
 pub use broker::{Broker, router, serve_clients};
-pub use config::{BackupConfig, BrokerConfig};
+pub use config::{BackupConfig, BrokerConfig, TransactionLimits};

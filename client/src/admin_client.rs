@@ -5,6 +5,7 @@ mod holds;
 mod messages;
 mod schemas;
 mod topics;
+mod transactions;
 mod undo;
 
 use std::fmt;
@@ -28,6 +29,7 @@ pub use self::audit::Audit;
 pub use self::builder::AdminBuilder;
 pub use self::holds::LegalHolds;
 pub use self::messages::StoredMessage;
+pub use self::transactions::Transactions;
 pub use self::undo::Undo;
 use crate::credentials::Credentials;
 use crate::{Error, ErrorKind, Result, Start};
@@ -101,6 +103,11 @@ impl Admin {
     /// Places, lists and releases legal holds.
     pub fn legal_holds(&self) -> LegalHolds<'_> {
         LegalHolds(self)
+    }
+
+    /// Lists open transactions, and ends them.
+    pub fn transactions(&self) -> Transactions<'_> {
+        Transactions(self)
     }
 
     /// Brings back what an undo window keeps.

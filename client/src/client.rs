@@ -177,6 +177,11 @@ impl Client {
         self.ask_around(topic.as_str(), |broker| self.look_up(topic, broker)).await
     }
 
+    /// The connection that lookups go to, if it is open.
+    pub(crate) fn current_connection(&self) -> Option<Arc<Connection>> {
+        self.0.lookups.lock().as_ref().map(|(_, connection)| connection.clone()).filter(|it| it.is_open())
+    }
+
     /// Asks what any broker can answer about `subject`, again while `read` finds a passing refusal in the answer.
     pub(crate) async fn ask<T>(
         &self,

@@ -47,6 +47,8 @@ pub enum ErrorKind {
     Malformed,
     /// The producer, consumer or reader has been closed.
     Closed,
+    /// Nothing of the transaction has happened, or will. Its messages come again, and a new one may succeed.
+    TransactionAborted,
 }
 
 impl Error {
@@ -74,7 +76,10 @@ impl Error {
             ServerError::ConsumerBusy
             | ServerError::ConsumerAssign
             | ServerError::ProducerBusy
-            | ServerError::ProducerFenced => ErrorKind::Conflict,
+            | ServerError::ProducerFenced
+            | ServerError::InvalidTxnStatus
+            | ServerError::TransactionConflict => ErrorKind::Conflict,
+            ServerError::TransactionNotFound => ErrorKind::TransactionAborted,
             ServerError::Authentication | ServerError::Authorization => ErrorKind::Unauthorized,
             ServerError::TopicTerminated => ErrorKind::Terminated,
             ServerError::QuotaHold | ServerError::QuotaException => ErrorKind::QuotaExceeded,
@@ -83,6 +88,7 @@ impl Error {
             | ServerError::Persistence
             | ServerError::ServiceNotReady
             | ServerError::ConsumerNotFound
+            | ServerError::CoordinatorNotFound
             | ServerError::TooManyRequests => ErrorKind::Unavailable,
             _ => ErrorKind::Invalid,
         };

@@ -40,6 +40,7 @@ mod message;
 mod producer;
 mod reader;
 mod receiver;
+mod transaction;
 
 pub use admin_client::{Admin, AdminBuilder};
 pub use client::{Client, ClientBuilder};
@@ -47,15 +48,17 @@ pub use consumer::{Consumer, ConsumerBuilder, InitialPosition, SubscriptionType}
 pub use error::{Error, ErrorKind, Result};
 pub use gap::Gap;
 pub use geminga_wire::Position;
+pub use geminga_wire::admin::TransactionId;
 pub use id::{MessageId, Start};
 pub use message::{Event, Message, OutgoingMessage};
 pub use producer::{AccessMode, Compression, KeyHash, Producer, ProducerBuilder, Receipt};
 pub use reader::{Reader, ReaderBuilder};
 pub use receiver::DeadLetter;
+pub use transaction::{Transaction, TransactionBuilder};
 
 /// What [`Admin`] takes and returns.
 pub mod admin {
-    pub use crate::admin_client::{Audit, LegalHolds, StoredMessage, Undo};
+    pub use crate::admin_client::{Audit, LegalHolds, StoredMessage, Transactions, Undo};
     pub use geminga_wire::admin::{
         AppliedPolicies, AuditFilter, AuditPage, AuditRecord, AuditVerdict, Author, AutoTopicCreation, BacklogQuota,
         BackupStatus, BookieAction, BookieState, BookieStatus, BookieUsage, BrokerLoad, BrokerStatus, Caller, Cause,
@@ -67,6 +70,7 @@ pub mod admin {
         PublisherStats, QuotaAction, Rate, Rebalance, Recovered, Recovery, ReplicationStats, Retention, Rollover,
         Schema, SchemaCompatibility, SchemaVersion, Scope, StopVerdict, StoredBackup, SubscriptionStats, Target,
         Tenant, TenantConfig, TenantLimit, TenantLimits, TenantUsage, TopicAction, TopicConfig, TopicPreview,
-        TopicStats, TopicSummary, TopicTrouble, TopicUsage, Trouble, Undelete, ViewPreview,
+        TopicStats, TopicSummary, TopicTrouble, TopicUsage, TransactionInfo, TransactionState, Trouble, Undelete,
+        ViewPreview,
     };
 }

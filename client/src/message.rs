@@ -6,7 +6,7 @@ use geminga_wire::clock::{Clock, SystemClock};
 use geminga_wire::pulsar::KeyValue;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Gap, MessageId, Result};
+use crate::{Error, ErrorKind, Gap, MessageId, Result, TransactionId};
 
 /// A message to publish. Text and bytes convert into one.
 ///
@@ -29,6 +29,7 @@ pub struct OutgoingMessage {
     pub(crate) deliver_at: Option<u64>,
     pub(crate) sequence_id: Option<u64>,
     pub(crate) foreign_keys: Option<Box<ForeignKeys>>,
+    pub(crate) transaction: Option<TransactionId>,
 }
 
 /// The forms of key that only other clients set, which a dead letter keeps.

@@ -48,6 +48,30 @@ pub const AUDIT_HOURLY: &str = "/audit/hourly/";
 /// The audit log's latest record.
 pub const AUDIT_HEAD_KEY: &str = "/audit/head";
 
+/// Then a number: a `TransactionRecord`, until all its topics have stored its outcome.
+pub const TRANSACTIONS: &str = "/transactions/";
+/// Then a time and a number: how some transactions have ended, which is forgotten at that time.
+pub const TRANSACTION_OUTCOMES: &str = "/transaction-outcomes/";
+
+pub fn transaction_key(number: u64) -> String {
+    format!("{TRANSACTIONS}{number:016x}")
+}
+
+/// What a log knows of transactions as of one of its entries.
+pub(crate) fn checkpoint_key(log: u64) -> String {
+    log_prefix(log) + "transactions/checkpoint"
+}
+
+/// Then a last and a first sequence number: a page of aborted spans.
+pub(crate) fn aborted_prefix(log: u64) -> String {
+    log_prefix(log) + "transactions/aborted/"
+}
+
+/// Then a transaction's number: what it acknowledges in this log if it commits.
+pub(crate) fn pending_acks_prefix(log: u64) -> String {
+    log_prefix(log) + "transactions/acks/"
+}
+
 pub fn tenant_limits_key(tenant: &str) -> String {
     format!("{POLICIES}tenants/{tenant}")
 }

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `keys`, `model` | Metadata keys, and entries, stamps, records and errors |
 //! | `ids`, `clock`, `policy`, `cursor`, `lifecycle` | Ids, trusted time, and the pure decision of what may go |
-//! | `audit`, `tombstone`, `budget` | What goes to the audit log, deleted topics that can come back, and what tenants store |
+//! | `audit`, `tombstone`, `budget`, `transaction` | What goes to the audit log, deleted topics that can come back, what tenants store, and the records of transactions |
 //! | `bookies`, `rollback`, `gate`, `offload` | The bookies, the watch for metadata that has gone back, the gate on deletion, and the offload store |
 //! | `context` | What all the logs of one broker share |
 //! | `segment`, `repair`, `restore`, `upload` | Reading, recovering, repairing and uploading one segment, and what holders know after a restore |
@@ -37,6 +37,7 @@ pub mod restore;
 mod rollback;
 mod segment;
 pub mod tombstone;
+pub mod transaction;
 pub mod undo;
 mod upload;
 
@@ -49,13 +50,14 @@ pub use geminga_bookie::holds::{HoldRecord, scope_and_name};
 pub use geminga_bookie::records::{REPAIRS, RepairRequest, Stamp};
 pub use lifecycle::Allowances;
 pub use log::{
-    Appended, COMPACTION, ChunkWalk, CompactionStatus, CursorControl, CursorId, Cut, Fetched, LogReader, LogWriter,
-    ManagedLog, OffloadOrder, ProducerSequence, ProposedChange, QuotaBreach, ReadLane, Remedy, Replication, Report,
-    Scan, Step, Ticket, UnnamedLog, ViewAccess, ViewReader, Walked, bare_hold, is_reserved,
+    AckRefusal, Appended, COMPACTION, ChunkWalk, CompactionStatus, CursorControl, CursorId, Cut, EndedAck, Fetched,
+    LogReader, LogWriter, ManagedLog, OffloadOrder, PendingAck, ProducerSequence, ProposedChange, QuotaBreach,
+    ReadLane, Remedy, Replication, Report, Scan, Standing, Step, Terms, Ticket, TransactionAccess, UnnamedLog,
+    ViewAccess, ViewReader, Walked, bare_hold, is_reserved,
 };
 pub use model::amount::Amount;
 pub use model::chunks::Chunk;
-pub use model::entry::{Entry, EntryHeader, NewEntry};
+pub use model::entry::{Entry, EntryHeader, NewEntry, TransactionalSend};
 pub use model::error::{Blocked, DeletionBar, LedgerError};
 pub use model::key_filter::kept_in_batch;
 use model::shared_fence::SharedFence;

@@ -2,6 +2,7 @@
 //!
 //! The new log is a draft until it is whole. One whose broker dies or gives up is deleted.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use geminga_metadata::{ABSENT, Error, LeaseId, Metadata, Txn};
@@ -13,6 +14,7 @@ use crate::history::DeletionRecord;
 use crate::keys::{self, epoch_key};
 use crate::policy::Rules;
 use crate::records::{EpochRecord, LogRef, LogState, Mark, TopicRecord};
+use crate::transaction::checkpoint::undecided_in;
 use crate::{Amount, Chunk, Context, Entry, LedgerError, ManagedLog, NewEntry, QuotaBreach, Scan};
 
 const UNCOMMITTED_BYTES_MAX: u64 = 4 << 20;
@@ -48,6 +50,20 @@ pub async fn stored_in(metadata: &Metadata, log: u64) -> Result<Amount, Error> {
 
 pub async fn has_tombstone(metadata: &Metadata, log: u64) -> Result<bool, Error> {
     Ok(metadata.read::<EpochRecord>(&epoch_key(log)).await?.is_some_and(|(epoch, _)| epoch.has_tombstone))
+}
+
+/// The transactions that a deleted topic of one of these names would ask about, were it brought back.
+pub async fn undecided_under_tombstones(
+    metadata: &Metadata,
+    is_named: impl Fn(&str) -> bool,
+) -> Result<BTreeSet<u64>, Error> {
+    let mut undecided = BTreeSet::new();
+    for LogRef { log, .. } in unnamed_logs(metadata).await?.into_iter().filter(|it| is_named(&it.topic)) {
+        if has_tombstone(metadata, log).await? {
+            undecided.extend(undecided_in(metadata, log).await?);
+        }
+    }
+    Ok(undecided)
 }
 
 /// What names the log, if it is a draft.
@@ -123,7 +139,7 @@ impl Hidden {
             while let Some(entries) = next_batch(context, &mut scan).await? {
                 for (position, entry) in entries {
                     let is_in_log = entry.header.origin.is_some() && Some(position) > self.floor;
-                    if !entry.header.is_lost() && !is_in_log && Some(position) > latest {
+                    if !entry.header.is_lost() && !entry.header.is_marker() && !is_in_log && Some(position) > latest {
                         latest = Some(position);
                         oldest_at.get_or_insert(entry.header.stamp.time);
                         append(&mut log, entry);

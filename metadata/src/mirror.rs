@@ -39,6 +39,10 @@ impl Snapshot {
         self.items.get(key)
     }
 
+    pub fn count(&self) -> usize {
+        self.items.len()
+    }
+
     pub fn read<R: Record>(&self, key: &str) -> Result<Option<(R, Revision)>, Error> {
         self.get(key).map(|item| Ok((record::decode(key, &item.value)?, item.revision))).transpose()
     }

@@ -214,6 +214,9 @@ fn print_topic(topic: &TopicPreview, Tense { lose, keep, be }: Tense) -> Result<
             None => say!("    subscription {} {lose} {lost} unacknowledged, by {}", loss.name, loss.cause)?,
         }
     }
+    for id in &topic.aborted_transactions {
+        say!("    transaction {id} {be} aborted, with all that it has sent to other topics")?;
+    }
     topic.deleted_subscriptions.iter().try_for_each(|name| say!("    subscription {name} {be} deleted"))?;
     topic.producer_refusal.iter().try_for_each(|reason| say!("    producers would be refused: {reason}"))?;
     topic.stopped_producers.iter().try_for_each(|name| say!("    producer {name} {be} stopped"))?;

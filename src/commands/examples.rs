@@ -46,6 +46,9 @@ namespaces grant-permission acme/shop --role web --actions produce,consume
 namespaces grant-subscription-permission acme/shop --subscription billing --roles till,audit
 namespaces clear-backlog acme/shop --subscription billing --dry-run
 namespaces delete acme/shop --force --dry-run
+transactions list --topic orders
+transactions show 3:1841
+transactions abort 3:1841 --dry-run
 topics list public/default
 topics create-partitioned-topic orders --partitions 4
 topics stats orders

@@ -32,6 +32,7 @@ mod tenant_limits;
 mod tenants;
 mod tokens;
 mod topics;
+mod transactions;
 mod undo;
 
 use anyhow::Result;
@@ -70,6 +71,8 @@ pub enum ClientCommand {
     Deletion(Group<cluster::DeletionCommand>),
     /// Keep all data of a tenant, a namespace or a topic, whatever policies and orders say
     LegalHolds(Group<holds::HoldsCommand>),
+    /// List open transactions, and abort one that holds a topic back
+    Transactions(Group<transactions::TransactionsCommand>),
     /// Read and verify the record of every deletion, policy change, grant, hold and undo
     Audit(Group<audit::AuditCommand>),
     /// Print the tenants, namespaces, topics, policies and grants as YAML
@@ -114,6 +117,7 @@ impl ClientCommand {
             Self::Bookies(group) => group.command.run(&group.options).await,
             Self::Deletion(group) => group.command.run(&group.options).await,
             Self::LegalHolds(group) => group.command.run(&group.options).await,
+            Self::Transactions(group) => group.command.run(&group.options).await,
             Self::Audit(group) => group.command.run(&group.options).await,
             Self::Export(options) => config::export(&options).await,
             Self::Apply(command) => command.run().await,

@@ -218,6 +218,12 @@ pub struct Serving {
     #[arg(long, env = "GEMINGA_LOAD_BALANCING", value_name = "WHETHER", default_value = "on", action = clap::ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new())]
     load_balancing: bool,
+    /// The longest time-out that a transaction may ask for; Flink's is 3h
+    #[arg(long, env = "GEMINGA_MAX_TRANSACTION_TIMEOUT", value_name = "TIME", default_value = "3h", value_parser = span(SECOND..=24 * 30 * HOUR))]
+    max_transaction_timeout: Millis,
+    /// How many transactions one role may have open
+    #[arg(long, env = "GEMINGA_MAX_OPEN_TRANSACTIONS", value_name = "N", default_value_t = 10_000)]
+    max_open_transactions: usize,
     /// How many topics have series of their own in /metrics; the others are summed by namespace
     #[arg(long, env = "GEMINGA_METRICS_TOPICS", value_name = "N", default_value_t = 1000)]
     metrics_topics: u32,
@@ -320,6 +326,10 @@ impl Serving {
             topics_per_round: self.topics_per_round.into(),
             queue_page: BrokerConfig::QUEUE_PAGE,
             runner: Runner::Threads,
+            transactions: geminga_broker::TransactionLimits {
+                timeout_max: self.max_transaction_timeout,
+                open_max: self.max_open_transactions,
+            },
             metrics_topics: self.metrics_topics as usize,
             balances_load: self.load_balancing,
             http_hosts: self.http_host.clone(),

@@ -112,6 +112,8 @@ pub enum HoldReason {
     DeletionPaused,
     /// The broker does not trust its clock.
     DoubtfulClock,
+    /// They begin with a message of a transaction that is still open, so nobody can read them yet.
+    Transaction,
     /// A subscription has not acknowledged them.
     Subscription,
     /// The topic is compacted, and they are not in its view yet.
@@ -177,6 +179,7 @@ impl HoldReason {
             Self::DeletionPaused => "deletion_paused",
             Self::DoubtfulClock => "doubtful_clock",
             Self::UnconfirmedMetadata => "unconfirmed_metadata",
+            Self::Transaction => "transaction",
             Self::Subscription => "subscription",
             Self::Compaction => "compaction",
             Self::CompactedView => "compacted_view",

@@ -121,14 +121,7 @@ pub async fn exchange_with(
             .header(header::HOST, &address)
             .body(Full::new(body.clone()))
             .map_err(|_| HttpError::Url(uri.to_string()))?;
-        let exchange = async {
-            let io = TokioIo::new(tokio::io::join(stream.read, stream.write));
-            let (mut sender, connection) = http1::handshake(io).await?;
-            let _driver = Task::spawn(async move { drop(connection.await) });
-            let (head, body) = sender.send_request(request).await?.into_parts();
-            let body = Limited::new(body, RESPONSE_BYTES_MAX).collect().await?.to_bytes();
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(Response::from_parts(head, body))
-        };
+        let exchange = async { Connection::over(stream).await?.exchange(request).await };
         let answer = tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let answer = answer.map_err(|error| HttpError::NoAnswer { address, reason: error.to_string() })?;
         match answer.headers().get(header::LOCATION).and_then(|location| location.to_str().ok()) {
@@ -137,6 +130,26 @@ pub async fn exchange_with(
         }
     }
     Err(HttpError::Status { status: 307, reason: format!("redirected more than {REDIRECTS_MAX} times") })
+}
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+pub(crate) struct Connection {
+    sender: http1::SendRequest<Full<Bytes>>,
+    _driver: Task,
+}
+
+impl Connection {
+    pub(crate) async fn over(stream: Stream) -> Result<Self, Failure> {
+        let (sender, connection) = http1::handshake(TokioIo::new(tokio::io::join(stream.read, stream.write))).await?;
+        Ok(Self { sender, _driver: Task::spawn(async move { drop(connection.await) }) })
+    }
+
+    pub(crate) async fn exchange(&mut self, request: Request<Full<Bytes>>) -> Result<Response<Bytes>, Failure> {
+        self.sender.ready().await?;
+        let (head, body) = self.sender.send_request(request).await?.into_parts();
+        Ok(Response::from_parts(head, Limited::new(body, RESPONSE_BYTES_MAX).collect().await?.to_bytes()))
+    }
 }
 
 /// Tries each in turn. One that is slow to answer goes on beside the next.

@@ -16,6 +16,7 @@ mod frames;
 #[cfg(feature = "cluster")]
 mod hash;
 pub mod http;
+pub mod http_pool;
 #[cfg(feature = "cluster")]
 mod limits;
 pub mod memory;

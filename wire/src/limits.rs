@@ -31,6 +31,7 @@ limits! {
     Subscriptions "subscriptions",
     PublishRate "publish_rate",
     Topics "topics",
+    Transactions "transactions",
 }
 
 impl Limit {

@@ -12,17 +12,16 @@ use super::routes::{Methods, Permission, get};
 use super::{ApiError, Done, NAMESPACE, Outcome, PULSAR, Routes, Services, for_topics};
 use crate::base::BrokerError;
 
-/// Each with the status of a Pulsar that has it turned off.
-const SERVICES: [(&str, &str, u16); 8] = [
-    ("/admin/v3/transactions", "transactions", 503),
-    ("/admin/v3/functions", "Pulsar Functions", 409),
-    ("/admin/v2/functions", "Pulsar Functions", 409),
-    ("/admin/v2/worker", "Pulsar Functions", 409),
-    ("/admin/v3/sinks", "Pulsar IO connectors", 409),
-    ("/admin/v3/sources", "Pulsar IO connectors", 409),
+/// A Pulsar that has them turned off answers 409.
+const SERVICES: [(&str, &str); 7] = [
+    ("/admin/v3/functions", "Pulsar Functions"),
+    ("/admin/v2/functions", "Pulsar Functions"),
+    ("/admin/v2/worker", "Pulsar Functions"),
+    ("/admin/v3/sinks", "Pulsar IO connectors"),
+    ("/admin/v3/sources", "Pulsar IO connectors"),
     // As the Java client spells them.
-    ("/admin/v3/sink", "Pulsar IO connectors", 409),
-    ("/admin/v3/source", "Pulsar IO connectors", 409),
+    ("/admin/v3/sink", "Pulsar IO connectors"),
+    ("/admin/v3/source", "Pulsar IO connectors"),
 ];
 /// The fields of a namespace's body that would turn on something absent.
 const NAMESPACE_FIELDS: [&str; 7] = [
@@ -66,9 +65,9 @@ pub(super) fn routes() -> Routes {
             routes = routes.merge(for_topics(PULSAR, of_topic));
         }
     }
-    for (base, service, status) in SERVICES {
+    for (base, service) in SERVICES {
         let refuse = move || async move {
-            ApiError::from(BrokerError::WithStatus { status, reason: unsupported(service).to_string() })
+            ApiError::from(BrokerError::WithStatus { status: 409, reason: unsupported(service).to_string() })
         };
         let any = get(Permission::Role, refuse)
             .put(Permission::Role, refuse)

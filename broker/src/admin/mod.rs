@@ -28,6 +28,7 @@ mod services;
 mod subscriptions;
 mod tenant_limits;
 mod topics;
+mod transactions;
 mod undo;
 
 use std::sync::Arc;
@@ -82,6 +83,7 @@ fn all_routes() -> Routes {
         .merge(policies::routes())
         .merge(schemas::routes())
         .merge(topics::routes())
+        .merge(transactions::routes())
         .merge(native::routes())
         .merge(probes::routes())
 }

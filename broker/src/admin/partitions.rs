@@ -54,6 +54,10 @@ async fn metadata_of(services: &AdminServices, topic: &TopicName) -> Result<Opti
 
 async fn show(State(services): Services, params: Params) -> Outcome<Json<Value>> {
     let topic = params.topic()?;
+    if crate::base::names_coordinators(&topic) {
+        let count = if topic.as_partition().is_some() { 0 } else { geminga_ledger::transaction::COORDINATORS };
+        return Ok(Json(json!({"partitions": count, "deleted": false})));
+    }
     // A read-only role gets this far too.
     let may_create =
         params.flag("checkAllowAutoCreation")? && params.require(&services, Permission::Lookup).await.is_ok();

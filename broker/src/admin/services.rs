@@ -4,7 +4,6 @@ use geminga_ledger::Context;
 use geminga_wire::memory::Share;
 
 use super::body::body_memory;
-use crate::audit::AuditLog;
 use crate::auth::AccessControl;
 use crate::background::{BackgroundTasks, Backups};
 use crate::base::SchedulerSignals;
@@ -20,6 +19,7 @@ use crate::replication::Remotes;
 use crate::routing::{NamespaceAdmin, Rankings, TenantAdmin, TopicAdmin, TopicRouter, UsageReporter};
 use crate::schemas::SchemaRegistry;
 use crate::topic::TopicRegistry;
+use crate::transactions::Coordinator;
 use crate::undo::{Restorer, Tombstones, Undeleter};
 
 /// The services that routes call.
@@ -39,6 +39,7 @@ pub(crate) struct AdminServices {
     pub(super) remotes: Arc<Remotes>,
     pub(super) topics: Arc<TopicRegistry>,
     pub(super) router: Arc<TopicRouter>,
+    pub(super) transactions: Arc<Coordinator>,
     pub(super) topic_admin: TopicAdmin,
     pub(super) namespace_admin: NamespaceAdmin,
     pub(super) tenant_admin: TenantAdmin,
@@ -62,7 +63,7 @@ impl AdminServices {
         remotes: Arc<Remotes>,
         signals: &Arc<SchedulerSignals>,
         tasks: &Arc<BackgroundTasks>,
-        audit: &Arc<AuditLog>,
+        router: Arc<TopicRouter>,
         backups: &Arc<Backups>,
     ) -> Self {
         let (config, context, access) = (shared.config(), shared.context(), shared.access());
@@ -95,13 +96,6 @@ impl AdminServices {
             policies.clone(),
             replication.clone(),
             signals.clone(),
-        ));
-        let router = Arc::new(TopicRouter::new(
-            config.http_dialer.clone(),
-            catalog.clone(),
-            topics.clone(),
-            context.clone(),
-            audit.clone(),
         ));
         let tombstones = Arc::new(Tombstones::new(context.clone(), catalog.clone(), signals.clone()));
         Self {
@@ -153,6 +147,7 @@ impl AdminServices {
             catalog: catalog.clone(),
             schemas: schemas.clone(),
             topics: topics.clone(),
+            transactions: shared.transactions().clone(),
             clusters,
             tenants,
             namespaces,

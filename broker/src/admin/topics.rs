@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::extract::{Body, Params};
 use super::routes::{Permission, delete, get, post, put};
 use super::{AdminServices, Done, LOOKUP, Outcome, PULSAR, Routes, Services, for_topics};
-use crate::base::BrokerError;
 use crate::base::annotations::Properties;
+use crate::base::{BrokerError, names_coordinators};
 use crate::catalog::exists_already;
 use crate::ownership::Location;
 use crate::routing::requests::ShownId;
@@ -127,10 +127,13 @@ async fn look_up(State(services): Services, params: Params) -> Outcome<Json<Valu
     if let Some(name) = params.get::<String>("listenerName")?.filter(|name| !name.is_empty()) {
         return Err(BrokerError::Precondition(format!("there is no listener named {name:?}")).into());
     }
-    let addresses = match services.topics.locate(&params.topic()?, params.flag("authoritative")?).await? {
-        Location::Here(_) => services.config.addresses.clone(),
-        Location::Elsewhere(addresses) => addresses,
-    };
+    let topic = params.topic()?;
+    let mut addresses = services.config.addresses.clone();
+    if !names_coordinators(&topic)
+        && let Location::Elsewhere(owner) = services.topics.locate(&topic, params.flag("authoritative")?).await?
+    {
+        addresses = owner;
+    }
     let mut answer = json!(Owner {
         broker_url: addresses.tcp_url(),
         broker_url_tls: addresses.tls_url(),

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::{Authenticator, Caller, Permission, Reason, Resource};
 use crate::base::annotations::{Grants, Reservations, subject_at};
 use crate::base::keys::{TENANTS, tenant_key};
-use crate::base::{BrokerError, TenantRecord};
+use crate::base::{BrokerError, TenantRecord, names_coordinators};
 
 /// How long a record that metadata has confirmed is taken as current for clients' commands, which come in bursts.
 const CONFIRMED_FOR: Duration = Duration::from_secs(1);
@@ -151,7 +151,10 @@ impl AccessControl {
         resource: &Resource,
         may_lag: bool,
     ) -> Result<(), BrokerError> {
-        if self.authenticator.entitles(caller, permission) {
+        // Every client with transactions looks the coordinators up.
+        let is_open =
+            permission == Permission::Lookup && matches!(resource, Resource::Topic(it) if names_coordinators(it));
+        if self.authenticator.entitles(caller, if is_open { Permission::Role } else { permission }) {
             return Ok(());
         }
         if let Some((copies, role)) = self.copies.as_ref().zip(caller.role()) {

@@ -42,6 +42,31 @@ impl Caller {
     }
 }
 
+/// Who opens or joins a transaction.
+#[derive(Clone, Debug)]
+pub(crate) struct Actor {
+    role: Option<Arc<str>>,
+    is_superuser: bool,
+}
+
+impl Actor {
+    pub(crate) fn new(caller: &Caller, authenticator: &Authenticator) -> Self {
+        Self {
+            role: caller.role().map(Into::into),
+            is_superuser: authenticator.entitles(caller, Permission::Superuser),
+        }
+    }
+
+    pub(crate) fn role(&self) -> Option<&str> {
+        self.role.as_deref()
+    }
+
+    /// `owner` has opened the transaction.
+    pub(crate) fn may_touch(&self, owner: &Option<String>) -> bool {
+        self.is_superuser || (owner.is_some() && self.role() == owner.as_deref())
+    }
+}
+
 /// What a route or a command asks of its caller. A superuser has all but [`Permission::Node`], and a tenant's admin has
 /// every grant in that tenant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

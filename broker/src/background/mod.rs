@@ -20,6 +20,11 @@ pub(crate) use self::restore::RestoreSearch;
 pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::upkeep::Upkeep;
 
+pub(crate) async fn keep_cleaning(cleaner: crate::transactions::Cleaner) {
+    let failures = failures::FailureLog::default();
+    cleaner.run(|work, error| failures.report(work, error)).await;
+}
+
 /// The tasks that run for as long as a broker does.
 #[derive(Default)]
 pub(crate) struct BackgroundTasks(Mutex<Vec<Task>>);

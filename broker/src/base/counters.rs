@@ -60,6 +60,10 @@ impl Traffic {
                 }
             }
         }
+        describe_counter!("geminga_transactions_total", "Transactions that have ended, by how");
+        for outcome in ["committed", "aborted", "timed_out", "overtaken"] {
+            counter!("geminga_transactions_total", "outcome" => outcome).increment(0);
+        }
         metrics::describe_gauge!("pulsar_active_connections", "Client connections");
         metrics::gauge!("pulsar_active_connections", "cluster" => cluster.to_owned()).set(0);
         metrics::describe_histogram!("geminga_publish_seconds", "From a send's arrival at its topic to its receipt");

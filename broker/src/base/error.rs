@@ -1,8 +1,9 @@
 use geminga_ledger::cluster::bookies::BookieOrderError;
 use geminga_ledger::policy::PolicyError;
+use geminga_ledger::transaction::Outcome;
 use geminga_ledger::undo::CopyError;
 use geminga_ledger::{DeletionBar, LedgerError, QuotaBreach};
-use geminga_wire::admin::QuotaAction;
+use geminga_wire::admin::{QuotaAction, TransactionId};
 use geminga_wire::pulsar::commands::ServerError;
 use geminga_wire::{NameError, NamespaceName, TopicName};
 
@@ -55,6 +56,13 @@ pub enum BrokerError {
     InvalidSchema(String),
     #[error("the schema is incompatible {0}")]
     IncompatibleSchema(String),
+    /// It has been aborted, or is another role's, or never was. Flink takes the next one for a commit.
+    #[error("{0}")]
+    NoTransaction(String),
+    #[error("transaction {0} has been committed")]
+    TransactionCommitted(TransactionId),
+    #[error("{0}")]
+    TransactionConflict(String),
     #[error(transparent)]
     Policy(#[from] PolicyError),
     #[error("another broker owns the topic; look it up again")]
@@ -113,6 +121,27 @@ impl BrokerError {
         Self::WithStatus { status: 400, reason: reason.into() }
     }
 
+    pub(crate) fn unknown_transaction(id: TransactionId) -> Self {
+        Self::NoTransaction(format!(
+            "transaction {id} is not known: it was aborted, has ended long ago, or is another role's"
+        ))
+    }
+
+    /// For one that has ended. There is a `reason` unless its client has done that.
+    pub(crate) fn ended_transaction(id: TransactionId, outcome: Outcome, reason: Option<&String>) -> Self {
+        match (outcome, reason) {
+            (Outcome::Committed, _) => Self::TransactionCommitted(id),
+            (Outcome::Aborted, Some(reason)) => Self::NoTransaction(format!("transaction {id} was aborted: {reason}")),
+            (Outcome::Aborted, None) => Self::NoTransaction(format!("transaction {id} was aborted")),
+        }
+    }
+
+    pub(crate) fn transaction_in_doubt(id: TransactionId) -> Self {
+        Self::Precondition(format!(
+            "transaction {id} was opened before metadata was restored, so only an operator can end it"
+        ))
+    }
+
     /// Also counts the refusal.
     pub(crate) fn out_of_memory(what: &'static str) -> Self {
         geminga_wire::Limit::Memory.count_refusal();
@@ -137,6 +166,9 @@ impl BrokerError {
             Self::Terminated => ServerError::TopicTerminated,
             Self::Quota(breach) if breach.action == QuotaAction::ProducerRequestHold => ServerError::QuotaHold,
             Self::Quota(_) => ServerError::QuotaException,
+            Self::NoTransaction(_) => ServerError::TransactionNotFound,
+            Self::TransactionCommitted(_) => ServerError::InvalidTxnStatus,
+            Self::TransactionConflict(_) => ServerError::TransactionConflict,
             Self::NoSchema(_) => ServerError::TopicNotFound,
             Self::InvalidSchema(_) | Self::IncompatibleSchema(_) => ServerError::IncompatibleSchema,
             Self::TooManyRequests | Self::OutOfMemory(_) => ServerError::TooManyRequests,
@@ -176,8 +208,8 @@ impl BrokerError {
             Self::Unauthenticated(_) => 401,
             Self::Forbidden(_) => 403,
             Self::NotAllowed(_) => 405,
-            Self::NoCluster(_) | Self::NoSchema(_) => 404,
-            Self::IncompatibleSchema(_) => 409,
+            Self::NoCluster(_) | Self::NoSchema(_) | Self::NoTransaction(_) => 404,
+            Self::IncompatibleSchema(_) | Self::TransactionCommitted(_) | Self::TransactionConflict(_) => 409,
             Self::InvalidSchema(_) => 422,
             Self::TooManyRequests | Self::OutOfMemory(_) => 429,
             Self::NotOwner | Self::Unloaded | Self::NotReady(_) | Self::Ledger(_) | Self::Metadata(_) => 503,

@@ -13,3 +13,9 @@ pub(crate) use self::counters::Traffic;
 pub use self::error::BrokerError;
 pub(crate) use self::scheduling::{SchedulerSignals, Walk, start_tenant_walk, start_walk};
 pub(crate) use self::tenant::TenantRecord;
+
+/// Whether it is the topic whose partitions stand for the transactions' coordinators, or one of those.
+pub(crate) fn names_coordinators(topic: &geminga_wire::TopicName) -> bool {
+    let name = geminga_wire::pulsar::commands::COORDINATOR_TOPIC;
+    topic.as_str().starts_with(name) && topic.whole().as_str() == name
+}

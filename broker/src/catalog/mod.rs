@@ -88,6 +88,10 @@ impl Catalog {
         Ok(Self { policies, limiter: TopicLimiter::new(context.metadata().clone()), context })
     }
 
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
     /// Tells `listener` of each change of policy from now on, whichever broker stores it.
     pub(crate) fn announce_changes(&self, listener: Arc<dyn PolicyListener>) -> impl Future<Output = ()> + use<> {
         let mut changes = self.policies.changes();

@@ -146,6 +146,8 @@ fn permissions_for(command: &Command) -> Option<(&'static [Permission], &str)> {
         Send(_) | CloseProducer(_) | Flow(_) | Ack(_) | Redeliver(_) | GapSeen(_) | Seek(_) | GetLastMessageId(_)
         | ConsumerStats(_) | Unsubscribe(_) | CloseConsumer(_) => return None,
         Ping(_) | Pong(_) | AuthResponse(_) | CloseWatcher(_) => return None,
+        // Any role may open a transaction. The grants are checked for each topic that is added to it.
+        ConnectCoordinator(_) | NewTxn(_) | AddPartition(_) | AddSubscription(_) | EndTxn(_) => return None,
         // These are served to nobody.
         Connect(_)
         | Connected(_)
@@ -169,6 +171,11 @@ fn permissions_for(command: &Command) -> Option<(&'static [Permission], &str)> {
         | AckResponse(_)
         | GetOrCreateSchemaResponse(_)
         | GapNotice(_)
+        | ConnectCoordinatorResponse(_)
+        | NewTxnResponse(_)
+        | AddPartitionResponse(_)
+        | AddSubscriptionResponse(_)
+        | EndTxnResponse(_)
         | Heartbeat(_)
         | Other { .. } => return None,
     })

@@ -13,7 +13,8 @@ use geminga_wire::units::SECOND;
 use super::{Attachment, Connection, attach, conclude, is_ready, properties};
 use crate::auth::Permission;
 use crate::base::BrokerError;
-use crate::topic::{Access, ClientHandle, JobError, Subscribe, Topic, TopicHandle};
+use crate::topic::transactions::Claim;
+use crate::topic::{Access, ClientHandle, JobError, Subscribe, Topic, TopicHandle, TransactionalAck};
 
 const FREE_ID_BYTES: usize = 512;
 
@@ -187,12 +188,17 @@ impl Connection {
 
     pub(super) async fn acknowledge(&mut self, ack: Ack) {
         let is_cumulative = ack.ack_type() == AckType::Cumulative;
+        let claim = Claim::of(ack.txnid_most_bits(), ack.txnid_least_bits());
         let Ack { consumer_id, message_id: mut ids, request_id, .. } = ack;
         // They are taken from the back, and in rising order they move the mark instead of making ranges.
         ids.reverse();
         let debit = self.pay_for(&ids);
+        let mut held = claim.map(|claim| TransactionalAck { claim, ids: std::mem::take(&mut ids), is_cumulative });
         let job = move |topic: &mut Topic, name: &str, client: &Arc<ClientHandle>| {
             let _kept_with_the_job = &debit;
+            if let Some(held) = &mut held {
+                return topic.acknowledge_in_transaction(name, client, held).map(|()| None);
+            }
             let cursor = topic.acknowledge(name, client, &mut ids, is_cumulative)?;
             request_id
                 .map(|_| topic.check_acknowledgements(name, client).map(|()| topic.ticket_for(cursor)))

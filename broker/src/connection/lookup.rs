@@ -1,14 +1,13 @@
+use geminga_ledger::transaction::COORDINATORS;
+use geminga_wire::TopicName;
 use geminga_wire::pulsar::commands::{
     GetTopicsOfNamespace, GetTopicsOfNamespaceResponse, Lookup, LookupResponse, LookupType, Outcome,
     PartitionedMetadata, PartitionedMetadataResponse,
 };
 
 use super::Connection;
-use crate::base::BrokerError;
+use crate::base::{BrokerError, names_coordinators};
 use crate::ownership::Location;
-
-/// The first thing that a client with transactions asks about.
-const COORDINATORS: &str = "persistent://pulsar/system/transaction_coordinator_assign";
 
 impl Connection {
     pub(super) fn look_up(&mut self, request: Lookup) {
@@ -21,14 +20,18 @@ impl Connection {
                     request.advertised_listener_name()
                 )));
             }
-            services.topics.locate(&request.topic.parse()?, request.authoritative()).await
+            match request.topic.parse()? {
+                // Every broker coordinates transactions.
+                topic if names_coordinators(&topic) => Ok(None),
+                topic => services.topics.locate(&topic, request.authoritative()).await.map(Some),
+            }
         };
         self.start(located, move |connection, located| {
             let (config, mut response) =
                 (&connection.services.config, LookupResponse { request_id, ..LookupResponse::default() });
             let (kind, addresses) = match &located {
-                Ok(Location::Here(_)) => (LookupType::Connect, Some(&config.addresses)),
-                Ok(Location::Elsewhere(addresses)) => (LookupType::Redirect, Some(addresses)),
+                Ok(None | Some(Location::Here(_))) => (LookupType::Connect, Some(&config.addresses)),
+                Ok(Some(Location::Elsewhere(addresses))) => (LookupType::Redirect, Some(addresses)),
                 Err(error) => {
                     response.error = Some(error.code().into());
                     response.message = Some(error.to_string());
@@ -68,10 +71,12 @@ impl Connection {
         let (services, request_id) = (self.services.clone(), request.request_id);
         let may_create = request.metadata_auto_creation_enabled != Some(false);
         let counted = async move {
-            if request.topic == COORDINATORS {
-                return Err(BrokerError::NotAllowed("Geminga does not support transactions".into()));
+            match request.topic.parse::<TopicName>()? {
+                topic if names_coordinators(&topic) => {
+                    Ok(if topic.as_partition().is_some() { 0 } else { COORDINATORS as u32 })
+                }
+                topic => services.catalog.partitions_for_client(&topic, may_create).await,
             }
-            services.catalog.partitions_for_client(&request.topic.parse()?, may_create).await
         };
         self.start(counted, move |connection, counted| {
             let error = counted.as_ref().err();

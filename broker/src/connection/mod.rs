@@ -9,8 +9,10 @@ mod pacer;
 mod producers;
 mod schemas;
 mod server;
+mod transactions;
 mod watchers;
 
+use crate::auth::Actor;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -68,6 +70,7 @@ struct Connection {
     /// For the producers that have been under a publish rate.
     pacers: BTreeMap<u64, Pacer>,
     accounts: Accounts,
+    ended_transactions: transactions::Ended,
     /// The size of the command that is being handled, until a request pays for it.
     command_bytes: usize,
 }
@@ -94,11 +97,12 @@ impl Connection {
             }),
         });
         let client_version = connect.client_version.chars().take(CLIENT_VERSION_CHARS_MAX).collect();
+        let actor = Actor::new(&auth.caller(), services.access.authenticator());
         Self {
             accounts: Accounts::new(services.context.memory()),
             services,
             names,
-            peer: Arc::new(Peer::new(outbox, address, client_version, is_geminga)),
+            peer: Arc::new(Peer::new(outbox, address, client_version, is_geminga, actor)),
             auth,
             producers: BTreeMap::new(),
             consumers: BTreeMap::new(),
@@ -107,6 +111,7 @@ impl Connection {
             gathered: Vec::new(),
             pacers: BTreeMap::new(),
             command_bytes: 0,
+            ended_transactions: Default::default(),
         }
     }
 
@@ -203,6 +208,11 @@ impl Connection {
             Command::CloseConsumer(request) => self.close_consumer(request).await,
             Command::GetSchema(request) => self.get_schema(request),
             Command::GetOrCreateSchema(request) => self.get_or_create_schema(request),
+            Command::ConnectCoordinator(request) => self.peer.outbox().send(transactions::welcome(&request)),
+            Command::NewTxn(request) => transactions::open(self, request),
+            Command::AddPartition(request) => transactions::add_partitions(self, request),
+            Command::AddSubscription(request) => transactions::add_subscriptions(self, request),
+            Command::EndTxn(request) => transactions::end(self, request),
             Command::Other { request_id, .. } => {
                 let unsupported = format!("the command {} is not supported", command.unsupported_name());
                 self.refuse(

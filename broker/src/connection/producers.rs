@@ -47,9 +47,9 @@ fn success(request_id: u64, name: &str, admitted: Option<&Admitted>) -> Producer
 }
 
 fn pending_send(command: commands::Send, payload: Bytes) -> PendingSend {
-    let refusal = || Err((ServerError::NotAllowed, "transactions are not supported".into()));
-    let entry = if command.txnid_least_bits() | command.txnid_most_bits() == 0 { entry_of(payload) } else { refusal() };
-    PendingSend { command, entry }
+    let entry = entry_of(payload);
+    let is_labelled = entry.as_ref().is_ok_and(|(_, is_labelled)| *is_labelled);
+    PendingSend { command, entry: entry.map(|(entry, _)| entry), is_labelled }
 }
 
 /// A chunk that claims the size of its whole message contradicts itself, so the broker leaves it to the consumer.
@@ -60,7 +60,8 @@ fn chunk_of(payload: &Payload) -> Option<Chunk> {
     Chunk::of(&metadata).filter(|_| !claims_whole || !metadata.encryption_keys.is_empty())
 }
 
-fn entry_of(payload: Bytes) -> Result<NewEntry, (ServerError, String)> {
+/// With whether its metadata names a transaction.
+fn entry_of(payload: Bytes) -> Result<(NewEntry, bool), (ServerError, String)> {
     let parsed = Payload::parse(payload).and_then(|payload| Ok((payload.metadata::<RoutingMetadata>()?, payload)));
     let (metadata, payload) = parsed.map_err(|error| match error {
         PayloadError::Checksum => (ServerError::Checksum, error.to_string()),
@@ -69,7 +70,7 @@ fn entry_of(payload: Bytes) -> Result<NewEntry, (ServerError, String)> {
     let count = metadata.num_messages_in_batch.unwrap_or(1);
     let messages = u32::try_from(count).ok().filter(|count| (1..=BATCH_MESSAGES_MAX).contains(count));
     let is_chunk = metadata.num_chunks_from_msg() > 1 && metadata.num_messages_in_batch.is_none();
-    Ok(NewEntry {
+    let entry = NewEntry {
         chunk: is_chunk.then(|| chunk_of(&payload)).flatten(),
         publish_time: metadata.publish_time,
         sum: Some(payload.sum()),
@@ -80,7 +81,9 @@ fn entry_of(payload: Bytes) -> Result<NewEntry, (ServerError, String)> {
         is_batch: metadata.num_messages_in_batch.is_some(),
         due: metadata.deliver_at_time.and_then(|time| time.try_into().ok()),
         is_replica: false,
-    })
+        transaction: None,
+    };
+    Ok((entry, metadata.txnid_least_bits.is_some()))
 }
 
 impl Connection {

@@ -1,5 +1,6 @@
 //! Accepts clients' connections, and takes each through its handshake.
 
+use crate::transactions::Coordinator;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -31,19 +32,20 @@ pub(crate) struct ClientServices {
     pub(super) catalog: Arc<Catalog>,
     pub(super) schemas: Arc<SchemaRegistry>,
     pub(super) topics: Arc<TopicRegistry>,
+    pub(super) transactions: Arc<Coordinator>,
 }
 
 impl ClientServices {
     pub(crate) fn new(
         config: Arc<BrokerConfig>,
-        context: Arc<Context>,
         access: Arc<AccessControl>,
         ownership: Arc<Ownership>,
         catalog: Arc<Catalog>,
         schemas: Arc<SchemaRegistry>,
         topics: Arc<TopicRegistry>,
+        transactions: Arc<Coordinator>,
     ) -> Self {
-        Self { config, context, access, ownership, catalog, schemas, topics }
+        Self { config, context: catalog.context().clone(), access, ownership, catalog, schemas, topics, transactions }
     }
 
     pub(crate) fn config(&self) -> &Arc<BrokerConfig> {
@@ -72,6 +74,10 @@ impl ClientServices {
 
     pub(crate) fn topics(&self) -> &Arc<TopicRegistry> {
         &self.topics
+    }
+
+    pub(crate) fn transactions(&self) -> &Arc<Coordinator> {
+        &self.transactions
     }
 }
 

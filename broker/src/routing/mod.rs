@@ -10,9 +10,10 @@ mod router;
 mod sums;
 mod tenants;
 mod topics;
+mod transactions;
 mod usage;
 
-use self::error::CallError;
+pub(crate) use self::error::CallError;
 pub(crate) use self::namespaces::NamespaceAdmin;
 pub(crate) use self::query::{Query, TopicRequest};
 pub(crate) use self::ranking::{RankQuery, Rankings};

@@ -12,6 +12,9 @@ use crate::base::BrokerError;
 pub(crate) trait TopicRequest: Clone + Send + Sync + Into<Query> + 'static {
     type Response: Serialize + DeserializeOwned + Send + 'static;
 
+    /// Whether it comes often, and does no harm if it arrives twice.
+    const IS_ROUTINE: bool = false;
+
     /// Carries it out on the broker that owns the topic.
     fn run(
         self,
@@ -86,6 +89,8 @@ queries! {
         ResetIntoBatch,
         PreviewRules,
         ReadAudit,
+        PrepareTransaction,
+        SettleTransactions,
     }
 }
 

@@ -14,6 +14,7 @@ use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::{Position, TopicName};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use super::transactions::{PrepareTransaction, SettleTransactions};
 use super::{TopicRequest, TopicRouter};
 use crate::base::BrokerError;
 use crate::base::annotations::Properties;

@@ -1,5 +1,6 @@
 //! Runs a request here if this broker owns the topic, and otherwise sends it to the owner.
 
+use geminga_wire::http_pool::HttpPool;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ const RELAY_TIMEOUT: Duration = Duration::from_secs(40);
 
 pub(crate) struct TopicRouter {
     dialer: Arc<dyn Dialer>,
+    pool: HttpPool,
     pub(super) catalog: Arc<Catalog>,
     pub(super) topics: Arc<TopicRegistry>,
     pub(super) context: Arc<Context>,
@@ -37,7 +39,7 @@ impl TopicRouter {
         context: Arc<Context>,
         audit: Arc<AuditLog>,
     ) -> Self {
-        Self { dialer, catalog, topics, context, audit }
+        Self { dialer, pool: HttpPool::default(), catalog, topics, context, audit }
     }
 
     /// For a topic that this broker is known to own.
@@ -65,7 +67,13 @@ impl TopicRouter {
         };
         let path = format!("{}?authoritative=true", http::topic_path(name));
         let query: Query = request.into();
-        match self.call_broker(&owner.http, &path, json!(query)).await {
+        let answer = if R::IS_ROUTINE {
+            let (path, body) = (format!("{RELAY_PATH}/{path}"), json!(query).to_string().into());
+            self.pool.post(&*self.dialer, &owner.http, &path, body, RELAY_TIMEOUT).await
+        } else {
+            self.call_broker(&owner.http, &path, json!(query)).await
+        };
+        match answer {
             Ok(body) => serde_json::from_slice(&body).map_err(|error| {
                 BrokerError::NotReady(format!("the owner of {name} gave a malformed answer: {error}"))
             }),

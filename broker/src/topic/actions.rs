@@ -64,12 +64,15 @@ impl Topic {
 
     /// What the action does to cursors.
     fn steps_of(&mut self, action: &TopicAction) -> Result<Vec<Step>, JobError> {
-        let skip_all =
-            |cursors: Vec<CursorId>, through| cursors.into_iter().map(|cursor| Step::Skip(cursor, through)).collect();
+        // What an open transaction holds back is nobody's backlog yet.
+        let end = self.log.readable_end();
+        let skip_all = |cursors: Vec<CursorId>, through| {
+            cursors.into_iter().map(|cursor| Step::Skip(cursor, end.earlier(through))).collect()
+        };
         Ok(match action {
             TopicAction::Skip { subscription, entries } => {
                 let cursor = self.skippable(subscription)?;
-                vec![Step::Skip(cursor, self.log.reader().stamp_of_nth_unacked(cursor, *entries)?)]
+                skip_all(vec![cursor], self.log.reader().stamp_of_nth_unacked(cursor, *entries)?)
             }
             TopicAction::Expire { subscription, before } => {
                 skip_all(self.cursors_named(subscription.as_ref())?, self.log.reader().stamp_before(*before)?)
@@ -221,10 +224,11 @@ impl Topic {
         }
         self.log.terminate();
         self.producers.dismiss_all();
-        if !self.log.has_ended() {
+        if !self.log.has_stopped_writing() {
             return Err(JobError::Wait);
         }
-        let last = self.log.position_of(self.log.committed().sequence).map_or(MessageIdData::earliest(), Into::into);
+        let last = if self.log.has_ended() { self.log.reader().last_message()? } else { self.log.committed().sequence };
+        let last = self.log.position_of(last).map_or(MessageIdData::earliest(), Into::into);
         Ok(MessageIdData { partition: Some(partition_of(self.log.topic())), ..last })
     }
 

@@ -11,7 +11,7 @@ use geminga_wire::pulsar::Command;
 use geminga_wire::pulsar::commands::Ping;
 use tokio::time::Instant;
 
-use crate::auth::{Permission, Resource};
+use crate::auth::{Actor, Permission, Resource};
 
 /// The far end of a client's connection.
 pub(crate) struct Peer {
@@ -20,6 +20,7 @@ pub(crate) struct Peer {
     pub(super) client_version: String,
     /// It has announced Geminga's additions to the protocol.
     pub(super) is_geminga: bool,
+    pub(super) actor: Actor,
     /// Rises with each frame, and is odd while the broker waits for the next.
     listening: AtomicU64,
 }
@@ -29,8 +30,14 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const PROBE_POLL: Duration = Duration::from_millis(10);
 
 impl Peer {
-    pub(crate) fn new(outbox: Outbox, address: SocketAddr, client_version: String, is_geminga: bool) -> Self {
-        Self { outbox, address, client_version, is_geminga, listening: 0.into() }
+    pub(crate) fn new(
+        outbox: Outbox,
+        address: SocketAddr,
+        client_version: String,
+        is_geminga: bool,
+        actor: Actor,
+    ) -> Self {
+        Self { outbox, address, client_version, is_geminga, actor, listening: 0.into() }
     }
 
     pub(crate) fn outbox(&self) -> &Outbox {
@@ -39,6 +46,10 @@ impl Peer {
 
     pub(crate) fn is_geminga(&self) -> bool {
         self.is_geminga
+    }
+
+    pub(crate) fn actor(&self) -> &Actor {
+        &self.actor
     }
 
     pub(crate) fn note_waiting(&self) {

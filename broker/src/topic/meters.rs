@@ -1,6 +1,6 @@
 //! A topic's rates and totals. They are worked out at each tick, so a message costs no more than an addition.
 
-use geminga_ledger::{ManagedLog, Stamp};
+use geminga_ledger::{Cursor, ManagedLog, Stamp};
 use tokio::time::Instant;
 
 use super::inspector::Inspector;
@@ -140,6 +140,7 @@ impl Inspector<'_> {
         let (_, end_then, out_then) = meters.samples[0];
         let cursors =
             self.subscriptions.values().filter(|one| one.is_durable()).filter_map(|one| self.log.cursor(one.cursor()));
+        let backlog_of = |cursor: &Cursor| cursor.backlog_between(&cursor.mark(), &self.log.readable_end()).entries;
         let replicators = || self.log.replications().map(|(_, of)| of.cursor);
         TopicMetrics {
             topics: 1,
@@ -150,12 +151,9 @@ impl Inspector<'_> {
             rate_out: meters.rate(meters.out.messages, out_then.messages),
             throughput_in: meters.rate(end.bytes, end_then.bytes),
             throughput_out: meters.rate(meters.out.bytes, out_then.bytes),
-            backlog_entries: cursors.map(|cursor| cursor.unacked_between(&cursor.mark(), &end).entries).sum(),
+            backlog_entries: cursors.map(backlog_of).sum(),
             backlog_bytes,
-            replication_entries: replicators()
-                .filter_map(|id| self.log.cursor(id))
-                .map(|it| end.sequence - it.mark().sequence)
-                .sum(),
+            replication_entries: replicators().filter_map(|id| self.log.cursor(id)).map(backlog_of).sum(),
             stalled_replicators: replicators().filter_map(|id| self.log.replication_error(id)).count() as u64,
             stored_bytes,
             offloaded_bytes: self.log.offloaded_bytes(),

@@ -18,6 +18,7 @@ mod salvage;
 mod stats;
 mod subscription;
 mod task;
+pub(crate) mod transactions;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -44,8 +45,8 @@ use self::rates::PublishGate;
 pub(crate) use self::registry::{Access, TopicRegistry};
 use self::replicator::Replicator;
 pub(crate) use self::stats::{BacklogAnalysis, InternalStats};
-pub(crate) use self::subscription::Subscribe;
 use self::subscription::{Dispatcher, Subscription};
+pub(crate) use self::subscription::{Subscribe, TransactionalAck};
 
 /// How long a topic stays open after its last client, and after an admin call.
 const CLIENT_LINGER: Duration = Duration::from_secs(60);

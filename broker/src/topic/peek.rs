@@ -23,20 +23,23 @@ pub(crate) enum Wanted {
 
 impl Inspector<'_> {
     pub(crate) fn peek(&mut self, wanted: &Wanted) -> Result<(Position, Entry), JobError> {
-        let (fence, end) =
-            (self.log.reader().stamp_before(Target::Earliest)?.sequence, self.log.readable_end().sequence);
+        let fence = self.log.reader().stamp_before(Target::Earliest)?.sequence;
+        let count = self.log.reader().readable_amount().entries;
         let sequence = match wanted {
+            Wanted::Unacked(_, 0) => None,
             Wanted::Unacked(name, place) => {
-                let cursor = self.subscriptions.get(name).and_then(|found| self.log.cursor(found.cursor()));
-                Some(cursor.map_or(fence.saturating_add(*place), |cursor| cursor.nth_unacked(*place)))
-                    .filter(|_| *place > 0)
+                let cursor = self.subscriptions.get(name).map(|found| found.cursor());
+                Some(self.log.reader().nth_in_backlog(cursor, *place)?)
             }
             Wanted::At(position) => self.log.sequence_of(*position),
-            _ if fence == end => return Err(BrokerError::Precondition("the topic has no messages".into()).into()),
-            Wanted::Oldest(place) => Some(fence + place.clamp(&1, &(end - fence))),
-            Wanted::Newest(place) => Some(end + 1 - place.clamp(&1, &(end - fence))),
+            _ if count == 0 => return Err(BrokerError::Precondition("the topic has no messages".into()).into()),
+            Wanted::Oldest(place) => Some(self.log.reader().nth_in_backlog(None, *place.clamp(&1, &count))?),
+            Wanted::Newest(place) => Some(self.log.reader().nth_in_backlog(None, count + 1 - place.clamp(&1, &count))?),
         };
-        let readable = sequence.filter(|sequence| *sequence > fence);
+        let readable = match sequence {
+            Some(sequence) if sequence > fence && self.log.reader().is_visible(sequence)? => Some(sequence),
+            _ => None,
+        };
         let missing = || BrokerError::WithStatus { status: 404, reason: "there is no such message".into() };
         let (position, sequence) =
             readable.and_then(|sequence| self.log.position_of(sequence)).zip(readable).ok_or_else(missing)?;

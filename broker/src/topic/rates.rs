@@ -115,7 +115,7 @@ mod tests {
     /// Offers batches of `messages` as fast as they pass, for a minute. Returns how many passed.
     async fn flood(gate: &PublishGate, messages: u32, bytes: usize) -> usize {
         let entry = NewEntry { body: vec![0; bytes].into(), messages, ..NewEntry::default() };
-        let offer = || PendingSend { command: Default::default(), entry: Ok(entry.clone()) };
+        let offer = || PendingSend { command: Default::default(), entry: Ok(entry.clone()), is_labelled: false };
         let (sends, mut passed) = ([offer(), offer(), offer()], 0);
         let flood = async {
             loop {

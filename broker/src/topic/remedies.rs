@@ -29,6 +29,8 @@ pub(super) fn command_for(name: &TopicName, remedy: Remedy<'_>) -> String {
         Remedy::Restore => {
             format!("geminga topics restore {whole} --to {}", quoted(&format!("{}-restored", name.whole().path())))
         }
+        Remedy::AbortTransaction(id) => format!("geminga transactions abort {id}"),
+        Remedy::ShowTransaction(id) => format!("geminga transactions show {id}"),
         Remedy::TrimBefore(position) => format!("geminga topics trim {topic} --before {position}"),
     }
 }

@@ -116,7 +116,7 @@ impl Inspector<'_> {
             age => age.ok().flatten().unwrap_or(0),
         };
         let (cursor, replicator) = (self.log.cursor(id), self.replicators.get(cluster));
-        let backlog = cursor.map(|cursor| cursor.unacked_between(&mark, &self.log.readable_end())).unwrap_or_default();
+        let backlog = cursor.map(|cursor| cursor.backlog_between(&mark, &self.log.readable_end())).unwrap_or_default();
         let (out, then) = replicator.map(|one| (one.out, one.out_samples[0])).unwrap_or_default();
         let url = replicator.and_then(|one| one.producer.as_ref()).map(|producer| producer.url().into());
         Ok(ReplicationStats {
@@ -140,7 +140,7 @@ impl Inspector<'_> {
         let (id, from, end) =
             (self.subscription(name)?.cursor(), self.log.reader().stamp_before(start)?, self.log.readable_end());
         let cursor = self.log.cursor(id).ok_or_else(|| BrokerError::NoSubscription(name.into()))?;
-        let Amount { entries, messages, .. } = cursor.unacked_between(&from, &end);
+        let Amount { entries, messages, .. } = cursor.backlog_between(&from, &end);
         let text = |sequence| self.log.position_of(sequence).filter(|_| entries > 0).map(|it| it.to_string());
         Ok(BacklogAnalysis {
             entries,

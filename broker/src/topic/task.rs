@@ -211,6 +211,7 @@ impl Topic {
 
     /// Does everything that the last event has made possible.
     fn settle(&mut self) {
+        self.producers.retry_held(&mut self.log, &self.limits, &self.services.ownership);
         self.send_receipts();
         while self.ending.is_none()
             && let Some(mut job) = self.in_order.pop_front()

@@ -38,6 +38,10 @@ use crate::{Error, ErrorKind, Event, Message, MessageId, Result, Start};
 pub struct Consumer(Receiver);
 
 impl Consumer {
+    pub(crate) fn receiver(&self) -> &Receiver {
+        &self.0
+    }
+
     /// The next message, or word of what a TTL, a quota, hard retention or an operator took from the subscription.
     pub async fn next_event(&mut self) -> Option<Result<Event>> {
         std::future::poll_fn(|context| self.0.poll_event(context)).await

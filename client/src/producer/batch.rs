@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::Receipt;
 use crate::message::ForeignKeys;
-use crate::{MessageId, OutgoingMessage, Result};
+use crate::{MessageId, OutgoingMessage, Result, TransactionId};
 
 const MESSAGES_MAX: u32 = 4096;
 /// Enough for a chunk's numbers, and for the command that sends it.
@@ -49,6 +49,7 @@ pub(super) struct Batch {
     pub(super) key: Option<String>,
     /// The lowest and the highest, if the application numbers its messages.
     sequence_ids: Option<(u64, u64)>,
+    transaction: Option<TransactionId>,
     count: u32,
     packing: Packing,
     pub(super) queued_at: Instant,
@@ -76,6 +77,7 @@ impl Batch {
         let batch = Self {
             key: (packing == Packing::OneKey).then(|| message.key.clone()).flatten(),
             sequence_ids: message.sequence_id.map(|id| (id, id)),
+            transaction: message.transaction,
             content: Content::Single(message),
             count: 1,
             packing,
@@ -105,7 +107,10 @@ impl Batch {
             Content::Single(first) => size_of(first) + std::mem::size_of::<u32>(),
             _ => return false,
         };
-        self.can_grow() && self.sequence_ids.is_some() == message.sequence_id.is_some() && size <= size_max
+        self.can_grow()
+            && self.sequence_ids.is_some() == message.sequence_id.is_some()
+            && self.transaction == message.transaction
+            && size <= size_max
     }
 
     pub(super) fn add(&mut self, message: &OutgoingMessage, memory: OwnedSemaphorePermit) -> Receipt {
@@ -153,6 +158,8 @@ impl Batch {
         metadata.sequence_id = sequence_id;
         metadata.highest_sequence_id = highest_sequence_id;
         metadata.publish_time = SystemClock.now();
+        let (txnid_most_bits, txnid_least_bits) = self.transaction.map(|id| (id.coordinator, id.number)).unzip();
+        (metadata.txnid_most_bits, metadata.txnid_least_bits) = (txnid_most_bits, txnid_least_bits);
         metadata.uncompressed_size = Some(content.len() as u32);
         if sealer.compression != Compression::None
             && let Ok(compressed) = sealer.compression.compress(content.clone())
@@ -161,7 +168,14 @@ impl Batch {
             content = compressed;
             metadata.compression = Some(sealer.compression.into());
         }
-        let send = Send { sequence_id, num_messages: Some(self.count as i32), highest_sequence_id, ..Send::default() };
+        let send = Send {
+            sequence_id,
+            num_messages: Some(self.count as i32),
+            highest_sequence_id,
+            txnid_most_bits,
+            txnid_least_bits,
+            ..Send::default()
+        };
         self.content =
             match sealer.chunk_above.filter(|_| !self.is_batch()).and_then(|max| cut(&metadata, &content, max)) {
                 Some(chunks) => Content::Chunks(Send { is_chunk: Some(true), ..send }, chunks, None),

@@ -83,7 +83,7 @@ impl Driver {
     }
 
     pub(super) fn new_queue(&self) -> Queue {
-        Queue::new(self.bell.clone(), self.sealer.next_sequence)
+        Queue::new(self.topic.clone(), self.bell.clone(), self.sealer.next_sequence)
     }
 
     fn attach(&mut self) -> impl Future<Output = Result<(Attached, ProducerSuccess)>> + use<> {
@@ -281,5 +281,12 @@ impl Driver {
 
 /// After any other error, the send may yet be stored.
 fn is_refusal(error: ServerError) -> bool {
-    matches!(error, ServerError::NotAllowed | ServerError::TopicTerminated | ServerError::ProducerFenced)
+    matches!(
+        error,
+        ServerError::NotAllowed
+            | ServerError::TopicTerminated
+            | ServerError::ProducerFenced
+            | ServerError::TransactionNotFound
+            | ServerError::InvalidTxnStatus
+    )
 }

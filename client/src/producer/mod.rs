@@ -83,7 +83,18 @@ impl Producer {
     ///
     /// Await the [`Receipt`] at once for one message at a time, or keep many of them to pipeline.
     pub async fn send(&self, message: impl Into<OutgoingMessage>) -> Result<Receipt> {
-        let (message, settings) = (message.into(), &self.core.settings);
+        self.send_to(None, message.into()).await
+    }
+
+    /// The partition that a transaction's message goes to, with its index.
+    pub(crate) fn partition_for(&self, message: &OutgoingMessage) -> (usize, TopicName) {
+        let queues = self.core.queues.lock();
+        let index = queues.index_for(message, &self.core.settings).unwrap_or(0);
+        (index, queues.partitions[index].topic.clone())
+    }
+
+    pub(crate) async fn send_to(&self, index: Option<usize>, message: OutgoingMessage) -> Result<Receipt> {
+        let settings = &self.core.settings;
         let (size, size_max) = (batch::size_of(&message), self.core.message_bytes_max.load(Ordering::Relaxed));
         if size > size_max {
             self.check_chunks(&message, size, size_max)?;
@@ -93,7 +104,7 @@ impl Producer {
         }
         let memory = settings.client.reserve_memory(size + MESSAGE_OVERHEAD_BYTES).await?;
         let room = settings.batch_bytes.min(size_max).checked_sub(size);
-        self.core.queues.lock().push(message, memory, room, settings)
+        self.core.queues.lock().push(index, message, memory, room, settings)
     }
 
     fn check_chunks(&self, message: &OutgoingMessage, size: usize, size_max: usize) -> Result<()> {
@@ -210,6 +221,13 @@ impl fmt::Debug for Producer {
 pub struct Receipt {
     outcome: Outcome,
     index: u32,
+}
+
+impl Receipt {
+    /// Another that resolves with it, if its message is the first of an entry.
+    pub(crate) fn for_entry(&self) -> Option<Self> {
+        (self.index == 0).then(|| Self { outcome: self.outcome.clone(), index: 0 })
+    }
 }
 
 impl Future for Receipt {

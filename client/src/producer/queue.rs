@@ -1,5 +1,7 @@
 //! The messages that wait to be sent: which partition each goes to, and which batch it joins.
 
+use geminga_wire::TopicName;
+use geminga_wire::cluster::stable_hash;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -40,29 +42,39 @@ impl Queues {
     /// `room` is how full a batch may be for the message to fit, if it fits any.
     pub(super) fn push(
         &mut self,
+        index: Option<usize>,
         message: OutgoingMessage,
         memory: OwnedSemaphorePermit,
         room: Option<usize>,
         settings: &ProducerBuilder,
     ) -> Result<Receipt> {
-        let count = self.partitions.len();
-        let index = match (&message.key, message.sequence_id) {
-            _ if count == 1 => 0,
-            (Some(key), _) => settings.key_hash.of(key) as usize % count,
-            // A repeat has to meet its original.
-            (None, Some(id)) => (id % count as u64) as usize,
-            (None, None) => {
-                if self.partitions[self.turn].batch_for(&message, room, settings.batch_by_key).is_none() {
-                    self.turn = (self.turn + 1) % count;
-                }
-                self.turn
+        let index = index.or_else(|| self.index_for(&message, settings)).unwrap_or_else(|| {
+            if self.partitions[self.turn].batch_for(&message, room, settings.batch_by_key).is_none() {
+                self.turn = (self.turn + 1) % self.partitions.len();
             }
-        };
+            self.turn
+        });
         self.partitions[index].push(message, memory, room, settings.batch_by_key)
+    }
+
+    /// `None` if any partition will do.
+    pub(super) fn index_for(&self, message: &OutgoingMessage, settings: &ProducerBuilder) -> Option<usize> {
+        let count = self.partitions.len();
+        match (&message.key, message.sequence_id) {
+            _ if count == 1 => Some(0),
+            (Some(key), _) => Some(settings.key_hash.of(key) as usize % count),
+            // A repeat has to meet its original.
+            (None, Some(id)) => Some((id % count as u64) as usize),
+            // A transaction costs less with fewer partitions.
+            (None, None) => {
+                message.transaction.map(|id| (stable_hash(&[&id.number.to_le_bytes()]) % count as u64) as usize)
+            }
+        }
     }
 }
 
 pub(super) struct Queue {
+    pub(super) topic: TopicName,
     pub(super) batches: VecDeque<Batch>,
     /// Wakes the driver.
     bell: Arc<Notify>,
@@ -73,8 +85,8 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(bell: Arc<Notify>, next_sequence: u64) -> Self {
-        Self { batches: VecDeque::new(), bell, next_sequence, failure: None }
+    pub(super) fn new(topic: TopicName, bell: Arc<Notify>, next_sequence: u64) -> Self {
+        Self { topic, batches: VecDeque::new(), bell, next_sequence, failure: None }
     }
 
     /// Brokers delay, route and deduplicate whole entries. So a possible repeat would take the rest of a batch with it.

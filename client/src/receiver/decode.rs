@@ -87,6 +87,7 @@ impl Entry {
                     foreign_keys: ForeignKeys::of(single.ordering_key, single.partition_key_b64_encoded),
                     deliver_at: None,
                     sequence_id: None,
+                    transaction: None,
                 };
                 unpacked.messages.push(message(id, content));
             }

@@ -7,6 +7,7 @@ mod driver;
 mod intake;
 mod partition;
 mod state;
+mod transactional;
 mod window;
 
 use std::ops::RangeInclusive;
@@ -24,6 +25,7 @@ use tokio::sync::oneshot;
 pub use self::dead_letter::DeadLetter;
 use self::driver::Driver;
 use self::state::State;
+pub(crate) use self::transactional::TransactionalAcks;
 use crate::discovery::{CONNECTING_MAX, Found, Topics};
 use crate::id::Origin;
 use crate::{Client, Error, ErrorKind, Event, MessageId, Result, Start};

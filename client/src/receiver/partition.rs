@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use geminga_wire::Position;
 use geminga_wire::pulsar::commands::{Ack, AckType, Flow, Redeliver};
 use geminga_wire::pulsar::{Command, MessageIdData};
+use geminga_wire::{Position, TopicName};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 
@@ -17,7 +17,7 @@ use crate::connection::Connection;
 /// Beyond this many entries, acknowledgements are dropped and their messages come again, and nacks wait no longer.
 const REMEMBERED_MAX: usize = 100_000;
 /// Few enough for any frame limit.
-const IDS_A_FRAME: usize = 100;
+pub(super) const IDS_A_FRAME: usize = 100;
 
 pub(super) struct PartitionState {
     /// Tells the driver that acknowledgements or nacks wait.
@@ -26,6 +26,7 @@ pub(super) struct PartitionState {
     pub(super) orders: Option<mpsc::Sender<Orders>>,
     /// The connection, and the consumer's id on it.
     pub(super) attachment: Option<(Arc<Connection>, u64)>,
+    pub(super) topic: TopicName,
     pub(super) is_persistent: bool,
     /// The topic is terminated and read to its end, or the driver has failed.
     pub(super) has_ended: bool,
@@ -47,7 +48,7 @@ pub(super) struct PartitionState {
 }
 
 /// A 1 for each message of the batch that is not in `acked`. Empty means the whole entry.
-fn ack_set(id: &MessageId, acked: std::ops::RangeInclusive<u32>) -> Vec<i64> {
+pub(super) fn ack_set(id: &MessageId, acked: std::ops::RangeInclusive<u32>) -> Vec<i64> {
     let Some((_, size)) = id.batch else { return Vec::new() };
     let below = |count: u32, word: u32| u64::MAX.checked_shr(64 - count.saturating_sub(word * 64).min(64)).unwrap_or(0);
     (0..size.div_ceil(64))
@@ -63,12 +64,13 @@ fn ack_id(position: Position, ack_set: Vec<i64>) -> MessageIdData {
 }
 
 impl PartitionState {
-    pub(super) fn new(prefetch: u32, is_persistent: bool) -> Self {
+    pub(super) fn new(prefetch: u32, topic: TopicName) -> Self {
         Self {
             notify: Arc::default(),
             orders: None,
             attachment: None,
-            is_persistent,
+            is_persistent: topic.is_persistent(),
+            topic,
             has_ended: false,
             window: Window::new(prefetch),
             epoch: 0,
@@ -140,7 +142,7 @@ impl PartitionState {
         }
         self.has_unconfirmed_acks |= self.has_unsent_acks();
         let ack = |kind: AckType, message_id| {
-            move |consumer_id| Ack { consumer_id, ack_type: kind.into(), message_id, request_id: None }
+            move |consumer_id| Ack { consumer_id, ack_type: kind.into(), message_id, ..Ack::default() }
         };
         while !self.acks.is_empty() {
             let ids = std::iter::from_fn(|| self.acks.pop_first()).take(IDS_A_FRAME);

@@ -91,6 +91,19 @@ impl State {
         }
     }
 
+    /// Has the entries of `ids` come again, and not twice: what is left of them in the queue is dropped.
+    pub(super) fn give_back(&mut self, origin: Origin, mut ids: BTreeMap<Position, MessageId>, settings: &Settings) {
+        if !settings.is_shared() {
+            return self.ask_again(origin, Position::default(), settings);
+        }
+        ids.extend(self.held_nack.take_if(|held| held.origin == origin).map(|held| (held.position, held)));
+        self.discard(
+            origin,
+            |item| matches!(item, Item::Message { message, .. } if ids.contains_key(&message.id.position)),
+        );
+        ids.into_values().for_each(|id| self.nack(id, settings));
+    }
+
     pub(super) fn ask_again(&mut self, origin: Origin, position: Position, settings: &Settings) {
         // A new connection brings everything again anyway.
         match self

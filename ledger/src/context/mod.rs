@@ -222,6 +222,16 @@ impl Context {
         self.rollbacks.restored().revision
     }
 
+    /// Whether the id was given out before the latest restore, so that metadata may have forgotten what became of it.
+    pub fn predates_restore(&self, id: u64) -> bool {
+        id < self.rollbacks.restored().record.first_id
+    }
+
+    /// Whether the bookies have confirmed that metadata has not gone back unnoticed.
+    pub fn is_confirmed(&self) -> bool {
+        self.rollbacks.is_confirmed() && !self.rollbacks.restored().record.is_pending
+    }
+
     /// `rules` are those of what is to go, if it has any that are readable.
     pub fn gate<'a>(&'a self, rules: Option<&'a Rules>) -> Gate<'a> {
         Gate::new(&self.rollbacks, rules)

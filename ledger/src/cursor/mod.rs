@@ -5,6 +5,8 @@ mod record;
 mod sources;
 mod view;
 
+use crate::model::amount::markers_between;
+use crate::model::outcome::Span;
 use std::collections::BTreeMap;
 
 use geminga_wire::Position;
@@ -12,7 +14,7 @@ use geminga_wire::clock::Millis;
 use geminga_wire::deletion::Cause;
 pub(crate) use record::CursorRecord;
 
-use self::producers::Producers;
+pub(crate) use self::producers::Producers;
 pub(crate) use self::sources::{Seen, Sources};
 use self::view::ViewProgress;
 use crate::{Amount, EntryHeader, Stamp};
@@ -34,13 +36,6 @@ impl Gap {
         self.last = self.last.max(other.last);
         self.messages = self.messages.zip(other.messages).map(|(a, b)| a + b);
     }
-}
-
-/// Consecutive acknowledged entries. Its totals make any backlog a subtraction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Span {
-    before: Stamp,
-    through: Stamp,
 }
 
 /// A batch of which only some messages are acknowledged.
@@ -271,6 +266,18 @@ impl Cursor {
         amount
     }
 
+    /// The same, without the markers of transactions, which are entries but nobody's backlog.
+    pub fn backlog_between(&self, from: &Stamp, to: &Stamp) -> Amount {
+        let mut amount = self.unacked_between(from, to);
+        if to.markers != 0 && amount.entries > 0 {
+            let (from, to) = (self.mark_after(*from), self.mark_after(*to));
+            let spans = self.spans.range(from.sequence + 1..=to.sequence);
+            let acked = spans.map(|(_, span)| markers_between(&span.before, &span.through)).sum();
+            amount.entries = amount.entries.saturating_sub(markers_between(&from, &to).saturating_sub(acked));
+        }
+        amount
+    }
+
     /// Where the mark would be once everything through `stamp` is acknowledged.
     pub(crate) fn mark_after(&self, stamp: Stamp) -> Stamp {
         if stamp.sequence <= self.mark.sequence {
@@ -302,8 +309,8 @@ impl Cursor {
         before = self.span_at(before.sequence).map_or(Stamp { time: 0, ..before }, |span| span.before);
         through = self.mark_after(through);
         let within = before.sequence + 1..=through.sequence;
-        self.spans.retain(|first, _| !within.contains(first));
-        self.partials.retain(|sequence, _| !within.contains(sequence));
+        self.spans.extract_if(within.clone(), |_, _| true).for_each(drop);
+        self.partials.extract_if(within, |_, _| true).for_each(drop);
         self.spans.insert(before.sequence + 1, Span { before, through });
     }
 
@@ -348,6 +355,11 @@ impl Cursor {
         let left: u32 = unacked.iter().map(|word| word.count_ones()).sum();
         self.partials.insert(header.stamp.sequence, Partial { unacked, acked_messages: header.messages - left });
         left == 0
+    }
+
+    /// Aborted entries count as acknowledged.
+    pub(crate) fn pass_aborted<'a>(&mut self, spans: impl Iterator<Item = &'a Span>) {
+        spans.for_each(|span| self.ack_between(span.before, span.through));
     }
 
     /// Makes the entry after `mark` the next to deliver, and forgets every acknowledgement beyond it.

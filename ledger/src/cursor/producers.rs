@@ -13,6 +13,26 @@ const PRODUCERS_MAX: usize = 10_000;
 pub(crate) struct Producers(pub(super) BTreeMap<Arc<str>, (i64, Millis)>);
 
 impl Producers {
+    /// The name under which a producer's ids wait for their transaction's end.
+    pub(crate) fn name_within(transaction: u64, producer: &str) -> Arc<str> {
+        format!("\0{transaction:016x}{producer}").into()
+    }
+
+    /// The transactions that have ids waiting.
+    pub(crate) fn transactions(&self) -> impl Iterator<Item = u64> {
+        self.0.keys().map_while(|name| u64::from_str_radix(name.strip_prefix('\0')?.get(..16)?, 16).ok())
+    }
+
+    /// The ids of an aborted transaction can be used again.
+    pub(crate) fn end_transaction(&mut self, transaction: u64, is_committed: bool) {
+        let (first, end) = (Self::name_within(transaction, ""), Self::name_within(transaction.saturating_add(1), ""));
+        for (name, (id, at)) in Vec::from_iter(self.0.extract_if(first.clone()..end, |_, _| true)) {
+            if is_committed {
+                self.note(&name[first.len()..].into(), id, at);
+            }
+        }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -74,6 +74,9 @@ struct Acks {
     redeliveries: BTreeMap<u64, u32>,
     #[prost(message, repeated, tag = 7)]
     in_view: Vec<ViewAckRecord>,
+    /// Two numbers a span, if any is not 0: the counts of transactions' markers before it and through it.
+    #[prost(uint32, repeated, tag = 8)]
+    span_markers: Vec<u32>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -134,6 +137,10 @@ impl Cursor {
             );
             acks.span_ends.extend(Some(through).filter(|it| it.unfinished_from > 0 || it.published_ahead > 0));
             previous = through;
+        }
+        if self.spans.values().any(|span| span.through.markers != 0) {
+            acks.span_markers =
+                self.spans.values().flat_map(|span| [span.before.markers, span.through.markers]).collect();
         }
         acks.redeliveries = self.redeliveries.clone();
         for (start, end) in &self.view.acked {
@@ -204,10 +211,12 @@ impl Cursor {
             }
         }
         let (mut previous, mut ends) = (mark, acks.span_ends.into_iter().peekable());
+        let mut markers = acks.span_markers.into_iter();
         for numbers in acks.spans.chunks(SPAN_NUMBERS) {
-            let before = stepped(&previous, numbers, 0)?;
+            let before = Stamp { markers: markers.next().unwrap_or(0), ..stepped(&previous, numbers, 0)? };
             previous = stepped(&before, &numbers[4..], previous.time.checked_add(numbers[8])?)?;
             previous = ends.next_if_eq(&previous).unwrap_or(previous);
+            previous.markers = markers.next().unwrap_or(0);
             cursor.spans.insert(before.sequence + 1, Span { before, through: previous });
         }
         for PartialRecord { sequence, unacked, acked_messages } in acks.partials {

@@ -13,6 +13,7 @@ use geminga_wire::units::{MIB, MINUTE, SECOND};
 use crate::Amount;
 use crate::clock::Now;
 use crate::model::chunks;
+use crate::model::outcome::Release;
 use crate::model::stamps::{MissingHeader, StampIndex};
 use crate::policy::Rules;
 use crate::{Cursor, Stamp};
@@ -45,6 +46,9 @@ pub(crate) struct RetentionInput<'a> {
     pub(crate) unreadable: Vec<RangeInclusive<u64>>,
     pub(crate) fence: Stamp,
     pub(crate) end: Stamp,
+    /// The last entry before an open transaction's first. Only force goes beyond it, and then aborts that.
+    pub(crate) stable: Option<Stamp>,
+    pub(crate) releases: &'a [Release],
     /// With the replicators.
     pub(crate) subscriptions: Vec<&'a Cursor>,
     /// The marks of connected readers, and whether each holds entries of any age.
@@ -312,6 +316,7 @@ impl Round<'_> {
         let subject = self.input.subscriptions.iter().enumerate().filter(|(_, cursor)| !cursor.is_replicator());
         let slowest = subject.clone().filter_map(|(index, _)| self.marks[index]).fold(self.input.end, Stamp::earlier);
         let expired = self.older_than(slowest, ttl)?;
+        let expired = self.before_live_release(slowest, self.readable(expired), ttl)?;
         for (index, cursor) in subject {
             let Some(mark) = self.marks[index].filter(|mark| mark.sequence < expired.sequence) else { continue };
             if self.has_aged(cursor.last_seek(), ttl) {
@@ -320,6 +325,25 @@ impl Round<'_> {
             }
         }
         Ok(())
+    }
+
+    fn readable(&self, stamp: Stamp) -> Stamp {
+        self.input.stable.map_or(stamp, |stable| stable.earlier(stamp))
+    }
+
+    /// `expired`, or the entry before the first one after `from` whose TTL began later, at a transaction's end.
+    fn before_live_release(&mut self, from: Stamp, expired: Stamp, ttl: Millis) -> Result<Stamp, MissingHeader> {
+        let overlaps =
+            |release: &&Release| release.through > from.sequence && release.before.sequence < expired.sequence;
+        for release in self.input.releases.iter().filter(overlaps) {
+            if !self.has_aged(release.time, ttl) {
+                let surely = self.older_than(from.later(release.before), ttl.saturating_add(release.wait))?;
+                if surely.sequence < release.through {
+                    return Ok(surely.earlier(expired));
+                }
+            }
+        }
+        Ok(expired)
     }
 
     /// `expired`, or the entry before the first one after `from` whose TTL began later, at its due time.
@@ -358,7 +382,7 @@ impl Round<'_> {
             if slowest.sequence < end.sequence && is_over(&slowest) {
                 let last_over = self.outside_newest(slowest, nine_tenths(limit) + 1)?;
                 let through = self.spare_unfinished(self.input.stamps.header(last_over.sequence + 1)?.stamp)?;
-                self.move_all(through, Cause::SizeQuota, |mark| is_over(mark));
+                self.move_all(self.readable(through), Cause::SizeQuota, |mark| is_over(mark));
             }
         }
         if let Some((limit, QuotaAction::ConsumerBacklogEviction)) = rules.age_quota() {
@@ -367,7 +391,7 @@ impl Round<'_> {
             if over.sequence > slowest.sequence {
                 let through = self.older_than(over, nine_tenths(limit))?;
                 let through = self.spare_unfinished(through)?;
-                self.move_all(through, Cause::AgeQuota, |mark| mark.sequence < over.sequence);
+                self.move_all(self.readable(through), Cause::AgeQuota, |mark| mark.sequence < over.sequence);
             }
         }
         Ok(())
@@ -424,6 +448,9 @@ impl Round<'_> {
                     mark,
                 );
             }
+        }
+        if let Some(stable) = self.input.stable {
+            self.hold(HoldReason::Transaction, 0, stable);
         }
         if let Some(through) = self.input.compacted_through {
             self.hold(HoldReason::Compaction, 0, Stamp::later(through, fence));

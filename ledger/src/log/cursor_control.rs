@@ -85,7 +85,7 @@ impl<'a> CursorControl<'a> {
         let is_open = |cursor: &Cursor, sequence: u64| {
             if is_cumulative { cursor.mark().sequence < sequence } else { !cursor.is_acked(sequence) }
         };
-        let sequence = self.core.sequence_of(position);
+        let sequence = self.core.sequence_of(position).filter(|at| *at <= self.core.readable_end().sequence);
         let Some(sequence) = sequence.filter(|at| self.cursors.get(id).is_some_and(|cursor| is_open(cursor, *at)))
         else {
             return Ok(());
@@ -147,6 +147,8 @@ impl<'a> CursorControl<'a> {
             Target::At(start) => (start == deletion.first.into()).then_some(deletion.before),
             _ => None,
         });
+        // Some may have been aborted.
+        let before = before.filter(|before| before.transactional == fence.transactional);
         let messages = before.map(|before| fence.messages - before.messages);
         self.cursors.record_gap(self.core, id, Gap { cause, first, last, messages });
     }

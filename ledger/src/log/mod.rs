@@ -23,6 +23,7 @@ mod retention;
 mod scan;
 mod tiering;
 mod time;
+mod transactions;
 mod unnamed;
 mod write;
 
@@ -51,6 +52,8 @@ use self::retention::{Deleter, Reclaimer, UndoWindow};
 pub use self::scan::Scan;
 pub use self::tiering::OffloadOrder;
 use self::tiering::{OffloadInput, Offloader};
+pub use self::transactions::{AckRefusal, EndedAck, PendingAck, Standing, Terms, TransactionAccess};
+use self::transactions::{Parts, Transactions};
 pub use self::unnamed::UnnamedLog;
 use self::write::Writer;
 pub use self::write::{Appended, LogWriter, ProducerSequence, QuotaBreach};
@@ -64,6 +67,7 @@ pub struct ManagedLog {
     cursors: Cursors,
     reader: Reader,
     writer: Writer,
+    transactions: Transactions,
     replicators: Replicators,
     reclaimer: Reclaimer,
     deleter: Deleter,
@@ -91,6 +95,11 @@ impl ManagedLog {
     /// The compacted view.
     pub fn view(&mut self) -> ViewAccess<'_> {
         ViewAccess::new(&mut self.core, &mut self.cursors, self.compactor.view_mut())
+    }
+
+    pub fn transactions(&mut self) -> TransactionAccess<'_> {
+        let Self { core, cursors, reader, writer, transactions, meter, .. } = self;
+        TransactionAccess::new(Parts { core, cursors, reader, writer, meter }, transactions)
     }
 
     pub fn report(&mut self) -> Report<'_> {
@@ -141,7 +150,7 @@ impl ManagedLog {
         };
         drain(&mut || writer.poll(core, cursors, reader, cx));
         drain(&mut || reader.poll(core, cx));
-        drain(&mut || cursors.poll(core, cx) || core.poll_state(cx));
+        drain(&mut || cursors.poll(core, cx) || core.poll_state(cx) || self.transactions.poll(core, cx));
         drain(&mut || deleter.poll(core, cursors, reader, reclaimer, cx) || reclaimer.poll(core, cx));
         drain(&mut || self.undo_window.poll(core, reclaimer, cx) || self.meter.poll(core, cx));
         drain(&mut || repairer.poll(core, reader.headers_mut(), reclaimer, cx));
@@ -177,12 +186,17 @@ impl ManagedLog {
         }
         let now = Instant::now();
         self.follow_policies();
+        self.transactions().drive(now);
         self.compactor.drive(&mut self.core, &mut self.cursors, self.deleter.order().is_some(), now);
         // Asked once, so that a refusal always sets the timer.
         let permits = self.core.gate().upkeep();
         if let Some(round) = permits.and_then(|(permit, _)| self.deleter.due_round(permit, &mut self.core, now)) {
             self.notice_future_times();
+            self.cursors.pass_last_markers(&mut self.core);
             self.deleter.run(round, &mut self.core, &mut self.cursors, self.reader.headers_mut(), &self.writer);
+            if let Some((through, cause)) = self.deleter.take_overtaken() {
+                self.transactions.abort_through(&self.core, through, cause);
+            }
         }
         let Self { core, cursors, reader, writer, reclaimer, repairer, offloader, compactor, .. } = self;
         if let Some((_, permit)) = permits {

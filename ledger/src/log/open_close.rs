@@ -16,6 +16,7 @@ use super::core::{Event, LogCore};
 use super::cursors::{Cursors, StoredCursors};
 use super::read::Reader;
 use super::retention::{Deleter, Reclaimer};
+use super::transactions::Transactions;
 use super::write::{Deduplicator, Writer};
 use super::{ManagedLog, recovery};
 use crate::gate::{Order, Permit};
@@ -35,6 +36,7 @@ impl ManagedLog {
             cursors,
             writer,
             replicators: Default::default(),
+            transactions: Default::default(),
             reclaimer,
             deleter: Deleter::new(),
             undo_window: Default::default(),
@@ -91,16 +93,20 @@ impl ManagedLog {
         Box::pin(async move {
             let (mut core, items) = LogCore::take_over(context, id, txn, rules).await?;
             let mut stored = StoredCursors::load(&core, &items)?;
-            recovery::recover(&mut core, &mut stored, accepts_loss).await?;
+            let checkpoint = Transactions::checkpoint_in(&core, &items)?;
+            recovery::recover(&mut core, &mut stored, checkpoint.through, accepts_loss).await?;
+            let (mut transactions, resends) = Transactions::resume(&mut core, checkpoint, &items).await?;
             let (reclaimer, mut cursors) = (Reclaimer::resume(&mut core), Cursors::adopt(&mut core, stored));
+            transactions.resume_acks(&mut core, &mut cursors, &items).await?;
             let deduplicator = Deduplicator::resume(&mut core, &mut cursors).await?;
-            let (writer, mut compactor) = (Writer::resume(&core, &cursors, deduplicator), Compactor::default());
+            let (writer, mut compactor) =
+                (Writer::resume(&core, &cursors, deduplicator, resends), Compactor::default());
             if !core.is_deleted() {
                 let views = keys::views_prefix(id);
                 let lists_views = items.iter().any(|item| item.key.starts_with(&views));
                 compactor = Compactor::resume(&mut core, &mut cursors, lists_views, accepts_loss).await?;
             }
-            let mut log = Self::assemble(core, cursors, writer, reclaimer, compactor);
+            let mut log = Self { transactions, ..Self::assemble(core, cursors, writer, reclaimer, compactor) };
             if log.core.is_deleted() {
                 log.order_deletion();
             }
@@ -130,6 +136,7 @@ impl ManagedLog {
         self.is_volatile()
             || self.core.is_state_saved()
                 && self.meter.is_settled()
+                && self.transactions.is_saved(&self.core)
                 && self.writer.is_closed()
                 && !self.core.is_writing_history()
                 && !self.core.is_writing_segments()
@@ -151,6 +158,7 @@ impl ManagedLog {
             self.has_reclaim_work().then(|| if self.reclaimer.is_stuck() { now + RECLAIM_RETRY } else { now }),
             core.gate().release().and(self.reclaimer.next_release()),
             self.undo_window.next_due(),
+            self.transactions.next_due(core, now),
             has_upkeep.then_some(now),
             self.offloader.next_due(),
             self.replicators.next_due(core, &self.cursors, now).filter(|_| core.is_named()),
@@ -220,6 +228,8 @@ impl ManagedLog {
 
     pub(super) fn order_deletion(&mut self) {
         self.cursors.clear();
+        self.transactions = Transactions::default();
+        *self.core.visibility_mut() = Default::default();
         self.writer.stop_deduplicating();
         self.compactor = Compactor::default();
         self.core.notify(Event::MarkedDeleted);

@@ -11,7 +11,7 @@ use super::core::{Awaited, CursorId, LogCore, LogKind, Ticket};
 use super::cursors::CursorKind;
 use super::report::{assess_losses, progress_of_order, readable_in};
 use super::tiering::OffloadInput;
-use super::{CompactionStatus, ManagedLog, Replication, Scan, replicators};
+use super::{CompactionStatus, ManagedLog, PendingAck, Replication, Scan, replicators};
 use crate::gate::Gate;
 use crate::policy::Rules;
 use crate::{Amount, Cursor, LedgerError, NewEntry, QuotaBreach, Stamp};
@@ -149,6 +149,7 @@ impl ManagedLog {
         match ticket.awaited() {
             Awaited::Cursor(id, version) => self.cursors.has_saved(id, version),
             Awaited::State(version) => self.core.has_saved_state(version),
+            Awaited::Checkpoint(version) => self.transactions.has_saved(version),
             Awaited::Fence(sequence) => self.fence().sequence >= sequence,
             Awaited::ViewFence(id, sequence) => self
                 .compactor
@@ -169,7 +170,12 @@ impl ManagedLog {
 
     /// Whether it is terminated, durably, and its end is where it will stay.
     pub fn has_ended(&self) -> bool {
-        self.is_terminated() && self.core.is_state_saved() && self.writer.tip().sequence == self.readable_end().sequence
+        self.has_stopped_writing() && self.core.end().sequence == self.readable_end().sequence
+    }
+
+    /// The same, except that transactions may still be open.
+    pub fn has_stopped_writing(&self) -> bool {
+        self.is_terminated() && self.core.is_state_saved() && self.writer.tip().sequence == self.core.end().sequence
     }
 
     /// Whether the policy for inactive topics wants this one deleted.
@@ -189,6 +195,16 @@ impl ManagedLog {
 
     pub fn cursor(&self, id: CursorId) -> Option<&Cursor> {
         self.cursors.get(id)
+    }
+
+    /// Whether the id was given out before the latest restore.
+    pub fn predates_restore(&self, id: u64) -> bool {
+        id < self.core.first_id_after_restore()
+    }
+
+    /// What is to be sent of an entry that a cursor has not acknowledged, given what open transactions have.
+    pub fn pending_ack(&self, id: CursorId, sequence: u64) -> Option<PendingAck> {
+        self.transactions.pending_ack(id, sequence)
     }
 
     /// From the oldest unacknowledged entry to the end.

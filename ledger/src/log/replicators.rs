@@ -75,6 +75,7 @@ fn place(
             }
         };
         cursors.change(core, id, |cursor| cursor.seek(start, since));
+        cursors.pass_aborted(core, id);
         cursors.ticket_for(id);
     }
     cursors.start_replicating(id);
@@ -115,7 +116,8 @@ impl Replicators {
     /// A topic stays open while another cluster lacks some of it.
     pub(crate) fn next_due(&self, core: &LogCore, cursors: &Cursors, now: Millis) -> Option<Millis> {
         let may_rest = |id| self.errors.contains_key(&id) && core.context().memory().whole.is_scarce();
-        let behind = replicator_cursors(cursors).filter(|(.., cursor)| cursor.mark().sequence < core.end().sequence);
+        let behind =
+            replicator_cursors(cursors).filter(|(.., cursor)| cursor.mark().sequence < core.readable_end().sequence);
         let unplaced = self.end_at_change.map(|_| now);
         behind.map(|(_, id, _)| if may_rest(id) { now + STALLED_REST } else { now }).chain(unplaced).min()
     }

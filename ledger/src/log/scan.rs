@@ -1,3 +1,5 @@
+use crate::model::outcome::Aborted;
+use crate::transaction::checkpoint::aborted_in;
 use std::sync::Arc;
 
 use geminga_bookie::ReadRange;
@@ -25,12 +27,17 @@ pub struct Scan {
     through: u64,
     /// Follows the log's, which may move meanwhile. For what is hidden, this is the floor.
     fence: SharedFence,
+    /// It gives markers in their place.
+    aborted: Option<Arc<Aborted>>,
+    /// The outcomes of transactions' entries are known up to here.
+    decided_through: u64,
 }
 
 impl Scan {
     pub(crate) fn of(core: &LogCore, after: u64) -> Self {
         let segments = core.segments().records().cloned().collect();
-        Self { log: core.id(), segments, after, through: core.readable_end().sequence, fence: core.shared_fence() }
+        let (through, aborted) = (core.readable_end().sequence, core.visibility().aborted().cloned());
+        Self { log: core.id(), segments, after, through, fence: core.shared_fence(), aborted, decided_through: through }
     }
 
     pub(crate) fn position_of(&self, sequence: u64) -> Option<Position> {
@@ -53,8 +60,19 @@ impl Scan {
                 Err(_) if self.fence.get().sequence > self.after => continue,
                 read => read?,
             };
+            let is_undecided = |it: &Entry| {
+                it.header.transaction != 0 && !it.header.is_marker() && it.sequence() > self.decided_through
+            };
+            if let Some(sequence) = entries.iter().find(|entry| is_undecided(entry)).map(Entry::sequence) {
+                return Err(LedgerError::NoEntry {
+                    sequence,
+                    reason: "its transaction has not ended; see `geminga transactions list`",
+                });
+            }
             self.after += entries.len() as u64;
             let placed = (first..).zip(entries).map(|(entry_id, entry)| {
+                let is_aborted = self.aborted.as_ref().is_some_and(|it| it.span_at(entry.sequence()).is_some());
+                let entry = if is_aborted { entry.into_marker() } else { entry };
                 (entry.header.origin.map_or(Position { segment: record.id, entry: entry_id }, Into::into), entry)
             });
             return Ok(Some(placed.collect()));
@@ -74,7 +92,9 @@ impl Scan {
         // The rest of a view that has been replaced was never hidden.
         let through = if latest.cause == Cause::TopicDeleted.as_str() { latest.before } else { latest.last.stamp };
         let (after, fence) = (floor.stamp.sequence, SharedFence::at(floor.stamp));
-        Ok((Self { log, segments, after, through: through.sequence, fence }, floor))
+        let (aborted, decided_through) = aborted_in(metadata, log).await?;
+        let aborted = Some(aborted.into());
+        Ok((Self { log, segments, after, through: through.sequence, fence, aborted, decided_through }, floor))
     }
 
     pub(crate) fn log(&self) -> u64 {

@@ -18,3 +18,10 @@ impl Amount {
         }
     }
 }
+
+/// How many markers of transactions lie between the two. A stamp that a restore has estimated does not say.
+pub(crate) fn markers_between(from: &Stamp, to: &Stamp) -> u64 {
+    Some(u64::from(to.markers.wrapping_sub(from.markers)))
+        .filter(|count| *count <= Amount::between(from, to).entries)
+        .unwrap_or(0)
+}

@@ -1,6 +1,8 @@
+use super::outcome::Outcome;
 use bytes::{BufMut, Bytes, BytesMut};
 use geminga_bookie::records::Loss;
 use geminga_wire::clock::Millis;
+use geminga_wire::cluster::stable_hash;
 use prost::Message;
 
 use crate::records::Place;
@@ -22,6 +24,29 @@ pub struct NewEntry {
     pub due: Option<Millis>,
     /// It comes from another cluster.
     pub is_replica: bool,
+    pub transaction: Option<TransactionalSend>,
+}
+
+/// What an entry has if it is sent in a transaction.
+#[derive(Clone, Copy, Debug)]
+pub struct TransactionalSend {
+    pub(crate) number: u64,
+    pub(crate) sender: u32,
+    /// The same if the send is repeated, and for no other.
+    pub(crate) fingerprint: u64,
+}
+
+pub(crate) fn sender_of(producer: &str) -> u32 {
+    stable_hash(&[producer.as_bytes()]) as u32
+}
+
+impl NewEntry {
+    pub fn join(&mut self, number: u64, producer: &str, sequence_id: u64) {
+        let sum = *self.sum.get_or_insert_with(|| geminga_bookie::Entry::sum_of(&self.body));
+        let numbers = [number, sequence_id, sum.into(), self.chunk.map_or(0, |chunk| chunk.index.into())];
+        let fingerprint = stable_hash(&[producer.as_bytes(), numbers.map(u64::to_le_bytes).as_flattened()]);
+        self.transaction = Some(TransactionalSend { number, sender: sender_of(producer), fingerprint });
+    }
 }
 
 /// What the broker adds to an entry. It is stored as a format version and protobuf, whose later fields extend it.
@@ -53,6 +78,13 @@ pub struct EntryHeader {
     /// The sequence number of that message's first chunk, or 0 if its chunks are loose.
     #[prost(uint64, tag = 10)]
     pub(crate) first_chunk: u64,
+    /// The number of its transaction, or 0. The next two are as in [`TransactionalSend`].
+    #[prost(uint64, tag = 11)]
+    pub(crate) transaction: u64,
+    #[prost(fixed32, tag = 12)]
+    pub(crate) sender: u32,
+    #[prost(fixed64, tag = 13)]
+    pub(crate) fingerprint: u64,
     /// In a compacted view: how many messages were compacted out of the batches before it. Stamps still count them.
     #[prost(uint64, tag = 16)]
     pub(crate) blanked_before: u64,
@@ -61,6 +93,9 @@ pub struct EntryHeader {
 const SINGLE: u32 = 0;
 const BATCH: u32 = 1;
 const CHUNK: u32 = 2;
+/// Markers, which say how a transaction has ended. They have no body, and are no messages.
+const COMMIT: u32 = 3;
+const ABORT: u32 = 4;
 /// Never on a bookie. An offloaded object keeps it.
 const LOST: u32 = u32::MAX;
 
@@ -76,6 +111,8 @@ impl EntryHeader {
             bytes: previous.bytes + new.body.len() as u64,
             unfinished_from: 0,
             published_ahead: Some(previous.published_ahead.max(new.publish_time)).filter(|it| *it > time).unwrap_or(0),
+            transactional: previous.transactional.wrapping_add(new.transaction.is_some().into()),
+            markers: previous.markers,
         };
         let kind = if new.is_batch {
             BATCH
@@ -91,8 +128,31 @@ impl EntryHeader {
             kind,
             due,
             is_replica: new.is_replica,
+            transaction: new.transaction.map_or(0, |send| send.number),
+            sender: new.transaction.map_or(0, |send| send.sender),
+            fingerprint: new.transaction.map_or(0, |send| send.fingerprint),
             ..Self::default()
         }
+    }
+
+    pub(crate) fn marker_after(previous: &Stamp, transaction: u64, outcome: Outcome, now: Millis) -> Self {
+        let mut stamp = Self::after(previous, &NewEntry::default(), now).stamp;
+        stamp.transactional = stamp.transactional.wrapping_add(1);
+        stamp.markers = stamp.markers.wrapping_add(1);
+        Self { stamp, transaction, kind: if outcome == Outcome::Committed { COMMIT } else { ABORT }, ..Self::default() }
+    }
+
+    /// What a marker says.
+    pub(crate) fn outcome(&self) -> Option<Outcome> {
+        match self.kind {
+            COMMIT => Some(Outcome::Committed),
+            ABORT => Some(Outcome::Aborted),
+            _ => None,
+        }
+    }
+
+    pub fn is_marker(&self) -> bool {
+        self.outcome().is_some()
     }
 
     /// `first` is 0 for a loose chunk.
@@ -148,6 +208,8 @@ impl EntryHeader {
             messages: messages - u64::from(self.messages),
             bytes: bytes - u64::from(self.bytes),
             delayed: delayed.saturating_sub((self.due > 0).into()),
+            transactional: self.stamp.transactional.wrapping_sub((self.transaction != 0).into()),
+            markers: self.stamp.markers.wrapping_sub(self.is_marker().into()),
             ..Stamp::default()
         }
     }
@@ -180,6 +242,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// What a scan gives in place of an aborted entry: only its stamp is left.
+    pub(crate) fn into_marker(self) -> Self {
+        Self { header: EntryHeader { kind: ABORT, ..EntryHeader::at(self.header.stamp) }, body: Bytes::new() }
+    }
+
     pub fn sequence(&self) -> u64 {
         self.header.stamp.sequence
     }

@@ -151,8 +151,9 @@ impl KeyFilter {
         let whole = Kept { body: entry.body.clone(), last_index, blanked: 0 };
         let (payload, compression, messages) = match shape_of(entry).unwrap_or(Shape::Opaque) {
             Shape::Opaque => {
-                self.has_kept_opaque |= !entry.header.is_lost();
-                return (!entry.header.is_lost()).then_some(whole);
+                let is_message = !entry.header.is_lost() && !entry.header.is_marker();
+                self.has_kept_opaque |= is_message;
+                return is_message.then_some(whole);
             }
             Shape::Single { metadata, is_empty } => {
                 let (key, is_last) =

@@ -8,6 +8,7 @@ pub(crate) mod forgotten;
 pub mod history;
 pub(crate) mod key_filter;
 pub(crate) mod lead;
+pub(crate) mod outcome;
 pub mod records;
 pub(crate) mod shared_fence;
 pub(crate) mod stamps;

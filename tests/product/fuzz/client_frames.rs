@@ -235,6 +235,7 @@ pub fn run(input: &[u8]) {
             is_tls_only: false,
             backups: None,
             metrics_topics: 0,
+            transactions: Default::default(),
         };
         let (broker, (port, listener)) = (Broker::start(context, config).await.unwrap(), Port::open());
         let _server = Task::spawn(serve_clients(broker.clone(), listener));

@@ -98,6 +98,7 @@ impl World {
             runner: Runner::Inline,
             balances_load: false,
             metrics_topics: 0,
+            transactions: Default::default(),
             http_hosts: Vec::new(),
             http_dialer: Arc::new(TcpDialer::default()),
             plain_dialer: Arc::new(TcpDialer::default()),

@@ -53,11 +53,11 @@ pub async fn audit(topic: usize) {
 }
 
 async fn dry_run_is_the_deletion(topic: usize, name: &str, trim: TopicAction, before: geminga_wire::Position) {
-    let (trim, earlier) = (&trim, world().oracle().messages_in(name));
+    let (trim, earlier) = (&trim, world().oracle().stored_in(name));
     let foretold = ask(|admin| async move { admin.preview_on_topic(name, trim).await }).await;
     world().oracle().permits[topic].allow_trim(before);
     ask(|admin| async move { admin.act_on_topic(name, trim).await }).await;
-    let gone = earlier.zip(world().oracle().messages_in(name)).map(|(earlier, now)| earlier - now);
+    let gone = earlier.zip(world().oracle().stored_in(name)).map(|(earlier, now)| earlier - now);
     ensure!(gone == Some(foretold.messages), "the dry run is the deletion", "{gone:?} have gone, after {foretold:?}");
     trace::count("dry runs compared");
 }

@@ -20,7 +20,7 @@ macro_rules! features {
 features! {
     Batches, Chunks, Compression, Encryption, Keys, Tombstones, Delays, Deduplication, Schemas, Partitions,
     Exclusive, Failover, Shared, KeyShared, IndividualAcks, CumulativeAcks, BatchIndexAcks, Nacks,
-    Readers, CompactedReaders, CompactedConsumers, SeeksById, SeeksByTime,
+    Readers, CompactedReaders, CompactedConsumers, SeeksById, SeeksByTime, Transactions, TransactionalAcks,
     // These follow from the policies and the operator's actions.
     Compaction, Retention, HardRetention, Ttl, Quota, Trims, Offloading, Replication,
     Holds, UndoWindows, Undeletes, Budgets, Rebuilds,

@@ -90,6 +90,11 @@ const EXERCISED: &[&str] = &[
     "usage records compared",
     "audit logs compared",
     "rebuilds",
+    "transactions committed",
+    "transactions aborted",
+    "transactions ended by a broker",
+    "late sends refused",
+    "inputs transformed",
 ];
 
 #[test]

@@ -158,6 +158,7 @@ async fn serve_broker(
         queue_page: world().plan.queue_page,
         runner: Runner::Inline,
         metrics_topics: 0,
+        transactions: Default::default(),
         http_dialer: Arc::new(TcpDialer::default()),
         plain_dialer: Arc::new(TcpDialer::default()),
         authenticator: Arc::default(),

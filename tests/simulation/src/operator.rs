@@ -44,6 +44,7 @@ pub enum Action {
     DeleteAndUndelete,
     Restore,
     SetTenantLimit,
+    AbortTransaction,
 }
 
 impl Action {
@@ -69,6 +70,7 @@ impl Action {
         Self::DeleteAndUndelete,
         Self::Restore,
         Self::SetTenantLimit,
+        Self::AbortTransaction,
     ];
 
     async fn take(self, admin: &Admin, topic: usize) -> Result<()> {
@@ -144,6 +146,11 @@ impl Action {
                 let topic = world().plan.topics.iter().position(TopicPlan::has_undo_window).unwrap_or(topic);
                 Box::pin(Self::Trim.take(admin, topic)).await?;
                 safeguards::restore(admin, topic).await
+            }
+            Self::AbortTransaction => {
+                let open = admin.transactions().list(Some(name)).await?;
+                let Some(oldest) = open.iter().find(|it| it.deadline.is_some()) else { return Ok(()) };
+                admin.transactions().abort(oldest.id).await.map(drop)
             }
             Self::SetTenantLimit => safeguards::set_tenant_limit(admin).await,
         }

@@ -66,18 +66,23 @@ pub struct SubscriptionPlan {
     pub reads_compacted: bool,
     /// Its consumers acknowledge at once, and close in good order.
     pub is_prompt: bool,
+    /// Its consumers acknowledge in transactions, in which they also send a message for each that they get.
+    pub transforms: bool,
 }
 
 impl SubscriptionPlan {
     fn draw(number: usize, features: &BTreeSet<Feature>) -> Self {
         let kind = pick(&[Feature::Exclusive, Feature::Failover, Feature::Shared, Feature::KeyShared]);
         let is_in_order = matches!(kind, Feature::Exclusive | Feature::Failover);
+        let transforms = features.contains(&Feature::Transactions) && fastrand::bool();
+        let is_plain = is_in_order && !transforms;
         Self {
             name: format!("sub-{number}"),
             kind,
-            is_cumulative: is_in_order && one_in(3),
-            reads_compacted: is_in_order && features.contains(&Feature::Compaction) && fastrand::bool(),
-            is_prompt: kind == Feature::Failover && fastrand::bool(),
+            is_cumulative: is_plain && one_in(3),
+            reads_compacted: is_plain && features.contains(&Feature::Compaction) && fastrand::bool(),
+            is_prompt: is_plain && kind == Feature::Failover && fastrand::bool(),
+            transforms,
         }
     }
 
@@ -96,6 +101,7 @@ fn features() -> BTreeSet<Feature> {
     let others = [Chunks, Compression, Encryption, Keys, Delays, Deduplication, Schemas, Nacks, SeeksById, SeeksByTime];
     let mut features = BTreeSet::from_iter(others.into_iter().filter(|_| one_in(odds)));
     features.extend([Batches, Readers].into_iter().filter(|_| !one_in(3)));
+    features.extend(one_in(odds.min(3)).then_some(Transactions));
     features.extend(one_in(2 * odds).then_some(Partitions));
     if one_in(odds) {
         features.extend([Keys, Tombstones, Compaction, CompactedReaders]);

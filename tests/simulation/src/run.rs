@@ -9,7 +9,7 @@ use geminga_wire::admin::{Policy, PolicyKind, Retention, Scope, TopicAction};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use crate::clients::{consumers, producers, raw, readers};
+use crate::clients::{consumers, producers, raw, readers, transactions};
 use crate::features::Feature;
 use crate::machine::Role;
 use crate::network::RETRANSMISSION_MAX;
@@ -34,6 +34,7 @@ pub fn run(seed: u64, log_level: Option<tracing::Level>) {
         finish("the cluster starts", vec![on_a_client(operator::set_up())]).await;
         let (listeners, tables) = storm().await;
         eventually("no committed entry is lost", || world.oracle().forgotten()).await;
+        eventually("every transaction ends", || world.oracle().transaction_of_the_storm()).await;
         replicate_everything().await;
         serve_everything(tables).await;
         read_what_came_back().await;
@@ -86,6 +87,7 @@ async fn storm() -> (Vec<JoinHandle<()>>, Readings) {
     for (index, topic) in plan.topics.iter().enumerate() {
         senders.extend((0..topic.producers).map(|_| on_a_client(producers::produce(index))));
         senders.extend(topic.is_replicated.then(|| on_a_client(abroad::produce(index))));
+        senders.extend(topic.has(Feature::Transactions).then(|| on_a_client(transactions::produce(index))));
         let needs_raw = topic.has(Feature::Encryption) || topic.has(Feature::Schemas);
         senders.extend(needs_raw.then(|| on_a_client(raw::produce(index))));
         for subscription in &topic.subscriptions {
@@ -112,6 +114,7 @@ async fn storm() -> (Vec<JoinHandle<()>>, Readings) {
     if plan.is_one_host && plan.has_wrong_clocks() && world().harm.lock().has_lost_the_time {
         senders.push(on_a_client(accidents::confirm_clock()));
     }
+    on_a_client(safeguards::keep_deciding());
     senders.push(on_a_client(operator::tidy_up()));
     finish("service resumes", senders).await;
     (listeners, tables)
@@ -225,7 +228,7 @@ async fn expire_everything(listeners: Vec<JoinHandle<()>>) {
     finish("service resumes", world().plan.topics.iter().enumerate().map(expire).collect()).await;
     eventually("everything expired is reclaimed", || {
         let oracle = world().oracle();
-        oracle.any_segment().or_else(|| oracle.unreclaimed())
+        oracle.any_segment().or_else(|| oracle.unreclaimed()).or_else(|| oracle.remains_of_transactions())
     })
     .await;
 }

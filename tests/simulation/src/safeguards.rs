@@ -100,6 +100,23 @@ pub async fn keep_lifting() {
     }
 }
 
+/// Decides each transaction that a restore has left in doubt as it was decided before.
+pub async fn keep_deciding() {
+    loop {
+        let in_doubt = world().oracle().transactions_in_doubt();
+        for (id, was_committed) in in_doubt {
+            let admin = admin();
+            let outcome = if was_committed {
+                admin.transactions().commit(id).await
+            } else {
+                admin.transactions().abort(id).await
+            };
+            note!(info, "the operator decides {id}: {outcome:?}");
+        }
+        sleep(1000).await;
+    }
+}
+
 /// Gives the command again that was filling the partitions of `name`. If its source is gone, it is deleted.
 pub async fn finish_filling(topic: usize, name: &str) -> Result<()> {
     let (admin, source) = (admin(), &world().plan.topics[topic].name);

@@ -16,6 +16,7 @@ mod holds;
 mod preview;
 mod schemas;
 mod stats;
+mod transactions;
 mod undo;
 
 pub use actions::{NamespaceAction, TopicAction};
@@ -40,6 +41,7 @@ pub use stats::{
     Compaction, CompactionState, ConsumerStats, Offloading, OffloadingState, PartitionedStats, PublisherStats,
     ReplicationStats, SubscriptionStats, TopicStats,
 };
+pub use transactions::{TransactionId, TransactionIdError, TransactionInfo, TransactionState};
 pub use undo::{Deleted, Recovered, Restore, Undelete};
 
 pub use crate::deletion::{Cause, HoldReason, OFFLOAD_STORE, Target};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Cause;
+use super::{Cause, TransactionId};
 
 /// What a change deletes at once, or would.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +78,9 @@ pub struct TopicPreview {
     /// The subscriptions that are deleted, with or without a backlog.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub deleted_subscriptions: Vec<String>,
+    /// The open transactions that are aborted, with all that they have sent and acknowledged on any topic.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub aborted_transactions: Vec<TransactionId>,
     /// The topic itself is deleted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub deletes_topic: bool,
@@ -114,7 +117,7 @@ pub struct TopicPreview {
 }
 
 /// A figure for each kind of harm.
-type Harm = [u64; 10];
+type Harm = [u64; 11];
 
 fn is_zero(count: &u64) -> bool {
     *count == 0
@@ -140,6 +143,7 @@ impl TopicPreview {
             self.stopped_producers.len() as u64,
             self.erased_messages,
             self.erases_topic.into(),
+            self.aborted_transactions.len() as u64,
         ]
     }
 

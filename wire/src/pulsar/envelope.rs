@@ -10,21 +10,24 @@ use crate::FrameError;
 const TYPE_FIELD: u32 = 1;
 
 macro_rules! commands {
-    ($($name:ident = $number:literal,)*) => {
+    ($($name:ident = $number:literal,)* ; $($answer:ident = $answer_number:literal,)*) => {
         #[derive(Clone, Debug, PartialEq)]
         pub enum Command {
             $($name(commands::$name),)*
+            $($answer(commands::TxnResponse),)*
             /// A command whose body Geminga does not know.
             Other { number: u32, request_id: Option<u64> },
         }
 
         impl Command {
             /// Every command's name and number.
-            pub const ALL: &[(&str, u32)] = &[$((stringify!($name), $number),)*];
+            pub const ALL: &[(&str, u32)] =
+                &[$((stringify!($name), $number),)* $((stringify!($answer), $answer_number),)*];
 
             pub fn number(&self) -> u32 {
                 match self {
                     $(Self::$name(_) => $number,)*
+                    $(Self::$answer(_) => $answer_number,)*
                     Self::Other { number, .. } => *number,
                 }
             }
@@ -33,6 +36,7 @@ macro_rules! commands {
                 encoding::uint32::encode(TYPE_FIELD, &self.number(), buffer);
                 match self {
                     $(Self::$name(body) => encoding::message::encode($number, body, buffer),)*
+                    $(Self::$answer(body) => encoding::message::encode($answer_number, body, buffer),)*
                     Self::Other { number, request_id } => {
                         encoding::message::encode(*number, &AnyRequest { request_id: *request_id }, buffer);
                     }
@@ -42,6 +46,7 @@ macro_rules! commands {
             fn decode_body(number: u32, body: Bytes) -> Result<Self, prost::DecodeError> {
                 Ok(match number {
                     $($number => Self::$name(Message::decode(body)?),)*
+                    $($answer_number => Self::$answer(Message::decode(body)?),)*
                     _ => Self::Other { number, request_id: AnyRequest::decode(body).ok().and_then(|any| any.request_id) },
                 })
             }
@@ -95,6 +100,12 @@ commands! {
     AckResponse = 38,
     GetOrCreateSchema = 39,
     GetOrCreateSchemaResponse = 40,
+    NewTxn = 50,
+    AddPartition = 52,
+    AddSubscription = 54,
+    EndTxn = 56,
+    ConnectCoordinator = 62,
+    ConnectCoordinatorResponse = 63,
     WatchTopicList = 64,
     WatchTopicListSuccess = 65,
     TopicListUpdate = 66,
@@ -102,6 +113,11 @@ commands! {
     GapNotice = 1000,
     GapSeen = 1001,
     Heartbeat = 1002,
+    ;
+    NewTxnResponse = 51,
+    AddPartitionResponse = 53,
+    AddSubscriptionResponse = 55,
+    EndTxnResponse = 57,
 }
 
 /// The requests that Geminga does not know all begin with their id.
@@ -140,13 +156,8 @@ impl Command {
     /// The name in Pulsar's protocol of a request that Geminga does not serve.
     pub fn unsupported_name(&self) -> String {
         let name = match self.number() {
-            50 => "NEW_TXN",
-            52 => "ADD_PARTITION_TO_TXN",
-            54 => "ADD_SUBSCRIPTION_TO_TXN",
-            56 => "END_TXN",
             58 => "END_TXN_ON_PARTITION",
             60 => "END_TXN_ON_SUBSCRIPTION",
-            62 => "TC_CLIENT_CONNECT_REQUEST",
             number => return format!("number {number}"),
         };
         name.into()
@@ -166,6 +177,11 @@ impl Command {
             Self::GetTopicsOfNamespaceResponse(reply) => Some(reply.request_id),
             Self::WatchTopicListSuccess(reply) => Some(reply.request_id),
             Self::ConsumerStatsResponse(reply) => Some(reply.request_id),
+            Self::ConnectCoordinatorResponse(reply) => Some(reply.request_id),
+            Self::NewTxnResponse(reply)
+            | Self::AddPartitionResponse(reply)
+            | Self::AddSubscriptionResponse(reply)
+            | Self::EndTxnResponse(reply) => Some(reply.request_id),
             Self::AckResponse(reply) => reply.request_id,
             _ => None,
         }

@@ -90,6 +90,10 @@ pub struct MessageMetadata {
     pub ordering_key: Option<Bytes>,
     #[prost(int64, optional, tag = 19)]
     pub deliver_at_time: Option<i64>,
+    #[prost(uint64, optional, tag = 22)]
+    pub txnid_least_bits: Option<u64>,
+    #[prost(uint64, optional, tag = 23)]
+    pub txnid_most_bits: Option<u64>,
     #[prost(uint64, optional, tag = 24)]
     pub highest_sequence_id: Option<u64>,
     #[prost(bool, optional, tag = 25)]
@@ -116,6 +120,8 @@ pub struct RoutingMetadata {
     pub num_messages_in_batch: Option<i32>,
     #[prost(int64, optional, tag = 19)]
     pub deliver_at_time: Option<i64>,
+    #[prost(uint64, optional, tag = 22)]
+    pub txnid_least_bits: Option<u64>,
     #[prost(int32, optional, tag = 27)]
     pub num_chunks_from_msg: Option<i32>,
 }

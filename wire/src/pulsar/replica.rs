@@ -103,7 +103,7 @@ impl Payload {
         };
         self.amended(&amendment, |tag, field| match tag {
             4 => KeyValue::decode_length_delimited(field).is_ok_and(|property| property.key == POSITION_PROPERTY),
-            _ => matches!(tag, 5 | 7 | 16 | 20 | 1000),
+            _ => matches!(tag, 5 | 7 | 16 | 20 | 22 | 23 | 1000),
         })
     }
 }

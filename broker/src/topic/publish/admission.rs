@@ -124,10 +124,13 @@ impl Topic {
             && new.topic_epoch < self.log.producer_epoch()
         {
             return Err(BrokerError::ProducerFenced("another producer has had the topic since".into()).into());
-        } else if let Some(breach) = self.log.writer().check_quota(new.is_replicator())? {
-            return Err(BrokerError::Quota(breach).into());
         }
-        Ok(self.log.writer().check_writable()?)
+        let mut writer = self.log.writer();
+        let is_midway = writer.has_open_transaction(&new.name);
+        match if is_midway { writer.check_budget() } else { writer.check_quota(new.is_replicator())? } {
+            Some(breach) => Err(BrokerError::Quota(breach).into()),
+            None => Ok(writer.check_writable()?),
+        }
     }
 
     fn admit(&mut self, new: &Arc<NewProducer>) -> Result<Admitted, JobError> {

@@ -14,10 +14,12 @@ use geminga_wire::pulsar::{Command, MessageIdData, Payload};
 use geminga_wire::units::format_duration;
 
 pub(crate) use self::admission::{Admitted, NewProducer};
+use crate::base::BrokerError;
 use crate::ownership::Ownership;
-use crate::topic::ClientHandle;
 use crate::topic::client::NO_REQUEST;
 use crate::topic::limits::Limits;
+use crate::topic::transactions::{Claim, Refusal};
+use crate::topic::{ClientHandle, JobError};
 
 /// What a send costs beyond its bytes, so that the budget also bounds a flood of empty ones.
 const SEND_OVERHEAD_BYTES: usize = 256;
@@ -27,6 +29,8 @@ pub(crate) struct PendingSend {
     pub(crate) command: commands::Send,
     /// Or why the connection has refused it.
     pub(crate) entry: Result<NewEntry, (ServerError, String)>,
+    /// Its metadata names a transaction, as well as its command.
+    pub(crate) is_labelled: bool,
 }
 
 impl PendingSend {
@@ -54,6 +58,8 @@ pub(super) struct Producers {
     answers: VecDeque<(u64, Answer)>,
     /// The sequence number of the last accepted entry, while any is unanswered.
     last_accepted: u64,
+    /// Those that wait to hear how a transaction stands, and their producers' later ones.
+    held: VecDeque<(Publish, Option<Claim>)>,
 }
 
 enum Answer {
@@ -71,7 +77,7 @@ fn confirm(client: &ClientHandle, send: &commands::Send, message_id: Option<Mess
 
 impl Producers {
     pub(super) fn is_empty(&self) -> bool {
-        self.by_name.is_empty() && self.answers.is_empty()
+        self.by_name.is_empty() && self.answers.is_empty() && self.held.is_empty()
     }
 
     fn answer_in_turn(&mut self, client: &Arc<ClientHandle>, command: impl Into<Command>) {
@@ -110,22 +116,54 @@ impl Producers {
         self.last_accepted
     }
 
-    pub(super) fn publish(
+    pub(super) fn publish(&mut self, publish: Publish, log: &mut ManagedLog, limits: &Limits, ownership: &Ownership) {
+        self.take_in_turn(publish, None, log, limits, ownership);
+    }
+
+    #[inline]
+    pub(super) fn retry_held(&mut self, log: &mut ManagedLog, limits: &Limits, ownership: &Ownership) {
+        if !self.held.is_empty() {
+            for (publish, claim) in std::mem::take(&mut self.held) {
+                self.take_in_turn(publish, claim, log, limits, ownership);
+            }
+        }
+    }
+
+    /// `claim` is that of the first send, if it has had to wait.
+    fn take_in_turn(
         &mut self,
-        Publish { client, name, sends, budget }: Publish,
+        publish: Publish,
+        mut claim: Option<Claim>,
         log: &mut ManagedLog,
         limits: &Limits,
         ownership: &Ownership,
     ) {
+        if self.held.iter().any(|(earlier, _)| Arc::ptr_eq(&earlier.client, &publish.client)) {
+            return self.held.push_back((publish, claim));
+        }
+        let Publish { client, name, sends, budget } = publish;
         let is_admitted = self.by_name.get(&name).is_some_and(|admitted| Arc::ptr_eq(&admitted.client, &client));
         let is_replicator = replicated_cluster(&name).is_some();
         // What another cluster has taken is taken here too.
         let limit = log.rules().ok().and_then(|rules| rules.applied().values.max_message_bytes);
         let limit = limit.filter(|limit| *limit > 0 && !is_replicator);
-        for PendingSend { command, mut entry } in sends {
-            if client.is_closed() || !is_admitted {
-                break;
+        let mut sends = sends.into_iter();
+        while let Some(mut send) = sends.next().filter(|_| !client.is_closed() && is_admitted) {
+            let named = Claim::of(send.command.txnid_most_bits(), send.command.txnid_least_bits());
+            if let Some(mut claim) = claim.take().or(named).filter(|_| !is_replicator) {
+                match join(&mut send, &mut claim, &client, &name, log) {
+                    Ok(()) => {}
+                    Err(JobError::Wait) => {
+                        let sends = std::iter::once(send).chain(sends).collect();
+                        return self.held.push_back((Publish { client, name, sends, budget }, Some(claim)));
+                    }
+                    Err(JobError::Failed(_)) => {
+                        self.close(&client, true);
+                        break;
+                    }
+                }
             }
+            let PendingSend { command, mut entry, .. } = send;
             if let Some(limit) = limit.filter(|limit| {
                 entry.as_ref().is_ok_and(|entry| entry.body.len() as u64 > *limit && entry.chunk.is_none())
             }) {
@@ -146,7 +184,12 @@ impl Producers {
             if let Some(breach) = lack {
                 entry = Err((ServerError::NotAllowed, format!("there is no room for the whole message: {breach}")));
             }
-            match (entry, if is_let_in { Ok(None) } else { log.writer().check_quota(is_replicator) }) {
+            let breach = match &entry {
+                _ if is_let_in => Ok(None),
+                Ok(entry) if log.writer().continues_transaction(entry) => Ok(log.writer().check_budget()),
+                _ => log.writer().check_quota(is_replicator),
+            };
+            match (entry, breach) {
                 (Err((error, message)), _) => {
                     self.answer_in_turn(&client, refusal(&client, &command, error, message));
                     // Its client sends it again, which would count as a duplicate once a later send is stored.
@@ -160,6 +203,7 @@ impl Producers {
                 (_, Ok(Some(breach))) => {
                     metrics::counter!("geminga_quota_closed_producers_total").increment(1);
                     tracing::info!(topic = %log.topic(), "closing a producer: {breach}");
+                    log.writer().note_refused(&name);
                     self.close(&client, true);
                 }
                 // While the backlog's age is being looked up, the producer has the benefit of the doubt.
@@ -233,6 +277,29 @@ impl Producers {
             }
         }
     }
+}
+
+/// Makes the send a part of its transaction, or a refusal.
+fn join(
+    send: &mut PendingSend,
+    claim: &mut Claim,
+    client: &ClientHandle,
+    producer: &str,
+    log: &mut ManagedLog,
+) -> Result<(), JobError> {
+    let Ok(entry) = &mut send.entry else { return Ok(()) };
+    match claim.check(log, &client.peer.actor, |part| part.sends)? {
+        Ok(number) => entry.join(number, producer, send.command.sequence_id),
+        // The Go client never clears the id, so a producer's later plain sends carry that of its last transaction.
+        Err(Refusal::Over(_)) if !send.is_labelled => {}
+        Err(refusal) => {
+            let error = BrokerError::from(refusal);
+            // After any other code, a stock client connects and sends again.
+            let code = if client.peer.is_geminga { error.code() } else { ServerError::NotAllowed };
+            send.entry = Err((code, error.to_string()));
+        }
+    }
+    Ok(())
 }
 
 fn refusal(client: &ClientHandle, send: &commands::Send, error: ServerError, message: String) -> SendError {

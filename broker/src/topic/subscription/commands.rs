@@ -1,5 +1,6 @@
 //! What consumers and readers ask of a topic.
 
+use super::TransactionalAck;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -250,6 +251,18 @@ impl Topic {
             ids.pop();
         }
         Ok(cursor)
+    }
+
+    pub(crate) fn acknowledge_in_transaction(
+        &mut self,
+        name: &str,
+        client: &Arc<ClientHandle>,
+        ack: &mut TransactionalAck,
+    ) -> Result<(), JobError> {
+        let now = self.log.now();
+        self.subscription_of(name, client)?.note_activity(client, |last| last.acked_at = now);
+        let subscription = self.subscriptions.get_mut(name).ok_or(BrokerError::NoConsumer(client.id))?;
+        ack.hold(subscription, name, client, &mut self.log)
     }
 
     /// A receipt stands for the consumer's earlier acknowledgements too, so it has to tell of one that failed.

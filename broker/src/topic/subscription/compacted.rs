@@ -35,7 +35,7 @@ fn after(position: Position) -> Position {
     Position { entry: position.entry.saturating_add(1), ..position }
 }
 
-fn keep_common(set: &mut [i64], other: &[i64]) {
+pub(super) fn keep_common(set: &mut [i64], other: &[i64]) {
     set.iter_mut().enumerate().for_each(|(index, word)| *word &= other.get(index).unwrap_or(&0));
 }
 

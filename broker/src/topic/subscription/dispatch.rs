@@ -6,13 +6,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
-use geminga_ledger::{ChunkWalk, Entry, Fetched, ManagedLog, ReadLane};
+use geminga_ledger::{ChunkWalk, Entry, Fetched, ManagedLog, PendingAck, ReadLane};
 use geminga_wire::Position;
 use geminga_wire::clock::Millis;
 use geminga_wire::pulsar::commands::{Delivery, ReachedEndOfTopic};
 use geminga_wire::pulsar::{MessageIdData, MessageMetadata, Payload, keys};
 
 use super::keepers::is_last;
+use super::transactional::left_to_send;
 use super::transfers::Transfer;
 use super::{Consumer, Lease, Subscription};
 use crate::topic::meters::Count;
@@ -116,7 +117,10 @@ impl Subscription {
     /// An entry that goes out before any new one, if there is one, and the consumer that can take it.
     fn choose(&self, waiters: &mut WritableWaiters) -> Option<(Option<u64>, usize)> {
         if !self.is_shared() {
-            return self.active_index().filter(|index| self.has_room(*index, waiters)).map(|index| (None, index));
+            return self
+                .active_index()
+                .filter(|index| self.has_room(*index, waiters))
+                .map(|index| (self.returned.first().copied(), index));
         }
         for (keeper, chunk) in self.keepers.awaited() {
             if let Some(index) = self.index_of(keeper).filter(|index| self.consumers[*index].is_reading(waiters)) {
@@ -155,7 +159,13 @@ impl Subscription {
             self.dequeue(sequence);
             return Some(());
         }
-        let (position, ack_set) = (log.position_of(sequence)?, cursor.ack_set(sequence).to_vec());
+        let (position, mut ack_set) = (log.position_of(sequence)?, cursor.ack_set(sequence).to_vec());
+        match log.pending_ack(self.cursor, sequence) {
+            // Nothing may overtake it, in case its transaction is aborted.
+            Some(PendingAck::Cumulative) => return None,
+            Some(PendingAck::Individual(_)) => ack_set = left_to_send(log, self, sequence)?,
+            None => {}
+        }
         let (mut entry, time_left) = match log.reader().fetch(
             self.cursor,
             if queued.is_some() { ReadLane::Redelivered } else { ReadLane::New },
@@ -188,7 +198,10 @@ impl Subscription {
             Some(_) => self.dequeue(sequence),
             None => self.next = sequence + 1,
         }
-        if is_early {
+        if !ack_set.is_empty() && ack_set.iter().all(|word| *word == 0) {
+            self.withheld.insert(sequence, slot);
+            return Some(());
+        } else if is_early {
             self.delays.insert(sequence, entry.header.due, slot);
             return Some(());
         }

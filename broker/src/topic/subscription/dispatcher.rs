@@ -37,6 +37,10 @@ impl Dispatcher {
         out: &mut Count,
     ) -> Option<u64> {
         let mut sent_to_all = None;
+        for ended in log.transactions().take_ended_acks() {
+            let concerned = subscriptions.values_mut().find(|subscription| subscription.cursor == ended.cursor);
+            concerned.into_iter().for_each(|subscription| subscription.follow_transaction(&ended, log));
+        }
         self.serve_those_in_turn(subscriptions, log, out);
         subscriptions.retain(|name, subscription| {
             // The deleter has expired it.

@@ -10,12 +10,14 @@ mod keepers;
 mod keyed;
 mod stats;
 mod throttle;
+mod transactional;
 mod transfers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use geminga_ledger::{CursorId, ManagedLog};
+use geminga_ledger::transaction::Outcome;
+use geminga_ledger::{CursorId, EndedAck, ManagedLog};
 use geminga_wire::TopicName;
 use geminga_wire::clock::Millis;
 use geminga_wire::memory::{Charge, Memory};
@@ -30,6 +32,7 @@ pub(super) use self::dispatcher::Dispatcher;
 use self::failover::Handover;
 use self::keepers::Keepers;
 use self::keyed::KeyRouter;
+pub(crate) use self::transactional::TransactionalAck;
 use self::transfers::Transfer;
 use crate::base::BrokerError;
 use crate::topic::ClientHandle;
@@ -94,8 +97,10 @@ pub(super) struct Subscription {
     next: u64,
     turn: usize,
     leases: BTreeMap<u64, Lease>,
-    /// A Shared subscription's entries that were given back or have fallen due. They go out before any new one.
+    /// Entries that were given back or have fallen due. They go out before any new one.
     returned: BTreeSet<u64>,
+    /// Entries that were passed over because open transactions have acknowledged them, each with its slot.
+    withheld: BTreeMap<u64, u16>,
     router: Option<KeyRouter>,
     delays: Delays,
     keepers: Keepers,
@@ -156,6 +161,7 @@ impl Subscription {
             turn: 0,
             leases: BTreeMap::new(),
             returned: BTreeSet::new(),
+            withheld: BTreeMap::new(),
             router: None,
             delays: Delays::default(),
             keepers: Keepers::default(),
@@ -264,11 +270,18 @@ impl Subscription {
         Ok(())
     }
 
-    fn start_over(&mut self, log: &mut ManagedLog) {
+    /// Goes on from the cursor's mark.
+    fn rewind(&mut self, log: &mut ManagedLog) {
         self.next = 0;
-        self.handover = None;
+        self.returned = BTreeSet::new();
+        self.withheld = BTreeMap::new();
         self.transfers = BTreeMap::new();
         self.end_view_pass(log);
+    }
+
+    fn start_over(&mut self, log: &mut ManagedLog) {
+        self.handover = None;
+        self.rewind(log);
         if self.told.take().is_some() {
             log.cursor_control().withdraw_gaps(self.cursor);
         }
@@ -286,7 +299,6 @@ impl Subscription {
         }
         self.elect(log);
         if self.consumers.is_empty() {
-            self.returned = BTreeSet::new();
             self.router = None;
             self.delays = Delays::default();
             self.keepers = Keepers::default();
@@ -310,9 +322,7 @@ impl Subscription {
     fn redeliver(&mut self, client: &Arc<ClientHandle>, sequences: Option<Vec<u64>>, log: &mut ManagedLog) {
         let Some(id) = self.consumer(client).map(|consumer| consumer.id) else { return };
         if self.active == Some(id) && self.handover.is_none() {
-            self.next = 0;
-            self.transfers = BTreeMap::new();
-            self.end_view_pass(log);
+            self.rewind(log);
         }
         let returned = self.return_leases(id, sequences);
         if self.transfers.get(&id).is_some_and(|transfer| returned.contains(&transfer.walk.last_sequence())) {
@@ -335,6 +345,23 @@ impl Subscription {
             }
         }
         returned
+    }
+
+    fn follow_transaction(&mut self, &EndedAck { sequence, outcome, .. }: &EndedAck, log: &mut ManagedLog) {
+        if log.cursor(self.cursor).is_none_or(|cursor| cursor.is_acked(sequence)) {
+            return self.forget(sequence);
+        } else if outcome == Outcome::Committed {
+            return;
+        }
+        let slot = self.withheld.remove(&sequence).or(self.leases.get(&sequence).map(|lease| lease.slot));
+        // Otherwise it has yet to be read, or waits already.
+        if let Some(slot) = slot.or((!self.is_shared() && sequence < self.next).then_some(0)) {
+            self.end_lease(sequence);
+            self.queue_again(sequence, slot);
+        }
+        if self.is_shared() {
+            log.cursor_control().count_redeliveries(self.cursor, &[sequence]);
+        }
     }
 
     fn queue_again(&mut self, sequence: u64, slot: u16) {
@@ -384,6 +411,7 @@ impl Subscription {
 
     fn forget(&mut self, acknowledged: u64) {
         self.end_lease(acknowledged);
+        self.withheld.remove(&acknowledged);
         self.dequeue(acknowledged);
     }
 

@@ -13,7 +13,7 @@ use crate::topic::inspector::Inspector;
 impl Inspector<'_> {
     pub(in crate::topic) fn subscription_stats(&self, subscription: &Subscription) -> Option<SubscriptionStats> {
         let (cursor, end) = (self.log.cursor(subscription.cursor)?, self.log.readable_end());
-        let backlog = cursor.unacked_between(&cursor.mark(), &end);
+        let backlog = cursor.backlog_between(&cursor.mark(), &end);
         let consumers = subscription.consumers.iter().map(|consumer| ConsumerStats {
             consumer_name: consumer.name.clone(),
             metadata: consumer.metadata.clone(),
@@ -41,7 +41,7 @@ impl Inspector<'_> {
             last_consumed_flow_timestamp: subscription.last_active.flow_at,
             subscription_properties: cursor.properties().clone(),
             backlog_messages: backlog.messages,
-            backlog_size: end.bytes - cursor.mark().bytes,
+            backlog_size: end.bytes.saturating_sub(cursor.mark().bytes),
             unacked_bytes: backlog.bytes,
             unacked_messages: subscription.consumers.iter().map(|consumer| consumer.unacked_messages).sum(),
             msg_rate_out: self.meters.rate(subscription.out.messages, subscription.out_samples[0].messages),

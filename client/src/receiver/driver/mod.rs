@@ -71,8 +71,7 @@ fn key_sharing(settings: &Settings) -> KeySharedMeta {
 impl Driver {
     /// Adds a partition, subscribes, and leaves a task to serve it.
     pub(super) async fn start(core: Arc<ReceiverCore>, Found { topic, is_match }: Found, start: Start) -> Result<()> {
-        let (origin, partition) =
-            (Origin::of(&topic), PartitionState::new(core.settings.prefetch, topic.is_persistent()));
+        let (origin, partition) = (Origin::of(&topic), PartitionState::new(core.settings.prefetch, topic.clone()));
         let notify = partition.notify.clone();
         core.state.lock().partitions.insert(origin, partition);
         let mut driver = Self {

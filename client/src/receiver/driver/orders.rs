@@ -58,7 +58,7 @@ impl Driver {
             std::mem::take(&mut partition.has_unconfirmed_acks)
         });
         let (consumer_id, ack_type) = (attached.id(), AckType::Individual.into());
-        let ack = |id| Ack { consumer_id, ack_type, message_id: Vec::new(), request_id: Some(id) };
+        let ack = |id| Ack { consumer_id, ack_type, message_id: Vec::new(), request_id: Some(id), ..Ack::default() };
         let outcome = attached.connection().request(ack).await.and_then(|answer| match answer {
             Command::AckResponse(answer) if answer.error.is_some() => {
                 Err(Error::refused(answer.error(), answer.message()))

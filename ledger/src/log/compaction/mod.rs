@@ -79,7 +79,7 @@ pub(crate) fn threshold(core: &LogCore) -> Option<u64> {
 }
 
 fn is_over_threshold(core: &LogCore, cursors: &Cursors) -> bool {
-    let waiting = cursors.compacted_through().map(|through| core.end().bytes.saturating_sub(through.bytes));
+    let waiting = cursors.compacted_through().map(|through| core.readable_end().bytes.saturating_sub(through.bytes));
     threshold(core).zip(waiting).is_some_and(|(threshold, waiting)| waiting >= threshold)
         && core.rules().is_some_and(|rules| !rules.is_paused())
 }

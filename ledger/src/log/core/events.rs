@@ -11,6 +11,7 @@ pub(crate) enum Event {
     /// An operator or a consumer waits for the next round.
     RoundWanted,
     HeadersLoaded,
+    /// Or the checkpoint of transactions.
     CursorSaved,
     /// The fence's record has been written, or that write was turned down.
     HistoryWritten,

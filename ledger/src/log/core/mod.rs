@@ -9,6 +9,7 @@ mod segment_writes;
 mod segments;
 mod state;
 mod ticket;
+mod visibility;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,6 +31,7 @@ pub(crate) use self::segments::{Reclaimed, Segment, Segments};
 use self::state::StateStore;
 pub(crate) use self::ticket::Awaited;
 pub use self::ticket::{CursorId, Ticket};
+pub(crate) use self::visibility::Visibility;
 use crate::clock::Now;
 use crate::gate::Gate;
 use crate::policy::Rules;
@@ -69,6 +71,7 @@ pub(crate) struct LogCore {
     end_revision: Revision,
     fence: FenceStore,
     state: StateStore,
+    visibility: Visibility,
 
     wakeups: Wakeups,
     wake_at: Option<Instant>,
@@ -95,6 +98,7 @@ impl LogCore {
             end_revision: ABSENT,
             fence: FenceStore::default(),
             state: StateStore::default(),
+            visibility: Visibility::default(),
             wakeups: Wakeups::default(),
             wake_at: None,
             failure: None,
@@ -158,7 +162,15 @@ impl LogCore {
 
     /// The last entry that anyone may read. It is never beyond [`LogCore::end`].
     pub(crate) fn readable_end(&self) -> Stamp {
-        self.end.stamp
+        self.visibility.stable().map_or(self.end.stamp, |stable| stable.later(self.fence()))
+    }
+
+    pub(crate) fn visibility(&self) -> &Visibility {
+        &self.visibility
+    }
+
+    pub(crate) fn visibility_mut(&mut self) -> &mut Visibility {
+        &mut self.visibility
     }
 
     pub(crate) fn commit_through(&mut self, end: Mark) {
@@ -166,8 +178,19 @@ impl LogCore {
         self.end = end;
     }
 
-    pub(crate) fn clamp(&self) -> Clamp {
-        Clamp { fence: self.fence().sequence, proposed_fence: self.proposed_fence(), end: self.readable_end().sequence }
+    pub(crate) fn clamp(&self) -> Clamp<'_> {
+        let aborted = self.visibility.aborted().map(Arc::as_ref);
+        Clamp { end: self.readable_end().sequence, aborted, ..self.clamp_for_takeover() }
+    }
+
+    /// A new owner learns from undecided and aborted entries too, and hands none of them on.
+    pub(crate) fn clamp_for_takeover(&self) -> Clamp<'_> {
+        Clamp {
+            fence: self.fence().sequence,
+            proposed_fence: self.proposed_fence(),
+            end: self.end().sequence,
+            aborted: None,
+        }
     }
 
     pub(crate) fn gate(&self) -> Gate<'_> {

@@ -25,6 +25,8 @@ pub(crate) enum Awaited {
     /// The id of a compacted view, and a sequence number in it.
     ViewFence(u64, u64),
     State(u64),
+    /// With a version of the checkpoint of transactions.
+    Checkpoint(u64),
 }
 
 impl Ticket {

@@ -102,6 +102,7 @@ impl Cursors {
         let is_behind = cursor.mark().sequence < core.fence().sequence;
         cursor.set_idle_since(cursor.idle_since().or(Some(core.now())).max(Some(core.epoch().undeleted_at)));
         let id = self.insert(name, cursor, Some(flush));
+        self.pass_aborted(core, id);
         if let Some(latest) = core.history().deletions.last().filter(|_| is_behind) {
             let cause = match Cause::from_name(&latest.cause) {
                 // These wait for every cursor, so metadata has forgotten how far this one had come.

@@ -12,8 +12,9 @@ use geminga_wire::pulsar::replica::REPLICATOR_PREFIX;
 use self::flush::{FlushState, Flushed};
 pub(crate) use self::stored::{StoredCursor, StoredCursors};
 use super::core::{CursorId, Event, LogCore, Pending, Ticket};
+use crate::model::outcome::Span;
 use crate::records::Mark;
-use crate::{Cursor, Stamp};
+use crate::{Amount, Cursor, Stamp};
 
 /// The names of the log's own cursors.
 pub const COMPACTION: &str = "__compaction";
@@ -201,7 +202,43 @@ impl Cursors {
         cursor.set_idle_since(Some(core.now()));
         let id = self.insert(name.into(), cursor, is_durable.then(|| FlushState::unsaved(mark)));
         self.change(core, id, |_| ());
+        self.pass_aborted(core, id);
         id
+    }
+
+    /// The compactor's cursor says what the view covers, and the one for deduplication stays at the end.
+    fn reads_entries(&self, id: CursorId) -> bool {
+        self.entry(id).is_some_and(|entry| !matches!(entry.kind, CursorKind::Compaction | CursorKind::Deduplication))
+    }
+
+    /// Takes a cursor that has just been placed past all that is aborted, so that no backlog counts that.
+    pub(crate) fn pass_aborted(&mut self, core: &mut LogCore, id: CursorId) {
+        let Some(cursor) = self.get(id).filter(|_| self.reads_entries(id)) else { return };
+        let is_new = |span: &&Span| cursor.next_unacked(span.before.sequence + 1) <= span.through.sequence;
+        let spans = Vec::from_iter(core.visibility().aborted_after(cursor.mark().sequence).filter(is_new).copied());
+        if !spans.is_empty() {
+            self.change(core, id, |cursor| cursor.pass_aborted(spans.iter()));
+        }
+    }
+
+    /// For the entries of a transaction that has just been aborted.
+    pub(crate) fn follow_abort(&mut self, core: &mut LogCore, spans: &[Span]) {
+        for id in Vec::from_iter(self.entries.keys().copied().filter(|id| self.reads_entries(*id))) {
+            self.change(core, id, |cursor| cursor.pass_aborted(spans.iter()));
+        }
+    }
+
+    /// A subscription that has only markers left must not hold them, although nobody reads it.
+    pub(crate) fn pass_last_markers(&mut self, core: &mut LogCore) {
+        let end = core.readable_end();
+        let is_through = |cursor: &Cursor| {
+            (cursor.mark().sequence < end.sequence && cursor.mark().markers != end.markers)
+                && cursor.backlog_between(&cursor.mark(), &end) == Amount::default()
+        };
+        let done = self.iter().filter(|(_, entry)| entry.is_subscription() && is_through(&entry.cursor));
+        for id in Vec::from_iter(done.map(|(id, _)| id)) {
+            self.change(core, id, |cursor| cursor.ack_through(end));
+        }
     }
 
     /// `None` while an earlier one of that name is being deleted, or the fence may be moving past `mark`.
@@ -274,6 +311,7 @@ impl Cursors {
             entry.cursor.seek(mark, now);
             entry.delivered = mark;
         });
+        self.pass_aborted(core, id);
     }
 
     pub(crate) fn note_delivered(&mut self, core: &mut LogCore, id: CursorId, stamp: Stamp) {

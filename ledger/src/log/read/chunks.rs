@@ -56,7 +56,9 @@ impl LogReader<'_> {
             if is_missing || walk.next <= self.core.fence().sequence {
                 self.pass_broken(id, &walk.last, is_missing);
                 return Walked::Broken;
-            } else if self.reader.headers.index().header(walk.next).is_ok_and(|header| !walk.wants(header)) {
+            } else if self.core.visibility().aborted_at(walk.next).is_some()
+                || self.reader.headers.index().header(walk.next).is_ok_and(|header| !walk.wants(header))
+            {
                 walk.next += 1;
                 continue;
             }

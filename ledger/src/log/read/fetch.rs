@@ -31,13 +31,17 @@ impl<'a> LogReader<'a> {
 
     /// The entry numbered `sequence`, for a cursor that has not acknowledged it.
     pub fn fetch(&mut self, id: CursorId, lane: ReadLane, sequence: u64) -> Fetched {
+        if let Some(span) = self.core.visibility().aborted_at(sequence) {
+            self.cursors.change(self.core, id, |cursor| cursor.ack_between(span.before, span.through));
+            return Fetched::Passed;
+        }
         let Some(entry) = self.entry_for(id, lane, sequence) else { return Fetched::Pending };
         if entry.header.is_lost() {
             self.cursors.pass_loss(self.core, id, sequence);
             return Fetched::Passed;
         }
         let is_internal = |cursors: &Cursors| cursors.entry(id).is_some_and(|it| it.kind().is_internal());
-        if entry.header.is_early_chunk() && !is_internal(self.cursors) {
+        if entry.header.is_marker() || (entry.header.is_early_chunk() && !is_internal(self.cursors)) {
             self.cursors.change(self.core, id, |cursor| cursor.ack(&entry.header, &[]));
             return Fetched::Passed;
         }
@@ -79,7 +83,11 @@ impl<'a> LogReader<'a> {
         let ttl = self.core.rules().filter(|rules| !rules.is_paused())?.ttl()?;
         let cursor = self.cursors.entry(id).filter(|entry| entry.is_subscription())?.cursor();
         let now = Some(self.core.clock()).filter(|now| !now.is_doubtful)?;
-        let start = now.appended_at(&header.stamp).max(now.counted_from(header.due.max(cursor.last_seek())));
+        let (appended, sequence) = (now.appended_at(&header.stamp), header.stamp.sequence);
+        let release = self.core.visibility().releases().iter().rfind(|it| it.before.sequence < sequence);
+        let released =
+            release.filter(|it| sequence <= it.through).map(|it| now.counted_from(it.time).min(appended + it.wait));
+        let start = appended.max(released.unwrap_or(0)).max(now.counted_from(header.due.max(cursor.last_seek())));
         Some(start.saturating_add(ttl).saturating_sub(now.time))
     }
 
@@ -88,10 +96,14 @@ impl<'a> LogReader<'a> {
         let unreadable = |reason| Blocked::Failed(LedgerError::NoEntry { sequence, reason });
         let readable = self.core.clamp().check(sequence).map_err(|hidden| match hidden {
             Hidden::Undecided => Blocked::Wait,
-            Hidden::Deleted | Hidden::NotYet => unreadable("it is not in the topic"),
+            Hidden::Deleted | Hidden::NotYet | Hidden::Aborted => unreadable("it is not in the topic"),
         })?;
         let entry = self.reader.peek(self.core, readable)?;
-        if entry.header.is_lost() { Err(unreadable("it is lost")) } else { Ok(entry) }
+        match entry.header {
+            header if header.is_lost() => Err(unreadable("it is lost")),
+            header if header.is_marker() => Err(unreadable("it is no message")),
+            _ => Ok(entry),
+        }
     }
 
     /// The header of a readable entry.

@@ -63,7 +63,7 @@ pub(crate) fn read_from(
     first: Readable,
     bytes_max: usize,
 ) -> Option<impl Future<Output = Result<Vec<Entry>, LedgerError>> + use<>> {
-    read_range(core, first.sequence(), core.readable_end().sequence, bytes_max, false)
+    read_range(core, first.sequence(), core.end().sequence, bytes_max, false)
 }
 
 pub(crate) fn read_one(

@@ -6,7 +6,7 @@ use geminga_wire::deletion::Target;
 use super::LogReader;
 use crate::lifecycle::forced_cut;
 use crate::log::core::{CursorId, LogCore};
-use crate::{Blocked, Stamp};
+use crate::{Amount, Blocked, Cursor, Stamp};
 
 fn time_of(core: &LogCore, target: Target) -> Option<Millis> {
     match target {
@@ -23,19 +23,19 @@ pub(crate) fn reaches_fence(core: &LogCore, target: Target) -> bool {
 }
 
 impl LogReader<'_> {
-    /// The stamp of the entry before `target`, kept within what is readable. Times are those of appending.
+    /// The stamp of the entry before `target`, kept within the log. The latest is the first that is not readable yet. Times are those of appending.
     pub fn stamp_before(&mut self, target: Target) -> Result<Stamp, Blocked> {
         // Until it is known whether the fence has moved, no place can be promised.
         if self.core.proposed_fence().is_some() {
             return Err(Blocked::Wait);
         }
-        let (fence, end, now) = (self.core.fence(), self.core.readable_end(), self.core.clock());
+        let (fence, end, now) = (self.core.fence(), self.core.end(), self.core.clock());
         match (target, time_of(self.core, target)) {
             (_, Some(time)) => {
                 self.reader.headers.last_where(self.core, (fence, end), |stamp| now.appended_at(stamp) < time)
             }
             (Target::At(position), _) => self.stamp(self.core.segments().count_before(position, end.sequence)),
-            (Target::Latest, _) => Ok(end),
+            (Target::Latest, _) => Ok(self.core.readable_end()),
             _ => Ok(fence),
         }
     }
@@ -69,7 +69,9 @@ impl LogReader<'_> {
 
     /// `end` says which chunked messages are still waited for.
     pub(crate) fn cut_before(&mut self, target: Target, end: Stamp) -> Result<Stamp, Blocked> {
-        let (mut stamp, fence) = (self.stamp_before(target)?, self.core.fence());
+        let (stamp, fence) = (self.stamp_before(target)?, self.core.fence());
+        // An order to delete everything takes what is undecided too.
+        let mut stamp = if target == Target::Latest { self.core.end() } else { stamp };
         if stamp.unfinished_from > 0 && stamp.sequence < end.sequence {
             let first_chunk = self.header(stamp.sequence + 1)?.first_chunk;
             if (fence.sequence + 1..=stamp.sequence).contains(&first_chunk) {
@@ -94,15 +96,58 @@ impl LogReader<'_> {
         }
     }
 
+    /// The sequence number of the `place`th entry of a backlog. Without a cursor, that is all that is readable.
+    pub fn nth_in_backlog(&mut self, id: Option<CursorId>, place: u64) -> Result<u64, Blocked> {
+        let cursor = id.and_then(|id| self.cursors.get(id)).cloned().unwrap_or_else(|| cursor_at_fence(self.core));
+        let mut entries = place;
+        loop {
+            let sequence = cursor.nth_unacked(entries);
+            if self.core.end().markers == 0 || sequence > self.core.readable_end().sequence {
+                return Ok(sequence);
+            }
+            match place.saturating_sub(cursor.backlog_between(&cursor.mark(), &self.stamp(sequence)?).entries) {
+                0 => return Ok(sequence),
+                missing => entries += missing,
+            }
+        }
+    }
+
+    /// Whether the entry is readable, and neither aborted nor a marker.
+    pub fn is_visible(&mut self, sequence: u64) -> Result<bool, Blocked> {
+        let is_hidden =
+            sequence > self.core.readable_end().sequence || self.core.visibility().aborted_at(sequence).is_some();
+        Ok(!is_hidden && (self.core.end().markers == 0 || !self.header(sequence)?.is_marker()))
+    }
+
+    /// What a new reader would get from the log.
+    pub fn readable_amount(&self) -> Amount {
+        cursor_at_fence(self.core).backlog_between(&self.core.fence(), &self.core.readable_end())
+    }
+
     /// The sequence number of the last entry that a consumer can get, or the fence's.
     pub fn last_message(&mut self) -> Result<u64, Blocked> {
-        let (fence, end) = (self.core.fence(), self.core.readable_end());
-        if end.sequence == fence.sequence || !self.header(end.sequence)?.is_early_chunk() {
-            return Ok(end.sequence);
-        } else if fence.messages == end.messages {
-            return Ok(fence.sequence);
+        let (fence, mut last) = (self.core.fence(), self.core.readable_end().sequence);
+        while last > fence.sequence {
+            if let Some(span) = self.core.visibility().aborted_at(last) {
+                last = span.before.sequence;
+                continue;
+            }
+            let header = self.header(last)?;
+            let end = header.stamp;
+            if !header.is_early_chunk() && !header.is_marker() {
+                return Ok(last);
+            } else if fence.messages == end.messages {
+                break;
+            }
+            let before = self.reader.headers.last_where(self.core, (fence, end), |it| it.messages < end.messages)?;
+            last = (before.sequence + 1).min(last - 1);
         }
-        let before = self.reader.headers.last_where(self.core, (fence, end), |stamp| stamp.messages < end.messages)?;
-        Ok(before.sequence + 1)
+        Ok(fence.sequence)
     }
+}
+
+fn cursor_at_fence(core: &LogCore) -> Cursor {
+    let mut cursor = Cursor::at(core.fence());
+    cursor.pass_aborted(core.visibility().aborted_after(core.fence().sequence));
+    cursor
 }

@@ -23,10 +23,12 @@ struct Takeover<'a> {
 pub(super) async fn recover(
     core: &mut LogCore,
     cursors: &mut StoredCursors,
+    checkpoint: Stamp,
     accepts_loss: bool,
 ) -> Result<(), LedgerError> {
     // The compactor's cursor is stored later than the view.
     let acked = core.state().view.map_or(cursors.furthest(), |view| cursors.furthest().later(view.horizon.stamp));
+    let acked = acked.later(checkpoint);
     let mut takeover = Takeover { core, acked, accepts_loss };
     match takeover.core.epoch().is_restored {
         true => takeover.catch_up_with_holders(cursors).await?,

@@ -14,6 +14,7 @@ use crate::log::retention::{over_cap, overdue_under};
 use crate::log::write::breach_of;
 use crate::log::{Cut, Step, replicators};
 use crate::policy::Rules;
+use crate::transaction::id_of;
 use crate::{Amount, Blocked, Cursor, Stamp};
 
 #[derive(Default)]
@@ -202,6 +203,7 @@ impl Report<'_> {
         let in_force = rules.or(self.core.rules()).filter(|_| gone.entries + lost.entries > 0 || deletes_topic);
         // The tenant's cap reaches into the window.
         let in_force = in_force.filter(|rules| gone.entries == 0 || !over_cap(self.core, rules)(&decision.candidate));
+        let overtaken = self.core.visibility().undecided_through(decision.candidate.sequence);
         let preview = TopicPreview {
             erased_messages: erased.messages,
             erased_bytes: erased.bytes,
@@ -220,6 +222,8 @@ impl Report<'_> {
                 .collect(),
             compacted: Some(in_view).filter(|view| *view != ViewPreview::default()),
             deleted_subscriptions: deleted.map(|(id, _)| name(&id)).collect(),
+            // To a transaction, a topic that is deleted is one that has done its part.
+            aborted_transactions: Vec::from_iter(overtaken.filter(|_| !deletes_topic).map(id_of)),
             deletes_topic,
             other_clusters: remotes.map(|(cluster, _)| cluster.into()).collect(),
             ..TopicPreview::default()

@@ -1,7 +1,7 @@
 //! Puts the lifecycle decision, and the state of reclaiming, into words.
 
 use geminga_wire::Position;
-use geminga_wire::admin::{Explanation, Hold, HolderMarks, Marks};
+use geminga_wire::admin::{Explanation, Hold, HolderMarks, Marks, TransactionId};
 use geminga_wire::clock::Millis;
 use geminga_wire::deletion::{HoldReason, OFFLOAD_STORE};
 use geminga_wire::policy::{Level, PolicyKind, QuotaAction};
@@ -17,6 +17,7 @@ use crate::log::read::Headers;
 use crate::log::retention::{UndoWindow, reclaimed_marks};
 use crate::policy::Rules;
 use crate::records::Mark;
+use crate::transaction::id_of;
 use crate::{Blocked, DeletionBar, EntryHeader, Stamp, lifecycle};
 
 /// What an operator can do to end a hold on a topic.
@@ -36,6 +37,8 @@ pub enum Remedy<'a> {
     TrimBefore(Position),
     ShowLegalHold(&'a str),
     Restore,
+    AbortTransaction(TransactionId),
+    ShowTransaction(TransactionId),
 }
 
 pub(super) type Wording<'a> = &'a dyn Fn(Remedy<'_>) -> String;
@@ -141,7 +144,7 @@ impl Report<'_> {
                 told.detail = format!(
                     "subscription {:?} has {} unacknowledged, the oldest {} old, and {} consumer",
                     entry.name(),
-                    counted(entry.cursor().unacked_between(&hold.after, &self.core.end()).messages, "message"),
+                    counted(entry.cursor().unacked_between(&hold.after, &self.core.readable_end()).messages, "message"),
                     format_duration(age),
                     if entry.cursor().idle_since().is_some() { "no" } else { "a" },
                 );
@@ -153,6 +156,21 @@ impl Report<'_> {
                 }
                 told.command = Some(clear_backlog(entry.name()));
                 told.name = Some(entry.name().into());
+            }
+            HoldReason::Transaction => {
+                let number = self.core.visibility().undecided_through(u64::MAX).next().ok_or(Blocked::Wait)?;
+                let (id, terms) = (id_of(number), self.transactions.terms_of(number));
+                let owner = terms.and_then(|terms| terms.role.as_ref()).map(|role| format!(" of role {role:?}"));
+                told.detail = format!("nobody can read them until transaction {id}{} ends", owner.unwrap_or_default());
+                told.releases_at = terms.and_then(|terms| terms.deadline);
+                told.command = Some(word(Remedy::AbortTransaction(id)));
+                if let Some(left) = told.releases_at.map(|deadline| deadline.saturating_sub(self.core.now())) {
+                    told.detail += &format!("; it times out in {}", format_duration(left.next_multiple_of(SECOND)));
+                } else if terms.is_some() {
+                    told.detail += "; restored metadata has forgotten its outcome, so an operator has to decide";
+                    told.command = Some(word(Remedy::ShowTransaction(id)));
+                }
+                told.name = Some(id.to_string());
             }
             HoldReason::Compaction => {
                 told.detail = "they are not in the compacted view yet".into();

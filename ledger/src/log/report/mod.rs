@@ -20,6 +20,7 @@ use super::read::Headers;
 use super::replicators::Replicators;
 use super::retention::{Deleter, Planner, Reclaimer};
 use super::tiering::Offloader;
+use super::transactions::Transactions;
 use super::write::Writer;
 
 pub struct Report<'a> {
@@ -32,14 +33,26 @@ pub struct Report<'a> {
     offloader: &'a Offloader,
     compactor: &'a mut Compactor,
     replicators: &'a Replicators,
+    transactions: &'a Transactions,
 }
 
 impl<'a> Report<'a> {
     pub(super) fn of(log: &'a mut ManagedLog) -> Self {
-        let ManagedLog { core, cursors, reader, writer, deleter, reclaimer, offloader, compactor, replicators, .. } =
-            log;
+        let ManagedLog {
+            core,
+            cursors,
+            reader,
+            writer,
+            deleter,
+            reclaimer,
+            offloader,
+            compactor,
+            replicators,
+            transactions,
+            ..
+        } = log;
         let headers = reader.headers_mut();
-        Self { core, cursors, headers, writer, deleter, reclaimer, offloader, compactor, replicators }
+        Self { core, cursors, headers, writer, deleter, reclaimer, offloader, compactor, replicators, transactions }
     }
 
     pub(crate) fn planner(&mut self) -> Planner<'_> {

@@ -35,6 +35,8 @@ pub(crate) struct Deleter {
     is_inactive: bool,
     order: Option<(Stamp, Cause)>,
     ordered_by: Option<String>,
+    /// The fence is to pass undecided entries, up to here.
+    overtakes: Option<(u64, Cause)>,
     /// It gives no revision if a policy has changed meanwhile.
     fence_write: Pending<(FenceWrite, Result<Option<Revision>, Error>)>,
     hourly: Vec<HourlyTotal>,
@@ -70,6 +72,7 @@ impl Deleter {
             is_inactive: false,
             order: None,
             ordered_by: None,
+            overtakes: None,
             fence_write: Pending::default(),
             hourly: Vec::new(),
         }
@@ -96,6 +99,10 @@ impl Deleter {
             self.order = Some((through, cause));
             self.ordered_by = role;
         }
+    }
+
+    pub(crate) fn take_overtaken(&mut self) -> Option<(u64, Cause)> {
+        self.overtakes.take()
     }
 
     /// When time alone next changes the last decision.
@@ -145,6 +152,8 @@ impl Deleter {
             Ok((subscriptions, decision)) => {
                 if round.is_full {
                     move_cursors(core, cursors, &subscriptions, &decision);
+                    let through = Some(decision.candidate.sequence).filter(|it| *it > core.readable_end().sequence);
+                    self.overtakes = through.zip(decision.cause);
                     // The decision has taken those moves into account.
                     core.take_wakeup(Wakeup::Round);
                     self.is_inactive = decision.is_inactive;
@@ -268,8 +277,10 @@ impl Deleter {
 }
 
 fn move_cursors(core: &mut LogCore, cursors: &mut Cursors, subscriptions: &[CursorId], decision: &Decision) {
+    // The rest waits for transactions to be aborted, so that no gap counts their messages.
+    let readable = core.readable_end();
     for one in &decision.moves {
-        cursors.move_past(core, subscriptions[one.subscription], one.through, one.cause);
+        cursors.move_past(core, subscriptions[one.subscription], one.through.earlier(readable), one.cause);
     }
     for id in decision.expired.iter().map(|index| subscriptions[*index]) {
         tracing::info!(topic = %core.topic(), subscription = cursors.name_of(id), "an idle subscription expired");
@@ -279,7 +290,7 @@ fn move_cursors(core: &mut LogCore, cursors: &mut Cursors, subscriptions: &[Curs
     let is_overtaken =
         cursors.compacted_through().is_some_and(|through| through.sequence < decision.candidate.sequence);
     if let Some((id, cause)) = cursors.compaction().zip(decision.cause).filter(|_| is_overtaken) {
-        cursors.move_past(core, id, decision.candidate, cause);
+        cursors.move_past(core, id, decision.candidate.earlier(readable), cause);
     }
     cursors.save_behind(decision.candidate.sequence);
 }

@@ -41,10 +41,16 @@ impl<'a> Planner<'a> {
                 .collect(),
             fence: core.fence(),
             end: self.end,
+            stable: core.visibility().stable().map(|_| core.readable_end()),
+            releases: core.visibility().releases(),
             subscriptions,
             readers: cursors.readers(core).map(|(_, mark, holds_all)| (mark, holds_all)).collect(),
             compacted_through: cursors.compacted_through(),
-            durable_floor: cursors.durable_floor(),
+            durable_floor: cursors
+                .durable_floor()
+                .into_iter()
+                .chain(core.visibility().durable_floor())
+                .reduce(Stamp::earlier),
             order: self.order,
             idle_since: core.idle_since(),
             now: core.clock(),

@@ -9,13 +9,15 @@ use geminga_wire::pulsar::replica::ReplicaMetadata;
 
 use super::deduplication::seen_in;
 use super::{QuotaBreach, Writer, breach_of};
-use crate::cursor::Seen;
+use crate::cursor::{Producers, Seen};
 use crate::log::core::{LogCore, LogKind, Ticket};
 use crate::log::cursors::Cursors;
 use crate::log::meter::Meter;
 use crate::log::read::Reader;
 use crate::model::chunks::Verdict;
-use crate::{Blocked, EntryHeader, LedgerError, NewEntry};
+use crate::model::entry::sender_of;
+use crate::transaction::Outcome;
+use crate::{Blocked, EntryHeader, LedgerError, NewEntry, Stamp, TransactionalSend};
 
 /// What a producer says of one send.
 pub struct ProducerSequence<'a> {
@@ -66,13 +68,22 @@ impl<'a> LogWriter<'a> {
     ///
     /// The caller bounds how much it has uncommitted.
     pub fn append(&mut self, new: NewEntry) -> u64 {
+        let header = EntryHeader::after(&self.tip(), &new, self.core.clock().stamp());
+        self.writer.push(self.core, self.reader, header, new)
+    }
+
+    pub(crate) fn append_marker(&mut self, transaction: u64, outcome: Outcome) -> u64 {
+        let header = EntryHeader::marker_after(&self.tip(), transaction, outcome, self.core.clock().stamp());
+        self.writer.push(self.core, self.reader, header, NewEntry::default())
+    }
+
+    fn tip(&self) -> Stamp {
         let mut tip = self.writer.tip;
         // The entry that was ahead is deleted, and must not widen every later seek.
         if tip.published_ahead == self.core.fence().published_ahead {
             tip.published_ahead = 0;
         }
-        let header = EntryHeader::after(&tip, &new, self.core.clock().stamp());
-        self.writer.push(self.core, self.reader, header, new)
+        tip
     }
 
     /// For a compacted view, where an entry keeps its time and position.
@@ -95,8 +106,16 @@ impl<'a> LogWriter<'a> {
         new: NewEntry,
         ProducerSequence { producer, first_id, last_id }: ProducerSequence<'_>,
     ) -> Appended {
-        let known = self.writer.deduplicator.latest_id(self.cursors, producer);
-        let is_repeat = known.flatten().is_some_and(|known| first_id <= known);
+        let mut known = self.writer.deduplicator.latest_id(self.cursors, producer);
+        let mut is_repeat = known.flatten().is_some_and(|known| first_id <= known);
+        let within = new.transaction.map(|send| Producers::name_within(send.number, producer));
+        if let Some((send, name)) = new.transaction.zip(within.as_ref()) {
+            if self.writer.resends.has(send.fingerprint) {
+                return duplicate();
+            }
+            known = self.writer.deduplicator.latest_id(self.cursors, name);
+            is_repeat |= known.flatten().is_some_and(|known| first_id <= known);
+        }
         match self.turn_chunk_away(&new, producer) {
             None | Some(Appended::Broken) if is_repeat && !self.continues_message(&new) => {
                 new.chunk.iter().for_each(|chunk| self.writer.chunks.note_unstored(chunk));
@@ -107,7 +126,11 @@ impl<'a> LogWriter<'a> {
         }
         let sequence = self.append(new);
         if let Some((known, last_id)) = known.zip(last_id) {
-            self.writer.deduplicator.note_id(sequence, producer, known.map_or(last_id, |known| known.max(last_id)));
+            self.writer.deduplicator.note_id(
+                sequence,
+                within.as_ref().unwrap_or(producer),
+                known.map_or(last_id, |known| known.max(last_id)),
+            );
         }
         Appended::Stored(sequence)
     }
@@ -156,6 +179,27 @@ impl<'a> LogWriter<'a> {
         matches!(verdict, Some(Verdict::Continues | Verdict::Duplicate))
     }
 
+    /// Whether it belongs to a transaction that has begun here. No backlog quota keeps that from its commit.
+    pub fn continues_transaction(&self, new: &NewEntry) -> bool {
+        new.transaction.is_some_and(|TransactionalSend { number, .. }| {
+            self.core.visibility().undecided().contains_key(&number) || self.writer.has_in_flight(self.core, number)
+        })
+    }
+
+    /// The same for a producer that connects again.
+    pub fn has_open_transaction(&self, producer: &str) -> bool {
+        self.core.visibility().undecided().values().any(|entries| entries.senders.contains(&sender_of(producer)))
+    }
+
+    /// A quota has refused its next send, so it would be let in only to be closed again.
+    pub fn note_refused(&mut self, producer: &str) {
+        self.core.visibility_mut().forget_sender(sender_of(producer));
+    }
+
+    pub fn check_budget(&self) -> Option<QuotaBreach> {
+        self.meter.breach(self.core, self.writer.tip)
+    }
+
     /// If there is one, every entry after the log's end was dropped, and none of them is stored.
     ///
     /// Ask after each drive: the next append reuses their sequence numbers.
@@ -177,7 +221,7 @@ impl<'a> LogWriter<'a> {
     ///
     /// Replicators' backlogs refuse no replica. Else two clusters that are both behind would wait for each other.
     pub fn check_quota(&mut self, is_for_replica: bool) -> Result<Option<QuotaBreach>, Blocked> {
-        if let Some(breach) = self.meter.breach(self.core, self.writer.tip) {
+        if let Some(breach) = self.check_budget() {
             return Ok(Some(breach));
         }
         let Some(rules) = self.core.rules().filter(|rules| rules.size_quota().or(rules.age_quota()).is_some()) else {

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use geminga_wire::pulsar::replica::ReplicaMetadata;
 use geminga_wire::pulsar::{MessageMetadata, Payload};
 
-use crate::cursor::{Seen, Sources};
+use crate::cursor::{Producers, Seen, Sources};
 use crate::log::core::{CursorId, LogCore, Ticket};
 use crate::log::cursors::{Cursors, DEDUPLICATION, StoredCursors};
 use crate::log::read::read_from;
 use crate::segment::Survey;
+use crate::transaction::Outcome;
 use crate::{Cursor, Entry, LedgerError, Stamp};
 
 const REPLAY_BYTES: usize = 4 << 20;
@@ -48,7 +49,7 @@ pub(super) fn seen_in(metadata: &ReplicaMetadata) -> Option<Seen> {
 }
 
 /// Learns from a stored entry what its append would have taught.
-fn replay(cursor: &mut Cursor, Entry { header, body }: Entry) -> Option<()> {
+fn replay(cursor: &mut Cursor, Entry { header, body }: Entry, is_undecided: bool) -> Option<()> {
     let payload = Payload::stored(body).ok()?;
     let replica = header.is_replica.then(|| payload.metadata::<ReplicaMetadata>().ok()).flatten();
     if let Some((seen, ReplicaMetadata { replicated_from, .. })) = replica.and_then(|it| Some((seen_in(&it)?, it))) {
@@ -58,7 +59,11 @@ fn replay(cursor: &mut Cursor, Entry { header, body }: Entry) -> Option<()> {
         let sent = payload.metadata::<MessageMetadata>().ok();
         let sent = sent.filter(|sent| sent.chunk_id() >= sent.num_chunks_from_msg().saturating_sub(1))?;
         let last_id = (sent.sequence_id as i64).max(sent.highest_sequence_id() as i64);
-        cursor.producers_mut().note(&sent.producer_name.into(), last_id, header.stamp.time);
+        let name = match is_undecided {
+            true => Producers::name_within(header.transaction, &sent.producer_name),
+            false => sent.producer_name.into(),
+        };
+        cursor.producers_mut().note(&name, last_id, header.stamp.time);
     }
     Some(())
 }
@@ -91,7 +96,9 @@ impl Deduplicator {
     pub(crate) async fn resume(core: &mut LogCore, cursors: &mut Cursors) -> Result<Self, LedgerError> {
         let Some(id) = cursors.named(DEDUPLICATION) else { return Ok(Self::default()) };
         let mut next = cursors.get(id).map_or(u64::MAX, |cursor| cursor.mark().sequence + 1);
-        while let Some(read) = core.clamp().check(next).ok().and_then(|first| read_from(core, first, REPLAY_BYTES)) {
+        while let Some(read) =
+            core.clamp_for_takeover().check(next).ok().and_then(|first| read_from(core, first, REPLAY_BYTES))
+        {
             let entries = match read.await {
                 Ok(entries) => entries,
                 Err(error) => {
@@ -100,14 +107,41 @@ impl Deduplicator {
                 }
             };
             next += entries.len() as u64;
+            let visibility = core.visibility();
+            let entries = Vec::from_iter(entries.into_iter().map(|entry| {
+                let is_undecided = visibility.undecided().contains_key(&entry.header.transaction);
+                (
+                    if visibility.aborted_at(entry.sequence()).is_some() { entry.into_marker() } else { entry },
+                    is_undecided,
+                )
+            }));
             cursors.change(core, id, |cursor| {
-                for entry in entries {
+                for (entry, is_undecided) in entries {
                     cursor.ack_through(entry.header.stamp);
-                    replay(cursor, entry);
+                    replay(cursor, entry, is_undecided);
                 }
             });
         }
-        Ok(Self { cursor: Some(id), ..Self::default() })
+        // An aborted one is undecided until the cursor has heard of that, so these have a marker of their commit.
+        let (deduplicator, waiting) = (Self { cursor: Some(id), ..Self::default() }, cursors.get(id).into_iter());
+        let waiting = waiting.flat_map(|cursor| cursor.producers().transactions());
+        for number in Vec::from_iter(waiting.filter(|number| !core.visibility().undecided().contains_key(number))) {
+            deduplicator.end_transaction(core, cursors, number, Outcome::Committed);
+        }
+        Ok(deduplicator)
+    }
+
+    /// Returns its cursor, if it has one.
+    pub(super) fn end_transaction(
+        &self,
+        core: &mut LogCore,
+        cursors: &mut Cursors,
+        number: u64,
+        outcome: Outcome,
+    ) -> Option<CursorId> {
+        let is_committed = outcome == Outcome::Committed;
+        cursors.change(core, self.cursor?, |cursor| cursor.producers_mut().end_transaction(number, is_committed));
+        self.cursor
     }
 
     fn state<'a>(&self, cursors: &'a Cursors) -> Option<&'a Cursor> {

@@ -8,6 +8,7 @@ mod chunks;
 mod deduplication;
 mod open_segment;
 mod quota;
+mod resends;
 
 use std::collections::VecDeque;
 use std::task::Context;
@@ -24,10 +25,12 @@ pub(crate) use self::deduplication::Deduplicator;
 use self::open_segment::{Answer, OpenSegment};
 pub use self::quota::QuotaBreach;
 pub(crate) use self::quota::breach_of;
-use super::core::{Event, LogCore, LogKind, Pending};
+pub(crate) use self::resends::{RESENT_ENTRIES_MAX, Resends};
+use super::core::{CursorId, Event, LogCore, LogKind, Pending};
 use super::cursors::Cursors;
 use super::read::Reader;
 use crate::records::{Mark, Place};
+use crate::transaction::Outcome;
 use crate::{Entry, EntryHeader, LedgerError, NewEntry, Stamp};
 
 #[derive(Default)]
@@ -44,6 +47,7 @@ pub(crate) struct Writer {
     refusal: Option<LedgerError>,
     deduplicator: Deduplicator,
     chunks: ChunkTracker,
+    resends: Resends,
 }
 
 struct Rolled {
@@ -54,8 +58,8 @@ struct Rolled {
 
 impl Writer {
     /// Goes on after the log's end.
-    pub(crate) fn resume(core: &LogCore, cursors: &Cursors, deduplicator: Deduplicator) -> Self {
-        let mut writer = Self { deduplicator, ..Self::default() };
+    pub(crate) fn resume(core: &LogCore, cursors: &Cursors, deduplicator: Deduplicator, resends: Resends) -> Self {
+        let mut writer = Self { deduplicator, resends, ..Self::default() };
         writer.drop_uncommitted(core, cursors);
         writer
     }
@@ -65,6 +69,7 @@ impl Writer {
         self.tip = core.end();
         self.chunks.start_over(core, self.deduplicator.has_taken_replicas(cursors));
         self.deduplicator.drop_uncommitted();
+        self.resends.forget_after(core.end().sequence);
     }
 
     pub(crate) fn tip(&self) -> Stamp {
@@ -86,6 +91,22 @@ impl Writer {
 
     pub(crate) fn is_rolling(&self) -> bool {
         self.is_rolling
+    }
+
+    /// Whether entries of the transaction are on their way to being committed.
+    pub(crate) fn has_in_flight(&self, core: &LogCore, transaction: u64) -> bool {
+        self.resends.has_any_after(core.end().sequence, transaction)
+    }
+
+    pub(crate) fn end_transaction(
+        &mut self,
+        core: &mut LogCore,
+        cursors: &mut Cursors,
+        number: u64,
+        outcome: Outcome,
+    ) -> Option<CursorId> {
+        self.resends.shrink(core);
+        self.deduplicator.end_transaction(core, cursors, number, outcome)
     }
 
     /// Those that the open segment goes on without.
@@ -114,6 +135,7 @@ impl Writer {
     fn push(&mut self, core: &mut LogCore, reader: &mut Reader, mut header: EntryHeader, new: NewEntry) -> u64 {
         let NewEntry { body, sum, chunk, .. } = new;
         self.chunks.note(&mut header, chunk);
+        self.resends.note(&header);
         self.tip = header.stamp;
         if core.kind() == LogKind::Volatile {
             core.commit_through(Mark {
@@ -244,10 +266,17 @@ impl Writer {
             return;
         };
         let Some((count, entry)) = open.hear(core, &mut self.calls, answer) else { return };
-        core.commit_through(Mark {
-            stamp: self.uncommitted[count - 1].0.header.stamp,
-            place: Place { segment, entry },
-        });
+        let (mut before, stamp) = (core.end(), self.uncommitted[count - 1].0.header.stamp);
+        core.commit_through(Mark { stamp, place: Place { segment, entry } });
+        if stamp.transactional != before.transactional {
+            for (Entry { header, .. }, _) in self.uncommitted.range(..count) {
+                if header.transaction != 0 {
+                    core.visibility_mut().note(before, header);
+                }
+                before = header.stamp;
+            }
+            self.resends.shrink(core);
+        }
         reader.add_committed(core, self.uncommitted.drain(..count).map(|(entry, _)| entry));
         core.notify(Event::RetentionInputChanged);
         self.deduplicator.remember_committed(core, cursors);

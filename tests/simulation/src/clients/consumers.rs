@@ -30,7 +30,10 @@ pub async fn consume(topic: usize, subscription: &SubscriptionPlan) {
             builder.initial_position(InitialPosition::Earliest).subscribe()
         })
         .await;
-        take_messages(topic, subscription, &mut consumer, opened_at).await;
+        match subscription.transforms {
+            true => super::transactions::transform(topic, subscription, &mut consumer, opened_at).await,
+            false => take_messages(topic, subscription, &mut consumer, opened_at).await,
+        }
         if *is_prompt {
             let _ = consumer.close().await;
         } else {

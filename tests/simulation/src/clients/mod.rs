@@ -4,6 +4,7 @@ pub mod consumers;
 pub mod producers;
 pub mod raw;
 pub mod readers;
+pub mod transactions;
 
 use std::time::Duration;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use geminga_client::{Compression, OutgoingMessage, Receipt};
+use geminga_client::{Compression, OutgoingMessage, Producer, Receipt};
 use tokio::sync::mpsc;
 
 use super::{open, plan_of};
@@ -24,7 +24,7 @@ pub fn draft(topic: usize, size: usize) -> Draft {
     Draft { topic, key, size: (!is_tombstone).then_some(size), ..Draft::default() }
 }
 
-async fn collect_receipts(topic: usize, is_compressed: bool, mut receipts: mpsc::Receiver<(u32, Receipt)>) {
+pub(super) async fn collect_receipts(topic: usize, is_compressed: bool, mut receipts: mpsc::Receiver<(u32, Receipt)>) {
     let mut previous = None;
     while let Some((number, receipt)) = receipts.recv().await {
         match receipt.await {
@@ -40,34 +40,44 @@ async fn collect_receipts(topic: usize, is_compressed: bool, mut receipts: mpsc:
     }
 }
 
+/// A producer with settings that the topic's features allow, and whether it compresses.
+pub(super) async fn connect(topic: usize, patience: Option<Duration>) -> (Producer, bool) {
+    let plan = plan_of(topic);
+    let batch_bytes = if plan.has(Feature::Batches) { pick(&[0, 1000, 1000]) } else { 0 };
+    let compression = pick(&[Compression::None, Compression::Lz4, Compression::Zstd]);
+    let compression = if plan.has(Feature::Compression) { compression } else { Compression::None };
+    let producer = open(|client| {
+        let builder = client.producer(&plan.name).batch_bytes(batch_bytes).compression(compression);
+        let builder = builder.batch_by_key(plan.has(Feature::KeyShared)).chunking(plan.has(Feature::Chunks));
+        builder.send_timeout(patience).create()
+    });
+    (producer.await, compression != Compression::None)
+}
+
+/// One message in `large_odds` is large.
+pub(super) fn any_draft(topic: usize, large_odds: u32) -> Draft {
+    let (plan, limit) = (plan_of(topic), world().plan.message_bytes_max);
+    let size = match one_in(large_odds) {
+        true if plan.has(Feature::Chunks) => limit + fastrand::usize(..5 * limit),
+        true if limit > LARGE_BYTES => LARGE_BYTES,
+        _ => spread(8, 600) as usize,
+    };
+    let delay = (plan.has(Feature::Delays) && one_in(6)).then(|| spread(10, 8000));
+    Draft { delay, ..draft(topic, size) }
+}
+
 /// Ends once the storm is over and each of its messages has an outcome.
 pub async fn produce(topic: usize) {
-    let (plan, limit) = (plan_of(topic), world().plan.message_bytes_max);
     let (pace, large_odds) = (pick(&[60, 200, 200, 1000]), pick(&[10, 100, u32::MAX, u32::MAX]));
-    let large_odds =
-        if plan.has(Feature::Chunks) || world().plan.budget.is_some() { pick(&[3, 10]) } else { large_odds };
+    let has_many_large = plan_of(topic).has(Feature::Chunks) || world().plan.budget.is_some();
+    let large_odds = if has_many_large { pick(&[3, 10]) } else { large_odds };
     while !world().is_calm() {
-        let batch_bytes = if plan.has(Feature::Batches) { pick(&[0, 1000, 1000]) } else { 0 };
-        let compression = pick(&[Compression::None, Compression::Lz4, Compression::Zstd]);
-        let compression = if plan.has(Feature::Compression) { compression } else { Compression::None };
-        let patience = pick(&[Some(3), Some(30), None]).map(Duration::from_secs);
-        let producer = open(|client| {
-            let builder = client.producer(&plan.name).batch_bytes(batch_bytes).compression(compression);
-            let builder = builder.batch_by_key(plan.has(Feature::KeyShared)).chunking(plan.has(Feature::Chunks));
-            builder.send_timeout(patience).create()
-        })
-        .await;
+        let (producer, is_compressed) = connect(topic, pick(&[Some(3), Some(30), None]).map(Duration::from_secs)).await;
         let (receipts, queue) = mpsc::channel(64);
-        let collector = geminga_wire::spawn(collect_receipts(topic, compression != Compression::None, queue));
+        let collector = geminga_wire::spawn(collect_receipts(topic, is_compressed, queue));
         while !world().is_calm() && !one_in(100) {
             for _ in 0..pick(&[1, 1, 1, 2, 6]) {
-                let size = match one_in(large_odds) {
-                    true if plan.has(Feature::Chunks) => limit + fastrand::usize(..5 * limit),
-                    true if limit > LARGE_BYTES => LARGE_BYTES,
-                    _ => spread(8, 600) as usize,
-                };
-                let delay = (plan.has(Feature::Delays) && one_in(6)).then(|| spread(10, 8000));
-                let (number, message) = world().oracle().new_message(Draft { delay, ..draft(topic, size) });
+                let (number, message) = world().oracle().new_message(any_draft(topic, large_odds));
                 if let Ok(receipt) = producer.send(message).await {
                     receipts.send((number, receipt)).await.unwrap();
                 }

@@ -1,5 +1,6 @@
 //! Which messages the entries hold, by what brokers send to bookies.
 
+use super::messages::Sent;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
@@ -14,6 +15,7 @@ pub(super) struct Content {
     pub(super) numbers: Vec<u32>,
     /// Its index, and whether it is the last.
     pub(super) chunk: Option<(i32, bool)>,
+    pub(super) transaction: Option<u64>,
 }
 
 fn numbers_in(properties: &[KeyValue]) -> impl Iterator<Item = u32> {
@@ -26,14 +28,18 @@ impl Content {
         let payload = Payload::parse(body.clone()).expect("a body is sound");
         let metadata: MessageMetadata = payload.metadata().expect("a body is sound");
         let (index, count) = (metadata.chunk_id(), metadata.num_chunks_from_msg());
-        let chunk = (count > 1).then_some((index, index == count - 1));
+        let (chunk, transaction) = ((count > 1).then_some((index, index == count - 1)), metadata.txnid_least_bits);
         let Some(count) = metadata.num_messages_in_batch.filter(|_| metadata.encryption_keys.is_empty()) else {
-            return Self { numbers: numbers_in(&metadata.properties).collect(), chunk };
+            return Self { numbers: numbers_in(&metadata.properties).collect(), chunk, transaction };
         };
         let compression = Compression::try_from(metadata.compression()).expect("a body is sound");
         let mut batch = compression.decompress(payload.content(), metadata.uncompressed_size() as usize).unwrap();
         let singles = (0..count).map(|_| next_in_batch(&mut batch).expect("a batch is sound").0);
-        Self { numbers: singles.flat_map(|single| Vec::from_iter(numbers_in(&single.properties))).collect(), chunk }
+        Self {
+            numbers: singles.flat_map(|single| Vec::from_iter(numbers_in(&single.properties))).collect(),
+            chunk,
+            transaction,
+        }
     }
 
     pub(super) fn is_early_chunk(&self) -> bool {
@@ -51,8 +57,13 @@ pub(super) struct Held {
 }
 
 impl Oracle {
-    /// Every entry that the log has held, by where its segments were sealed.
+    /// Every entry that the log has held, less those of transactions that are not committed.
     pub(super) fn entries_of(&self, log: u64) -> impl Iterator<Item = (u64, &Content)> {
+        self.stored_entries_of(log).filter(|(_, content)| content.transaction.is_none_or(|it| self.is_committed(it)))
+    }
+
+    /// By where its segments were sealed.
+    pub(super) fn stored_entries_of(&self, log: u64) -> impl Iterator<Item = (u64, &Content)> {
         let segments = self.segments.values().filter(move |it| {
             it.log == log && (it.committed > 0 || it.true_end.is_some() || !(it.is_forgotten || it.is_gone))
         });
@@ -63,7 +74,7 @@ impl Oracle {
     /// The messages in those, without any that lacks a chunk.
     pub(super) fn history_of(&self, log: u64) -> Vec<Held> {
         let (mut history, mut begun) = (Vec::new(), BTreeMap::new());
-        for (sequence, Content { numbers, chunk }) in self.entries_of(log) {
+        for (sequence, Content { numbers, chunk, .. }) in self.entries_of(log) {
             let mut begins_at = sequence;
             if let Some((index, is_last)) = *chunk {
                 let earlier = if index == 0 { Some((sequence, 0)) } else { begun.remove(&numbers[0]) };
@@ -94,7 +105,9 @@ impl Oracle {
         for (id, log) in self.logs.iter().filter(|(_, log)| !log.is_view && !log.is_copy) {
             let mut counts = BTreeMap::<u32, u32>::new();
             self.history_of(*id).iter().for_each(|held| *counts.entry(held.number).or_default() += 1);
-            let twice = counts.iter().find(|(number, count)| **count > 1 && self.messages[**number as usize].is_unique);
+            let is_unique = |sent: &Sent| sent.is_unique || sent.draft.transaction.is_some();
+            let twice =
+                counts.iter().find(|(number, count)| **count > 1 && is_unique(&self.messages[**number as usize]));
             if let Some((number, _)) = twice.filter(|_| self.permits[log.topic].keeps_all_it_took()) {
                 return Some(format!("log {id} has message {number} twice"));
             }
@@ -104,8 +117,10 @@ impl Oracle {
             stored.append(&mut counts);
         }
         let is_owed = |topic: usize| self.permits[topic].keeps_all_it_took() && !self.was_ever_deleted(topic);
-        let mut receipted =
-            (0..).zip(&self.messages).filter(|(_, sent)| sent.is_receipted_whole() && is_owed(sent.draft.topic));
+        let counts = |sent: &Sent| sent.draft.transaction.is_none_or(|it| self.is_committed(it));
+        let mut receipted = (0..)
+            .zip(&self.messages)
+            .filter(|(_, sent)| sent.is_receipted_whole() && counts(sent) && is_owed(sent.draft.topic));
         let (number, _) = receipted.find(|(number, _)| !stored.contains_key(number))?;
         Some(format!("message {number} has a receipt, and is not stored whole"))
     }

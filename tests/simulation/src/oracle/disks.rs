@@ -68,8 +68,10 @@ impl Oracle {
             let stamp = EntryHeader::decode(&entry[0][1..]).expect("a head is sound").stamp;
             let log = self.log(key.log);
             log.bytes_appended = log.bytes_appended.max(stamp.bytes);
-            let content = if log.is_audit_log() { Content::default() } else { Content::of(&entry[1]) };
-            log.early_chunks.extend(content.is_early_chunk().then_some(stamp.sequence));
+            let content =
+                if log.is_audit_log() || entry[1].is_empty() { Content::default() } else { Content::of(&entry[1]) };
+            log.without_messages.extend((content.is_early_chunk() || entry[1].is_empty()).then_some(stamp.sequence));
+            log.in_transactions.extend(content.transaction.map(|number| (stamp.sequence, number)));
             self.segments.entry(key.segment).and_modify(|known| drop(known.contents.insert(stamp.sequence, content)));
         }
         self.check_budget();

@@ -25,6 +25,10 @@ pub struct Draft {
     pub key: Option<u8>,
     pub delay: Option<u64>,
     pub is_encrypted: bool,
+    /// The number in its id.
+    pub transaction: Option<u64>,
+    /// It was sent for another message, and leads to no further one.
+    pub is_derived: bool,
 }
 
 pub(super) struct Sent {
@@ -82,7 +86,7 @@ impl Oracle {
     }
 
     /// Each place holds one message for ever, and that came after all that was stored before it was sent.
-    fn stored(&mut self, position: Position, index: u32, number: u32) -> (u64, Place) {
+    pub(super) fn stored(&mut self, position: Position, index: u32, number: u32) -> (u64, Place) {
         self.was_committed(position);
         let (log, sequence) = self.locate(position);
         let (place, Draft { topic, key, size, .. }) = ((sequence, index), self.messages[number as usize].draft);
@@ -104,6 +108,7 @@ impl Oracle {
         let shown = [
             (Feature::Batches, index > 0),
             (Feature::Chunks, is_chunked),
+            (Feature::Transactions, self.messages[number as usize].draft.transaction.is_some()),
             (Feature::Keys, key.is_some()),
             (Feature::Tombstones, size.is_none()),
             (Feature::Deduplication, self.messages[number as usize].is_unique),
@@ -130,7 +135,11 @@ impl Oracle {
         note!(trace, "message {number} has the receipt {id}");
         trace::count("receipts");
         self.messages[number as usize].receipted_at = Some(trace::now());
-        let (log, _) = self.stored(id.position(), id.batch_index().unwrap_or(0), number);
+        let (position, index) = (id.position(), id.batch_index().unwrap_or(0));
+        if self.awaits_commit(position, index, number) {
+            return;
+        }
+        let (log, _) = self.stored(position, index, number);
         if let Some(previous) = previous.filter(|previous| self.locate(previous.position()).0 == log) {
             ensure!(previous < id, "no message is reordered", "a producer's receipt {id} follows {previous}");
         }
@@ -158,6 +167,8 @@ impl Oracle {
         self.was_committed(position);
         let (log, sequence) = self.locate(position);
         let (fence, content) = (self.fence_of(log), self.segments[&position.segment].contents.get(&sequence));
+        let uncommitted = content.and_then(|it| it.transaction).filter(|it| !self.is_committed(*it));
+        ensure!(uncommitted.is_none(), "only what is committed is read", "{position} of {uncommitted:?} is sent");
         let drafts = content.iter().flat_map(|it| &it.numbers).map(|number| self.messages[*number as usize].draft);
         let may_be_in_view = drafts.clone().any(|draft| draft.key.is_some() || draft.is_encrypted)
             && world().plan.topics[self.logs[&log].topic].has(Feature::Compaction);

@@ -15,6 +15,7 @@ mod replicas;
 mod restores;
 mod subscriptions;
 mod tables;
+mod transactions;
 mod undo;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -59,6 +60,7 @@ pub struct Oracle {
     /// By key: the names of the tombstones that a restore has left for an operator to decide on.
     undecided: BTreeMap<String, String>,
     rebuild: Option<rebuilds::Rebuild>,
+    transactions: transactions::Transactions,
 }
 
 #[derive(Default)]
@@ -70,8 +72,10 @@ struct Log {
     first_name: String,
     /// It is a compacted view.
     is_view: bool,
-    /// The entries that were ever sent to a bookie as a chunk that more follow.
-    early_chunks: BTreeSet<u64>,
+    /// The entries that were ever sent to a bookie as a chunk that more follow, or as a transaction's marker.
+    without_messages: BTreeSet<u64>,
+    /// The same for a transaction's messages, each with its number.
+    in_transactions: BTreeSet<(u64, u64)>,
     epoch: u64,
     is_deleted: bool,
     has_tombstone: bool,

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use geminga_client::{Gap, Message, MessageId};
 
+use super::contents::Content;
 use super::tables::Table;
 use super::{Oracle, Place};
 use crate::trace;
@@ -60,9 +61,11 @@ impl Oracle {
         }
     }
 
-    /// Whether nothing but early chunks lies between the two.
+    /// Whether no message lies between the two, but those that were aborted.
     fn are_neighbours(&self, log: u64, earlier: u64, later: u64) -> bool {
-        (earlier + 1..later).all(|sequence| self.logs[&log].early_chunks.contains(&sequence))
+        let log = &self.logs[&log];
+        let is_aborted = |at| log.in_transactions.range((at, 0)..(at + 1, 0)).any(|(_, it)| self.may_be_aborted(*it));
+        (earlier + 1..later).all(|sequence| log.without_messages.contains(&sequence) || is_aborted(sequence))
     }
 
     fn check_next(&self, reading: &mut Reading, log: u64, place: Place) {
@@ -147,8 +150,19 @@ impl Oracle {
 
     /// How many messages the log of that name has after its fence. The remains of one count too.
     pub fn messages_in(&self, name: &str) -> Option<u64> {
+        self.count_in(name, |content| content.transaction.is_none_or(|it| self.is_committed(it)))
+    }
+
+    /// The same, with those that were aborted.
+    pub fn stored_in(&self, name: &str) -> Option<u64> {
+        self.count_in(name, |_| true)
+    }
+
+    fn count_in(&self, name: &str, counts: impl Fn(&Content) -> bool) -> Option<u64> {
         let (id, log) = self.logs.iter().find(|(_, log)| log.name == name && log.is_served())?;
-        let entries = self.entries_of(*id).filter(|(at, it)| *at > log.fence.stamp.sequence && !it.is_early_chunk());
+        let entries = self
+            .stored_entries_of(*id)
+            .filter(|(at, it)| *at > log.fence.stamp.sequence && !it.is_early_chunk() && counts(it));
         self.permits[log.topic].keeps_all_it_took().then(|| entries.map(|(_, it)| it.numbers.len() as u64).sum())
     }
 }

@@ -74,6 +74,7 @@ impl Oracle {
             segment.dismissed = dismissed.map(String::from).collect();
         }
         self.disks.forget_deletions();
+        self.transactions.go_back();
         (self.marks, self.follows_restore, self.holds, self.accounts, self.bookies, self.undecided) =
             Default::default();
         items.iter().for_each(|item| self.follow_cluster(&item.key, Some(&item.value)));

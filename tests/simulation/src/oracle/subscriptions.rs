@@ -18,10 +18,12 @@ pub(super) struct Subscription {
     pub(super) start: u64,
     /// The furthest that the fence can have been when it last began anew.
     began_at_fence: u64,
-    delivered: BTreeSet<Place>,
+    pub(super) delivered: BTreeSet<Place>,
     pub(super) acknowledged: BTreeSet<Place>,
     /// The acknowledgements that the broker has called durable, and when.
-    flushed: BTreeMap<Place, u64>,
+    pub(super) flushed: BTreeMap<Place, u64>,
+    /// What committed transactions have acknowledged.
+    pub(super) transformed: BTreeSet<Place>,
     /// A seek may land at any time once it is asked for.
     has_sought: bool,
     /// The latest message of each key that it has had, of those without a delay.
@@ -40,7 +42,7 @@ impl Subscription {
 }
 
 impl Oracle {
-    fn subscription(&mut self, log: u64, name: &str) -> &mut Subscription {
+    pub(super) fn subscription(&mut self, log: u64, name: &str) -> &mut Subscription {
         let found = self.log(log).subscriptions.get_mut(name);
         found.unwrap_or_else(|| violated!("a subscription is stored before it is served", "{name} is not"))
     }
@@ -71,7 +73,8 @@ impl Oracle {
         );
         let latest = match plan.kind {
             Feature::Exclusive | Feature::Failover => subscription.delivered.last().copied(),
-            Feature::KeyShared if draft.delay.is_none() => {
+            // An abort has a key's messages come again after later ones.
+            Feature::KeyShared if draft.delay.is_none() && !plan.transforms => {
                 draft.key.and_then(|key| subscription.latest_by_key.get(&key).copied())
             }
             _ => None,
@@ -98,7 +101,7 @@ impl Oracle {
     }
 
     /// Without an index, an id stands for its whole entry.
-    fn places_of(&self, id: MessageId) -> (u64, Place, Place) {
+    pub(super) fn places_of(&self, id: MessageId) -> (u64, Place, Place) {
         let (log, sequence) = self.locate(id.position());
         (log, (sequence, id.batch_index().unwrap_or(0)), (sequence, id.batch_index().unwrap_or(u32::MAX)))
     }
@@ -146,7 +149,12 @@ impl Oracle {
         let in_view = gap.messages.filter(|_| world().plan.topics[log.topic].reads_compacted(name));
         let newest =
             in_view.and_then(|count| passed.clone().nth(count.saturating_sub(1) as usize)).or(passed.next_back());
-        let sent_at = newest.map_or(0, |(_, number)| self.messages[*number as usize].at);
+        // A TTL runs from the commit.
+        let since = |sent: &super::messages::Sent| match sent.draft.transaction.filter(|_| gap.cause == Cause::Ttl) {
+            Some(transaction) => self.committed_at(transaction).max(sent.at),
+            None => sent.at,
+        };
+        let sent_at = newest.map_or(0, |(_, number)| since(&self.messages[*number as usize]));
         let permits = &self.permits[log.topic];
         // What was deleted before it began, or by force, or while a producer stalled, may leave part of a message.
         let is_stalled = newest.is_none_or(|(_, number)| !self.messages[*number as usize].is_receipted_whole());

@@ -104,6 +104,10 @@ pub struct Ack {
     pub ack_type: i32,
     #[prost(message, repeated, tag = 3)]
     pub message_id: Vec<MessageIdData>,
+    #[prost(uint64, optional, tag = 6)]
+    pub txnid_least_bits: Option<u64>,
+    #[prost(uint64, optional, tag = 7)]
+    pub txnid_most_bits: Option<u64>,
     #[prost(uint64, optional, tag = 8)]
     pub request_id: Option<u64>,
 }

@@ -7,8 +7,10 @@ mod consuming;
 mod discovery;
 mod producing;
 mod session;
+mod transactions;
 
 pub use consuming::*;
 pub use discovery::*;
 pub use producing::*;
 pub use session::*;
+pub use transactions::*;

@@ -26,7 +26,11 @@ pub enum ServerError {
     InvalidTopicName = 17,
     IncompatibleSchema = 18,
     ConsumerAssign = 19,
+    CoordinatorNotFound = 20,
+    InvalidTxnStatus = 21,
     NotAllowed = 22,
+    TransactionConflict = 23,
+    TransactionNotFound = 24,
     ProducerFenced = 25,
 }
 
