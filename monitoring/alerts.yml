@@ -152,6 +152,25 @@ groups:
         annotations:
           summary: "The audit log of {{ $labels.cluster }} is {{ $value | humanizeDuration }} behind"
 
+  - name: geminga-transactions
+    # Every broker reports the same, so each alert fires once for the job.
+    rules:
+      - alert: GemingaTransactionTooOld
+        # Flink keeps one open from checkpoint to checkpoint, so this must be well above the time between those.
+        expr: max by (job) (geminga_oldest_transaction_age_seconds) > 1800
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A transaction in {{ $labels.job }} has been open for {{ $value | humanizeDuration }}"
+          description: "Nobody can read past its messages. `geminga transactions list` names it."
+      - alert: GemingaTransactionsInDoubt
+        expr: max by (job) (geminga_transactions_in_doubt) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} transactions in {{ $labels.job }} hold their topics back until an operator decides them"
+          description: "`geminga transactions list` names them. Commit or abort each."
+
   - name: geminga-beyond-the-cluster
     rules:
       - alert: GemingaOffloadFailing

@@ -277,3 +277,35 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, cluster: east}
             exp_annotations: {summary: The audit log of east is 12m 0s behind}
+
+  - name: open transactions, of which west's end with a checkpoint every 20 minutes
+    interval: 1m
+    input_series:
+      - {series: 'geminga_oldest_transaction_age_seconds{job="east", instance="a"}', values: 0+60x45 0x5}
+      - {series: 'geminga_oldest_transaction_age_seconds{job="east", instance="b"}', values: 0+60x45 0x5}
+      - {series: 'geminga_oldest_transaction_age_seconds{job="west", instance="c"}', values: 0+60x20 0+60x20 0+60x8}
+    alert_rule_test:
+      - {alertname: GemingaTransactionTooOld, eval_time: 32m, exp_alerts: []}
+      - alertname: GemingaTransactionTooOld
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: east}
+            exp_annotations:
+              summary: A transaction in east has been open for 40m 0s
+              description: Nobody can read past its messages. `geminga transactions list` names it.
+      - {alertname: GemingaTransactionTooOld, eval_time: 47m, exp_alerts: []}
+
+  - name: transactions in doubt, of which west's are decided at once
+    interval: 1m
+    input_series:
+      - {series: 'geminga_transactions_in_doubt{job="east", instance="a"}', values: 2x10}
+      - {series: 'geminga_transactions_in_doubt{job="east", instance="b"}', values: 2x10}
+      - {series: 'geminga_transactions_in_doubt{job="west", instance="c"}', values: 0x3 1 1 0x4}
+    alert_rule_test:
+      - alertname: GemingaTransactionsInDoubt
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: east}
+            exp_annotations:
+              summary: 2 transactions in east hold their topics back until an operator decides them
+              description: "`geminga transactions list` names them. Commit or abort each."

@@ -14,6 +14,8 @@ const GUTTER = 0.11;
 const RECLAIMING = ["undo_window", "delete_delay", "unreachable_bookie", "pending_reclaim", "offload_reclaim"];
 /** These say where bytes are, which the segments show, and not why they are kept. */
 const OFFLOADING = ["offload_pending", "offload_lag", "offload_unreadable", "offload_copy"];
+/** Their `name` is their own, and not that of a policy's level. */
+const NAMED = ["legal_hold", "transaction", "unreachable_bookie"];
 
 /** @type {Record<string, [title: string, holder?: string]>} */
 const REASONS = {
@@ -21,6 +23,7 @@ const REASONS = {
   subscription: ["Subscription", "the subscription"],
   reader: ["Reader", "the reader"],
   replication: ["Replication", "replication to the cluster"],
+  transaction: ["Transaction", "the transaction"],
   retention: ["Retention", "retention"],
   grace: ["Grace", "the grace, as no retention is set"],
   chunked_message: ["Chunked message", "a message whose last chunk comes later"],
@@ -45,9 +48,20 @@ export const titleOf = ({ reason }) => REASONS[reason]?.[0] ?? sentence(reason.r
 /** @param {Hold} hold */
 const isCursor = ({ reason }) => ["subscription", "reader", "replication"].includes(reason);
 
+/** @type {Record<string, string>} */
+const TONES = { subscription: "backlog", replication: "backlog", transaction: "blocked" };
+
 /** @param {Hold} hold */
-export const toneOf = ({ reason }) =>
-  ["subscription", "replication"].includes(reason) ? "backlog" : RECLAIMING.includes(reason) ? "reclaim" : "retained";
+export const toneOf = ({ reason }) => TONES[reason] ?? (RECLAIMING.includes(reason) ? "reclaim" : "retained");
+
+/** @param {Layout} layout */
+export const blockingHold = (layout) => layout.explanation.held_by.find((hold) => hold.reason === "transaction");
+
+/**
+ * Where the messages begin that an open transaction holds back, or else the end.
+ * @param {Layout} layout
+ */
+const readableEnd = (layout) => Math.max(layout.end - (blockingHold(layout)?.bytes ?? 0), layout.fence);
 
 /** @param {Layout} layout */
 const bindingHold = (layout) =>
@@ -58,9 +72,12 @@ function headline(layout) {
   const [{ messages, bytes, now }, hold] = [layout.explanation, bindingHold(layout)];
   const isRestorable = layout.explanation.held_by.some((hold) => hold.reason === "undo_window");
   if (messages === 0) return h("p", "headline", isRestorable ? "Nothing can be read." : "Nothing is kept.");
-  const amount = [h("strong", {}, `${size(bytes)} in ${counted(messages, "message")}`), " can be read. "];
+  const blocked = blockingHold(layout) ?? { messages: 0, bytes: 0 };
+  const readable = `${size(bytes - blocked.bytes)} in ${counted(messages - blocked.messages, "message")}`;
+  const amount =
+    messages > blocked.messages ? [h("strong", {}, readable), " can be read. "] : "Nothing can be read yet. ";
   if (!hold) return h("p", "headline", amount, "Nothing holds that any more.");
-  const isNamed = isCursor(hold) || hold.reason === "legal_hold";
+  const isNamed = isCursor(hold) || NAMED.includes(hold.reason);
   const holder = [REASONS[hold.reason]?.[1] ?? titleOf(hold), isNamed && [" ", h("bdi", {}, hold.name)]];
   const until =
     hold.releases_at === null
@@ -70,7 +87,10 @@ function headline(layout) {
 }
 
 /** @param {Layout} layout */
-function legend({ reclaimed, fence, acknowledged, end, proposal }) {
+function legend(layout) {
+  const { reclaimed, fence, end, proposal } = layout;
+  const readable = readableEnd(layout);
+  const acknowledged = Math.min(layout.acknowledged, readable);
   const { bytes = 0, erased_bytes = 0 } = proposal?.preview ?? {};
   /** @type {(tone: string, title: string, bytes: number, meaning: string) => Child} */
   const item = (tone, title, bytes, meaning) =>
@@ -86,7 +106,8 @@ function legend({ reclaimed, fence, acknowledged, end, proposal }) {
     "legend",
     item("reclaim", "Awaiting reclaim", fence - reclaimed, "Unreadable, still on disk"),
     item("retained", "Retained", Math.max(acknowledged - fence, 0), "No subscription waits for it"),
-    item("backlog", "Backlog", end - acknowledged, "From the slowest cursor on"),
+    item("backlog", "Backlog", readable - acknowledged, "From the slowest cursor on"),
+    readable < end && item("blocked", "Held back", end - readable, "Waits for a transaction"),
     proposal &&
       item(
         "doomed",
@@ -109,13 +130,14 @@ function frameOf(layout, scale) {
     place < fence ? (gutter * Math.max(place - reclaimed, 0)) / (fence - reclaimed || 1) : within(scale.at(place));
   /** @type {(from: number, to: number) => Record<string, string>} */
   const across = (from, to) => ({ left: percent(x(from)), width: percent(x(to) - x(from)) });
-  const doomed = proposal?.fence ?? fence;
+  const [doomed, readable] = [proposal?.fence ?? fence, readableEnd(layout)];
   /** @type {[tone: string, from: number, to: number][]} */
   const zones = [
     ["reclaim", reclaimed, fence],
     ["doomed", fence, doomed],
-    ["retained", doomed, acknowledged],
-    ["backlog", Math.max(doomed, acknowledged), end],
+    ["retained", doomed, Math.min(acknowledged, readable)],
+    ["backlog", Math.max(doomed, acknowledged), readable],
+    ["blocked", Math.max(doomed, readable), end],
   ];
   /** @type {(kind: string, label: Child, track: Child, figure?: Child) => HTMLElement} */
   const row = (kind, label, track, figure) =>
@@ -227,8 +249,7 @@ function holdLanes(layout, { row, across, doomed }) {
       to > layout.fence && readable < doomed && h("i", { class: "held doomed", style: across(readable, doomed) }),
       erased > 0 && h("i", { class: "held doomed", style: across(from, Math.min(from + erased, to)) }),
     ];
-    const origin =
-      hold.name && (["unreachable_bookie", "legal_hold"].includes(hold.reason) ? hold.name : `set on the ${hold.name}`);
+    const origin = hold.name && (NAMED.includes(hold.reason) ? hold.name : `set on the ${hold.name}`);
     const figure = twoLines(size(hold.bytes), counted(hold.messages, "message"));
     return row("lane", twoLines(titleOf(hold), origin), bar, figure);
   });

@@ -4,7 +4,7 @@ import { administers, call, escaped, namespaceLink, Refusal, topicLink } from ".
 import { badge, button, card, empty, h, notice, patch, table } from "./dom.js";
 import { cause, counted, moment, sentence, size, span } from "./format.js";
 import { live } from "./live.js";
-import { picture, titleOf, toneOf } from "./picture.js";
+import { blockingHold, picture, titleOf, toneOf } from "./picture.js";
 import { policyEditor } from "./policy-editor.js";
 import { restore } from "./undo.js";
 
@@ -99,6 +99,15 @@ function warnings({ explanation: { policies, held_by }, end, acknowledged }, cha
   ];
 }
 
+/** @param {Layout} layout */
+function blocked(layout) {
+  const hold = blockingHold(layout);
+  if (!hold) return null;
+  const amount = `A transaction holds back ${size(hold.bytes)} in ${counted(hold.messages, "message")}.`;
+  // One with a deadline is part of a topic's ordinary life.
+  return notice(hold.releases_at === null ? "warn" : "plain", amount, ` ${sentence(hold.detail)}.`);
+}
+
 /**
  * @param {Layout} layout
  * @param {Child} control
@@ -162,6 +171,7 @@ export function topicPage(visit, path) {
   const log = live(signal, 2000, load, ({ layout, asked }) => [
     partitionPicker(layout),
     warnings(layout, asked),
+    blocked(layout),
     restorable(layout, mayEdit && button("Restore", askToRestore)),
     picture(layout, log.redraw),
   ]);

@@ -84,6 +84,7 @@ interface TopicPreview {
   subscriptions: { name: string; messages: number; bytes: number; cause: string }[];
   compacted?: { messages: number; bytes: number; kept_messages: number; kept_bytes: number };
   deleted_subscriptions?: string[];
+  aborted_transactions?: string[];
   deletes_topic?: boolean;
   producer_refusal?: string;
   stopped_producers?: string[];

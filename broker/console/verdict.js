@@ -8,6 +8,15 @@ const REPLICATOR = /^pulsar\.repl\./;
 /** A loss may grow by this much between a dry run and its Apply, as it does on the command line. */
 const GROWTH_MAX = 1.25;
 
+/**
+ * One that has sent to several of the topics counts once.
+ * @param {TopicPreview[]} topics
+ */
+const abortedIn = (topics) => [...new Set(topics.flatMap((topic) => topic.aborted_transactions ?? []))];
+
+/** @param {string[]} names */
+const listed = (names) => `${names.slice(0, LOSSES_MAX).join(", ")}${names.length > LOSSES_MAX ? " and others" : ""}`;
+
 /** @param {TopicPreview[]} topics */
 function harmTo(topics) {
   const sum = (/** @type {(topic: TopicPreview) => number | boolean | undefined} */ part) =>
@@ -24,6 +33,7 @@ function harmTo(topics) {
     erased: sum((topic) => topic.erased_messages),
     erasedBytes: sum((topic) => topic.erased_bytes),
     erasedTopics: sum((topic) => topic.erases_topic),
+    transactions: abortedIn(topics).length,
   };
 }
 
@@ -55,6 +65,7 @@ function sideEffects(topics) {
   const kept = topics.reduce((sum, topic) => sum + (topic.compacted?.kept_messages ?? 0), 0);
   const names = topics.flatMap((topic) => topic.deleted_subscriptions ?? []);
   const named = topics.length === 1 && names.length <= LOSSES_MAX;
+  const aborted = listed(abortedIn(topics));
   return [
     harm.erased > 0 &&
       ` ${size(harm.erasedBytes)} in ${counted(harm.erased, "message")} that can still be brought back would be erased for good.`,
@@ -65,6 +76,9 @@ function sideEffects(topics) {
       ? names.map((name) => [" The subscription ", h("bdi", "name", name), " would be deleted."])
       : names.length > 0 && ` ${counted(names.length, "subscription")} would be deleted.`,
     harm.topics > 0 && ` ${counted(harm.topics, "topic")} would be deleted as inactive.`,
+    harm.transactions === 1 && ` The transaction ${aborted} would be aborted, with all that it has sent to any topic.`,
+    harm.transactions > 1 &&
+      ` ${counted(harm.transactions, "transaction")} would be aborted, with all that they have sent to any topic: ${aborted}.`,
     harm.refusing > 0 &&
       ` ${counted(harm.refusing, "topic")} would refuse producers, which stops ${counted(harm.producers, "producer")} now.`,
   ];
@@ -82,10 +96,9 @@ function wayBack(topics) {
 /** @param {TopicPreview[]} topics */
 function heldBack(topics) {
   const names = [...new Set(topics.flatMap((topic) => (topic.on_release && topic.legal_holds) || []))];
-  const listed = `${names.slice(0, LOSSES_MAX).join(", ")}${names.length > LOSSES_MAX ? " and others" : ""}`;
   return names.length === 1
-    ? `The legal hold ${listed} keeps it for now. Once that is released`
-    : `The legal holds ${listed} keep it for now. Once they are released`;
+    ? `The legal hold ${listed(names)} keeps it for now. Once that is released`
+    : `The legal holds ${listed(names)} keep it for now. Once they are released`;
 }
 
 /**

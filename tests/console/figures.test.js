@@ -3,6 +3,7 @@ import { test } from "node:test";
 import { exactSize, exactSpan, indented, parseSize, parseSpan, span } from "../../broker/console/format.js";
 import { fromText, KINDS } from "../../broker/console/policies.js";
 import { timeScale } from "../../broker/console/scale.js";
+import { doesHarm, hasOutgrown } from "../../broker/console/verdict.js";
 
 test("sizes and spans are read as the command line reads them", () => {
   for (const text of ["10G", "10gb", "10 GiB", "10240M", "10737418240"]) assert.equal(parseSize(text), 10 * 2 ** 30);
@@ -42,4 +43,12 @@ test("an export is indented without a change to its strings or numbers", () => {
   const value = { 'a":{,\\': [1, [], { b: null }], c: {} };
   assert.equal(indented(JSON.stringify(value)), JSON.stringify(value, null, 2));
   assert.equal(indented("[9223372036854775807]"), "[\n  9223372036854775807\n]");
+});
+
+test("an aborted transaction is harm, and counts once however many topics name it", () => {
+  const topic = (aborted_transactions) => ({ messages: 0, bytes: 0, subscriptions: [], aborted_transactions });
+  const preview = (...lists) => ({ topics: lists.map(topic) });
+  assert.deepEqual([preview(undefined), preview(["3:7"])].map(doesHarm), [false, true]);
+  assert.ok(!hasOutgrown(preview(["3:7"], ["3:7"]), preview(["3:7"])));
+  assert.ok(hasOutgrown(preview(["3:7"], ["4:8"]), preview(["3:7"])));
 });
