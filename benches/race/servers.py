@@ -65,6 +65,7 @@ class Setup:
     http_port: int = 21080
     settings: Sequence[str] = ()
     """More flags for Geminga."""
+    has_transactions: bool = False
 
 
 @dataclass
@@ -229,6 +230,7 @@ def pulsar(server: Server, setup: Setup) -> None:
             "clusterName=standalone",
             f"metadataStoreUrl=zk:{store}",
             "loadBalancerEnabled=false",
+            f"transactionCoordinatorEnabled={str(setup.has_transactions).lower()}",
             f"brokerServicePort={setup.port}",
             f"webServicePort={setup.http_port}",
             *(f"managedLedgerDefault{name}=1" for name in ("EnsembleSize", "WriteQuorum", "AckQuorum")),
@@ -257,6 +259,8 @@ def kafka(server: Server, setup: Setup) -> None:
                 "message.max.bytes=4194304",
                 f"offsets.topic.replication.factor={setup.copies}",
                 "offsets.topic.num.partitions=1",
+                f"transaction.state.log.replication.factor={setup.copies}",
+                f"transaction.state.log.min.isr={setup.copies // 2 + 1}",
                 "socket.send.buffer.bytes=-1",
                 "socket.receive.buffer.bytes=-1",
                 "replica.socket.receive.buffer.bytes=-1",

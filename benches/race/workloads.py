@@ -11,7 +11,7 @@ from results import Figures, Results, Target
 
 BASE = {
     "copies": 1, "topics": 1, "size": 1024, "batch": 1 << 20, "rate": 0, "backlog": 0, "window": 30_000,
-    "warmup": 12, "seconds": 12,
+    "warmup": 12, "seconds": 12, "transaction": 0,
 }  # fmt: skip
 WORKLOADS: dict[str, dict[str, int]] = {
     "stream": {},
@@ -22,6 +22,8 @@ WORKLOADS: dict[str, dict[str, int]] = {
     "catch-up": {"backlog": 2000},
     "latency": {"rate": 2000, "batch": 0, "warmup": 25},
     "latency-three-copies": {"rate": 1000, "batch": 0, "copies": 3, "warmup": 30},
+    "transactions-of-1": {"transaction": 1, "topics": 16, "batch": 0, "warmup": 20},
+    "transactions-of-100": {"transaction": 100, "topics": 16, "warmup": 20},
 }
 # Over the best peer's: the least for messages a second, and the most for the servers' CPU a message.
 AIMS = {
@@ -35,14 +37,15 @@ AIMS = {
 
 
 def can_run(system: str, load: dict[str, int]) -> bool:
-    # At a sync a message, JetStream would need ten minutes to store a backlog.
-    return not (system == "jetstream" and load["backlog"])
+    # At a sync a message, JetStream would need ten minutes to store a backlog. It has no transactions.
+    return not (system == "jetstream" and (load["backlog"] or load["transaction"]))
 
 
 def measure(system: str, load: dict[str, int], flags: list[str]) -> Figures:
     if system == "jetstream":  # It refuses publishes beyond a bounded queue.
         load = load | {"window": min(load["window"], 4000)}
-    with servers.running(system, servers.Setup(copies=load["copies"], settings=flags)) as server:
+    setup = servers.Setup(copies=load["copies"], settings=flags, has_transactions=load["transaction"] > 0)
+    with servers.running(system, setup) as server:
         arguments = load | {"url": server.url, "folder": server.folder, "pids": ",".join(map(str, server.pids))}
         java = [*servers.JAVA, "-Xms2g", "-Xmx2g", "-cp", str(servers.HOME / "load/lib/*")]
         argv = [*java, str(Path(__file__).with_name("Load.java")), *(f"{k}={v}" for k, v in arguments.items())]
@@ -50,7 +53,9 @@ def measure(system: str, load: dict[str, int], flags: list[str]) -> Figures:
         if done.returncode:
             sys.exit(f"{system}: {done.stderr.strip()[-600:]}")
         figures: Figures = json.loads(done.stdout.splitlines()[-1])
-        if not load["rate"]:  # At full speed, latency only measures how long the queues are.
+        if load["transaction"]:
+            figures["commits_per_s"] = figures["messages_per_s"] / load["transaction"]
+        elif not load["rate"]:  # At full speed, latency only measures how long the queues are.
             del figures["p50_ms"], figures["p99_ms"]
         return figures | {"memory_mib": server.memory_mib()}
 
@@ -65,6 +70,10 @@ def targets(results: Results) -> Iterator[Target]:
             fastest = max(results.of_peers(workload, "messages_per_s"))
             yield Target(f"{workload}: messages/s over the best peer's", ours["messages_per_s"] / fastest, least=rate)
             limits = {"server_cpu_us": cpu}
+        elif "commits_per_s" in ours:
+            fastest = max(results.of_peers(workload, "commits_per_s"))
+            yield Target(f"{workload}: commits/s over the best peer's", ours["commits_per_s"] / fastest, least=2)
+            limits = {"p99_ms": 1 / 2}
         else:
             limits = {"p50_ms": 1, "p99_ms": 1 / 2}
         for key, most in limits.items():

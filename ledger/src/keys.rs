@@ -50,8 +50,10 @@ pub const AUDIT_HEAD_KEY: &str = "/audit/head";
 
 /// Then a number: a `TransactionRecord`, until all its topics have stored its outcome.
 pub const TRANSACTIONS: &str = "/transactions/";
-/// Then a time and a number: how some transactions have ended, which is forgotten at that time.
-pub const TRANSACTION_OUTCOMES: &str = "/transaction-outcomes/";
+/// Then the high bits of their numbers, and a page's name: how some transactions have ended.
+pub(crate) const TRANSACTION_OUTCOMES: &str = "/transaction-outcomes/";
+/// Then a time and a number: the key of such a page, which is removed at that time.
+pub(crate) const OUTCOME_EXPIRIES: &str = "/transaction-expiries/";
 
 pub fn transaction_key(number: u64) -> String {
     format!("{TRANSACTIONS}{number:016x}")

@@ -50,8 +50,8 @@ pub use geminga_bookie::holds::{HoldRecord, scope_and_name};
 pub use geminga_bookie::records::{REPAIRS, RepairRequest, Stamp};
 pub use lifecycle::Allowances;
 pub use log::{
-    AckRefusal, Appended, COMPACTION, ChunkWalk, CompactionStatus, CursorControl, CursorId, Cut, EndedAck, Fetched,
-    LogReader, LogWriter, ManagedLog, OffloadOrder, PendingAck, ProducerSequence, ProposedChange, QuotaBreach,
+    AckKind, AckRefusal, Appended, COMPACTION, ChunkWalk, CompactionStatus, CursorControl, CursorId, Cut, EndedAck,
+    Fetched, LogReader, LogWriter, ManagedLog, OffloadOrder, PendingAck, ProducerSequence, ProposedChange, QuotaBreach,
     ReadLane, Remedy, Replication, Report, Scan, Standing, Step, Terms, Ticket, TransactionAccess, UnnamedLog,
     ViewAccess, ViewReader, Walked, bare_hold, is_reserved,
 };

@@ -29,3 +29,4 @@ mod safeguards;
 mod schemas;
 mod sdk;
 mod stored;
+mod transactions;

@@ -40,6 +40,7 @@ fn success(request_id: u64, name: &str, admitted: Option<&Admitted>) -> Producer
         request_id,
         producer_name: name.into(),
         last_sequence_id: Some(admitted.map_or(-1, |admitted| admitted.last_sequence_id)),
+        waiting_sequence_id: admitted.and_then(|admitted| admitted.waiting_sequence_id),
         schema_version: Some(Bytes::new()),
         topic_epoch: admitted.and_then(|admitted| admitted.topic_epoch),
         producer_ready: Some(admitted.is_some()),

@@ -1,13 +1,13 @@
 //! What a transaction's coordinator asks of its topics' owners.
 
-use geminga_ledger::transaction::Tenure;
+use geminga_ledger::transaction::{Ending, Tenure};
 use geminga_wire::TopicName;
 use serde::{Deserialize, Serialize};
 
 use super::{TopicRequest, TopicRouter};
 use crate::base::BrokerError;
 use crate::topic::Access;
-use crate::topic::transactions::{Ending, prepare, settle};
+use crate::topic::transactions::{prepare, settle};
 
 /// Answered by the reason, if it cannot be committed.
 #[derive(Clone, Serialize, Deserialize)]

@@ -48,6 +48,10 @@ impl Peer {
         self.is_geminga
     }
 
+    pub(super) fn is_go(&self) -> bool {
+        self.client_version.starts_with("Pulsar Go")
+    }
+
     pub(crate) fn actor(&self) -> &Actor {
         &self.actor
     }
@@ -89,6 +93,8 @@ pub(crate) struct ClientHandle {
     announcement: OnceLock<Command>,
     /// Its topic is waiting for room in the outbox.
     pub(super) awaits_room: AtomicBool,
+    /// The number in the id of a transaction that is over, and that a producer's plain sends may still carry.
+    pub(super) stale_transaction: AtomicU64,
     _memory: Debit,
 }
 
@@ -106,6 +112,7 @@ impl ClientHandle {
             is_closed: false.into(),
             announcement: OnceLock::new(),
             awaits_room: false.into(),
+            stale_transaction: 0.into(),
             _memory: memory,
         })
     }

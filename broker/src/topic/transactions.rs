@@ -1,9 +1,8 @@
 //! Lets sends and acknowledgements join a transaction, and carries out what its coordinator asks of the topic.
 
-use geminga_ledger::transaction::{Outcome, Participant, Tenure, id_of, number_of};
+use geminga_ledger::transaction::{Ending, Participant, Tenure, id_of, number_of};
 use geminga_ledger::{AckRefusal, ManagedLog, Standing, Ticket};
 use geminga_wire::admin::TransactionId;
-use serde::{Deserialize, Serialize};
 
 use super::{JobError, Topic};
 use crate::auth::Actor;
@@ -59,7 +58,8 @@ impl Claim {
             Standing::Open(terms) if terms.deadline.is_none() => other(BrokerError::transaction_in_doubt(id)),
             Standing::Open(terms) if has_added(&terms.part) => Ok(Ok(number)),
             Standing::Open(_) => other(BrokerError::NotAllowed(format!("this has not been added to transaction {id}"))),
-            Standing::Ended { outcome, reason } => {
+            Standing::Ended { role, .. } if !actor.may_touch(role) => other(BrokerError::unknown_transaction(id)),
+            Standing::Ended { outcome, reason, .. } => {
                 let error = BrokerError::ended_transaction(id, *outcome, reason.as_ref());
                 Ok(Err(if reason.is_some() { Refusal::Other(error) } else { Refusal::Over(error) }))
             }
@@ -67,14 +67,6 @@ impl Claim {
             Standing::Unknown => Ok(Err(Refusal::Over(BrokerError::unknown_transaction(id)))),
         }
     }
-}
-
-/// How a transaction has ended, according to metadata.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Ending {
-    pub(crate) number: u64,
-    pub(crate) outcome: Outcome,
-    pub(crate) reason: Option<String>,
 }
 
 /// A job that stores a transaction's acknowledgements. It gives the reason if the transaction cannot be committed.
@@ -96,7 +88,7 @@ pub(crate) fn prepare(
 pub(crate) fn settle(endings: Vec<Ending>, saves: bool) -> impl FnMut(&mut Topic) -> Result<(), JobError> + Clone {
     let (mut left, mut ticket) = (endings, None::<Ticket>);
     move |topic| {
-        left.retain(|it| !topic.log.transactions().end(it.number, it.outcome, it.reason.as_ref()));
+        left.retain(|it| !topic.log.transactions().end(it));
         let mut is_saved = || {
             let ticket = *ticket.get_or_insert_with(|| topic.log.transactions().save());
             topic.log.is_durable(ticket)

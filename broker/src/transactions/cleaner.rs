@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use geminga_ledger::Context;
 use geminga_ledger::keys::{TRANSACTIONS, transaction_key};
 use geminga_ledger::policy::Subject;
-use geminga_ledger::transaction::{Outcome, id_of, outcomes};
+use geminga_ledger::transaction::{Ending, Outcome, id_of, outcomes};
 use geminga_ledger::undo::undecided_under_tombstones;
 use geminga_metadata::{Error, OPERATIONS_MAX, Revision, Txn};
 use geminga_wire::units::format_duration;
@@ -24,14 +24,15 @@ use crate::catalog::Catalog;
 use crate::ownership::Ownership;
 use crate::routing::requests::SettleTransactions;
 use crate::routing::{CallError, TopicRouter};
-use crate::topic::transactions::Ending;
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(250);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// Time for a topic that has just been undeleted to open, and to ask.
-const TOMBSTONE_INTERVAL: Duration = Duration::from_secs(5);
+const UNDELETE_TIME: Duration = Duration::from_secs(5);
+/// Bounds the share of the time that goes into listing deleted topics.
+const REST_FACTOR: u32 = 4;
 /// These bound a request, a page of outcomes, and a round.
 const ENDINGS_PER_REQUEST: usize = 2000;
 const RECORDS_PER_PAGE: usize = 1000;
@@ -49,9 +50,9 @@ struct Progress {
     seen_at: Instant,
     /// The topics that have stored its outcome, or are not there.
     settled: BTreeSet<String>,
-    missing: BTreeSet<String>,
-    /// How many looks in a row have found no deleted topic that needs it.
-    clear_looks: u8,
+    lacks_topics: bool,
+    /// The first and the latest of the looks in a row that have found no deleted topic which needs it.
+    clear_between: Option<(Instant, Instant)>,
     is_removed: bool,
 }
 
@@ -135,9 +136,9 @@ impl Cleaner {
         let (now, mut earlier) = (Instant::now(), std::mem::take(&mut self.progress));
         for &Found { number, revision, .. } in found {
             let progress = earlier.remove(&number);
-            let (seen_at, settled, missing) =
-                (progress.as_ref().map_or(now, |it| it.seen_at), BTreeSet::new(), BTreeSet::new());
-            let new = Progress { revision, seen_at, settled, missing, clear_looks: 0, is_removed: false };
+            let (seen_at, settled) = (progress.as_ref().map_or(now, |it| it.seen_at), BTreeSet::new());
+            let new =
+                Progress { revision, seen_at, settled, lacks_topics: false, clear_between: None, is_removed: false };
             self.progress.insert(number, progress.filter(|it| it.revision == revision).unwrap_or(new));
         }
         self.busy.retain(|_, until| until.is_none_or(|until| until > now));
@@ -149,7 +150,7 @@ impl Cleaner {
             for (number, revision) in told {
                 if let Some(progress) = self.progress.get_mut(&number).filter(|it| it.revision == revision) {
                     progress.settled.insert(topic.clone());
-                    progress.missing.extend((!exists).then(|| topic.clone()));
+                    progress.lacks_topics |= !exists;
                 }
             }
             self.busy.remove(&topic);
@@ -163,7 +164,7 @@ impl Cleaner {
             return Ok(());
         }
         let timed_out = self.abort_overdue(found).await;
-        self.look_under_tombstones().await?;
+        self.look_under_tombstones(found).await?;
         self.remove_spent(found).await.and(timed_out)
     }
 
@@ -197,26 +198,22 @@ impl Cleaner {
     }
 
     fn ask_topics(&mut self, found: &[Found]) {
-        let mut owed = BTreeMap::<&String, Vec<(&Found, Outcome)>>::new();
-        for (one, outcome) in found.iter().filter_map(|it| Some((it, it.record.ending()?))) {
+        let mut owed = BTreeMap::<&String, Vec<&Found>>::new();
+        for one in found.iter().filter(|it| it.record.ending().is_some()) {
             let is_owed =
                 |topic: &&String| self.progress.get(&one.number).is_some_and(|it| !it.settled.contains(*topic));
             for topic in one.record.participants.keys().filter(is_owed).filter(|topic| !self.busy.contains_key(*topic))
             {
-                owed.entry(topic).or_default().push((one, outcome));
+                owed.entry(topic).or_default().push(one);
             }
         }
         // The oldest first, so that busy topics starve no other.
         let mut owed = Vec::from_iter(owed);
-        owed.sort_by_key(|(_, ended)| ended[0].0.revision);
+        owed.sort_by_key(|(_, ended)| ended[0].revision);
         for (topic, mut ended) in owed.into_iter().take((16 * TOPICS_AT_ONCE).saturating_sub(self.requests.len())) {
             ended.truncate(ENDINGS_PER_REQUEST);
-            let told = Vec::from_iter(ended.iter().map(|(it, _)| (it.number, it.revision)));
-            let endings = ended.into_iter().map(|(it, outcome)| Ending {
-                number: it.number,
-                outcome,
-                reason: it.record.reason.clone(),
-            });
+            let told = Vec::from_iter(ended.iter().map(|it| (it.number, it.revision)));
+            let endings = ended.into_iter().filter_map(|it| Ending::of(it.number, &it.record));
             let (request, router, topic) =
                 (SettleTransactions { endings: endings.collect(), saves: true }, self.router.clone(), topic.clone());
             self.busy.insert(topic.clone(), None);
@@ -227,31 +224,38 @@ impl Cleaner {
         }
     }
 
-    /// A deleted topic that comes back must find out how its transactions have ended.
-    async fn look_under_tombstones(&mut self) -> Result<(), Error> {
-        let names = BTreeSet::from_iter(self.progress.values().flat_map(|it| &it.missing));
-        // A restore may have forgotten the topic, and has yet to take it up.
-        if names.is_empty()
-            || self.next_tombstone_look > Instant::now()
-            || self.catalog.rules(&Subject::Cluster)?.follows_restore()
-        {
+    /// A deleted topic that comes back must find out how its transactions have ended, even if another has its name now.
+    async fn look_under_tombstones(&mut self, found: &[Found]) -> Result<(), Error> {
+        let is_settled = |one: &&Found| {
+            let progress = self.progress.get(&one.number).filter(|it| !it.is_removed);
+            one.record.ending().is_some()
+                && progress.is_some_and(|it| it.settled.len() == one.record.participants.len())
+        };
+        let (settled, began) = (Vec::from_iter(found.iter().filter(is_settled)), Instant::now());
+        if settled.is_empty() || self.next_tombstone_look > began {
             return Ok(());
         }
-        let names = BTreeSet::from_iter(names.into_iter().cloned());
+        let names =
+            BTreeSet::from_iter(settled.iter().flat_map(|it| it.record.participants.keys()).map(String::as_str));
         let needed = undecided_under_tombstones(self.context.metadata(), |name| names.contains(name)).await?;
-        self.next_tombstone_look = Instant::now() + TOMBSTONE_INTERVAL;
-        for (number, progress) in self.progress.iter_mut().filter(|(_, it)| !it.missing.is_empty()) {
-            progress.clear_looks = if needed.contains(number) { 0 } else { progress.clear_looks.saturating_add(1) };
+        self.next_tombstone_look = began + began.elapsed() * REST_FACTOR;
+        // A restore may have forgotten a topic, and have yet to take it up.
+        let follows_restore = self.catalog.rules(&Subject::Cluster)?.follows_restore();
+        for number in settled.into_iter().map(|it| it.number) {
+            self.progress.entry(number).and_modify(|progress| {
+                let is_clear = !needed.contains(&number) && !(follows_restore && progress.lacks_topics);
+                progress.clear_between =
+                    is_clear.then(|| (progress.clear_between.map_or(began, |(first, _)| first), began));
+            });
         }
         Ok(())
     }
 
     fn is_spent(&self, Found { number, record, .. }: &Found) -> bool {
         self.progress.get(number).filter(|it| !it.is_removed).is_some_and(|progress| match record.ending() {
-            Some(_) => {
-                progress.settled.len() == record.participants.len()
-                    && (progress.missing.is_empty() || progress.clear_looks > 1)
-            }
+            Some(_) => progress
+                .clear_between
+                .is_some_and(|(first, last)| !progress.lacks_topics || last - first >= UNDELETE_TIME),
             // A log that has any of its entries puts it back, in doubt.
             None => !record.is_in_doubt && self.context.predates_restore(id_of(*number).number),
         })
@@ -261,11 +265,8 @@ impl Cleaner {
         let (spent, metadata) =
             (Vec::from_iter(found.iter().filter(|it| self.is_spent(it))), self.context.metadata().clone());
         for page in spent.chunks(RECORDS_PER_PAGE) {
-            let kept =
-                outcomes::keep(Txn::default(), page.iter().map(|it| (it.number, &it.record)), self.context.now());
-            if !kept.operations.is_empty() {
-                metadata.commit(kept).await?;
-            }
+            outcomes::keep(&metadata, page.iter().map(|it| (it.number, &it.record)).collect(), self.context.now())
+                .await?;
             let remove = |txn: Txn, it: &&Found| {
                 txn.guard(transaction_key(it.number), it.revision).delete(transaction_key(it.number))
             };

@@ -1,6 +1,5 @@
 //! What clients and operators do to a transaction.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +7,9 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 use geminga_ledger::Context;
 use geminga_ledger::keys::transaction_key;
 use geminga_ledger::policy::Subject;
-use geminga_ledger::transaction::{COORDINATORS, Outcome, Participant, Tenure, TransactionRecord, id_of, number_of};
+use geminga_ledger::transaction::{
+    COORDINATORS, Ending, Outcome, Participant, Tenure, TransactionRecord, id_of, number_of,
+};
 use geminga_metadata::Txn;
 use geminga_wire::admin::{TransactionId, TransactionInfo};
 use geminga_wire::clock::Millis;
@@ -23,7 +24,6 @@ use crate::catalog::{Catalog, format, reserved_tenant};
 use crate::config::TransactionLimits;
 use crate::routing::requests::{PrepareTransaction, SettleTransactions};
 use crate::routing::{CallError, TopicRouter};
-use crate::topic::transactions::Ending;
 
 /// As in Pulsar's Java client.
 const DEFAULT_TIMEOUT: Millis = MINUTE;
@@ -32,8 +32,9 @@ const RECORD_BYTES_MAX: usize = 512 << 10;
 /// Within this of the limit, transactions are counted and opened one at a time.
 const NEAR_LIMIT: usize = 1024;
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long the answer to an end waits for its topics. One that has not heard by then is told by the cleaner.
-const NOTICE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the answer to an end waits for its topics. One that has not heard by then has asked metadata itself.
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(5);
+const NOTICE_RETRY_DELAY: Duration = Duration::from_millis(200);
 
 /// A topic that a transaction is to send to, or a subscription in which it is to acknowledge.
 #[derive(Clone)]
@@ -278,10 +279,10 @@ impl Coordinator {
         wanted: Outcome,
         (record, is_news): (TransactionRecord, bool),
     ) -> Result<(), BrokerError> {
-        let (outcome, reason) = (record.ending().unwrap_or(wanted), record.reason);
+        let (outcome, reason) = (record.ending().unwrap_or(wanted), &record.reason);
         let label = if outcome == Outcome::Committed { "committed" } else { "aborted" };
         metrics::counter!("geminga_transactions_total", "outcome" => label).increment(is_news.into());
-        self.notify(record.participants, Ending { number, outcome, reason: reason.clone() }).await;
+        self.notify(number, &record).await;
         if outcome == wanted {
             Ok(())
         } else {
@@ -289,11 +290,16 @@ impl Coordinator {
         }
     }
 
-    async fn notify(&self, participants: BTreeMap<String, Participant>, ending: Ending) {
-        let request = &SettleTransactions { endings: vec![ending], saves: false };
-        let names = Vec::from_iter(participants.into_keys().filter_map(|name| name.parse::<TopicName>().ok()));
+    async fn notify(&self, number: u64, record: &TransactionRecord) {
+        let request = &SettleTransactions { endings: Vec::from_iter(Ending::of(number, record)), saves: false };
+        let names = Vec::from_iter(record.participants.keys().filter_map(|name| name.parse::<TopicName>().ok()));
         let told = stream::iter(names).for_each_concurrent(TOPICS_AT_ONCE, |name| async move {
-            let _ = self.router.ask(&name, request.clone()).await;
+            // A topic that has not heard of an abort would take a Go producer's next plain send for a part of it.
+            while let Err(CallError::Failed(_) | CallError::Conflict(_)) = self.router.ask(&name, request.clone()).await
+                && record.ending() == Some(Outcome::Aborted)
+            {
+                tokio::time::sleep(NOTICE_RETRY_DELAY).await;
+            }
         });
         let _ = tokio::time::timeout(NOTICE_TIMEOUT, told).await;
     }

@@ -30,6 +30,11 @@ impl Found {
         rank == Rank::Superuser || tenant.created_at <= self.tombstone.order.at
     }
 
+    /// Only a restore marks a log as coming back. An undelete that is under way marks the whole.
+    fn is_undecided_log(&self) -> bool {
+        self.tombstone.kind() == TombstoneKind::Log && self.tombstone.undeleting_as.is_some()
+    }
+
     /// Whether `other` was deleted as a part of this.
     pub(super) fn contains(&self, other: &Found) -> bool {
         let (whole, part) = (&self.tombstone, &other.tombstone);
@@ -188,7 +193,7 @@ impl Tombstones {
                     it.tombstone.undeleting_as.is_some() || it.tombstone.kind() == TombstoneKind::Partitioned
                 });
                 let outcome = match !waits && self.has_expired(one) {
-                    true => match group.iter().find(|it| one.contains(it) && it.tombstone.undeleting_as.is_some()) {
+                    true => match group.iter().find(|it| one.contains(it) && it.is_undecided_log()) {
                         // The whole has been deleted again since its part was to come back.
                         Some(part) => {
                             self.amend(part, one, Tombstone { undeleting_as: None, ..part.tombstone.clone() }).await

@@ -31,6 +31,8 @@ pub(super) struct Driver {
     sealer: Sealer,
     attached: Option<Attached>,
     attempts: u64,
+    /// The sequence id after the last that the broker had committed when it connected.
+    after_stored: u64,
     /// An exclusive producer's claim, by which the broker knows whether another has come between.
     topic_epoch: Option<u64>,
     in_flight: VecDeque<Batch>,
@@ -63,6 +65,7 @@ impl Driver {
             sealer,
             attached: None,
             attempts: 0,
+            after_stored: 0,
             topic_epoch: None,
             in_flight: VecDeque::new(),
             in_doubt: 0,
@@ -79,7 +82,7 @@ impl Driver {
     }
 
     pub(super) fn next_sequence(&self) -> u64 {
-        self.sealer.next_sequence
+        self.after_stored
     }
 
     pub(super) fn new_queue(&self) -> Queue {
@@ -114,7 +117,9 @@ impl Driver {
         let (sealer, size_max) = (&mut self.sealer, attached.connection().message_bytes_max());
         self.core.message_bytes_max.store(size_max, Ordering::Relaxed);
         let stored = success.last_sequence_id.and_then(|last| u64::try_from(last).ok());
-        sealer.next_sequence = sealer.next_sequence.max(stored.map_or(0, |last| last + 1));
+        self.after_stored = stored.map_or(0, |last| last + 1);
+        let waiting = success.waiting_sequence_id.and_then(|last| u64::try_from(last).ok());
+        sealer.next_sequence = sealer.next_sequence.max(self.after_stored).max(waiting.map_or(0, |last| last + 1));
         sealer.producer_name = success.producer_name;
         sealer.chunk_above = self.core.settings.chunking.then_some(size_max);
         self.attached = Some(attached);

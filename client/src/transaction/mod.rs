@@ -15,7 +15,7 @@ use crate::{Client, Consumer, Error, ErrorKind, MessageId, OutgoingMessage, Prod
 impl Client {
     /// Runs `work` in a transaction, which is committed if `work` succeeds, and aborted if it fails or is dropped.
     ///
-    /// After [`ErrorKind::TransactionAborted`] nothing has happened, and the consumers deliver its messages again.
+    /// After [`ErrorKind::TransactionAborted`] nothing has happened, and what it has acknowledged comes again.
     ///
     /// ```no_run
     /// # async fn example(client: geminga_client::Client) -> geminga_client::Result<()> {
@@ -28,8 +28,9 @@ impl Client {
     ///         transaction.ack(&orders, order.id())?;
     ///         transaction.send(&invoices, order.payload().clone()).await
     ///     };
-    ///     if let Err(error) = client.transact(work).await {
-    ///         eprintln!("the order is not billed twice, and comes again unless it is billed: {error}");
+    ///     match client.transact(work).await {
+    ///         Err(error) if error.kind() != geminga_client::ErrorKind::TransactionAborted => return Err(error),
+    ///         _ => {}
     ///     }
     /// }
     /// # Ok(()) }

@@ -23,12 +23,23 @@ impl Producers {
         self.0.keys().map_while(|name| u64::from_str_radix(name.strip_prefix('\0')?.get(..16)?, 16).ok())
     }
 
+    /// Whether `name` is one under which ids of `producer` wait.
+    pub(crate) fn is_within_for(name: &str, producer: &str) -> bool {
+        name.strip_prefix('\0').and_then(|rest| rest.get(16..)) == Some(producer)
+    }
+
+    /// The producer's highest id in open transactions.
+    pub(crate) fn waiting_id(&self, producer: &str) -> Option<i64> {
+        let waiting = self.0.iter().take_while(|(name, _)| name.starts_with('\0'));
+        waiting.filter(|(name, _)| Self::is_within_for(name, producer)).map(|(_, (id, _))| *id).max()
+    }
+
     /// The ids of an aborted transaction can be used again.
     pub(crate) fn end_transaction(&mut self, transaction: u64, is_committed: bool) {
         let (first, end) = (Self::name_within(transaction, ""), Self::name_within(transaction.saturating_add(1), ""));
         for (name, (id, at)) in Vec::from_iter(self.0.extract_if(first.clone()..end, |_, _| true)) {
-            if is_committed {
-                self.note(&name[first.len()..].into(), id, at);
+            if let Some(producer) = name.strip_prefix(&*first).filter(|_| is_committed) {
+                self.note(&producer.into(), id, at);
             }
         }
     }

@@ -52,7 +52,7 @@ use self::retention::{Deleter, Reclaimer, UndoWindow};
 pub use self::scan::Scan;
 pub use self::tiering::OffloadOrder;
 use self::tiering::{OffloadInput, Offloader};
-pub use self::transactions::{AckRefusal, EndedAck, PendingAck, Standing, Terms, TransactionAccess};
+pub use self::transactions::{AckKind, AckRefusal, EndedAck, PendingAck, Standing, Terms, TransactionAccess};
 use self::transactions::{Parts, Transactions};
 pub use self::unnamed::UnnamedLog;
 use self::write::Writer;

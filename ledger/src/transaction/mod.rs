@@ -67,6 +67,22 @@ pub struct Participant {
     pub given_name: Option<String>,
 }
 
+/// How a transaction has ended, according to its record.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Ending {
+    pub(crate) number: u64,
+    pub(crate) outcome: Outcome,
+    pub(crate) reason: Option<String>,
+    pub(crate) role: Option<String>,
+}
+
+impl Ending {
+    /// `None` while it is open.
+    pub fn of(number: u64, record: &TransactionRecord) -> Option<Self> {
+        Some(Self { number, outcome: record.ending()?, reason: record.reason.clone(), role: record.role.clone() })
+    }
+}
+
 /// One owner's time with one log.
 #[derive(Clone, Copy, PartialEq, Message, serde::Serialize, serde::Deserialize)]
 pub struct Tenure {

@@ -1,20 +1,22 @@
-//! Outcomes that are kept after their records have gone, for a client that asks again. Many share a key.
+//! Outcomes that are kept after their records have gone, for a client that asks again. Many share a page.
 
 use std::collections::BTreeMap;
 
-use geminga_metadata::{Error, Metadata, Txn};
+use geminga_metadata::{Error, Metadata, OPERATIONS_MAX, Txn};
 use geminga_wire::clock::Millis;
 use geminga_wire::units::{DAY, MINUTE};
 use prost::Message;
 
 use super::{Outcome, TransactionRecord};
-use crate::keys::TRANSACTION_OUTCOMES;
+use crate::keys::{OUTCOME_EXPIRIES, TRANSACTION_OUTCOMES};
 
 /// A commit is remembered until its transaction's deadline, and at least for this long.
 const COMMIT_MEMORY_MIN: Millis = MINUTE;
 /// For one that its client did not end, and may go on sending in.
 const FORCED_MEMORY: Millis = DAY;
-const PAGES_AT_ONCE: u32 = 64;
+/// Numbers that differ only in these bits were given out within about four seconds.
+const GROUP_BITS: u32 = 26;
+const PAGES_PER_WRITE: usize = OPERATIONS_MAX / 2;
 
 #[derive(Message)]
 struct Page {
@@ -23,54 +25,58 @@ struct Page {
     records: BTreeMap<u64, TransactionRecord>,
 }
 
-/// Adds to `txn` what keeps the outcomes of `ended`. An abort by its own client reads the same as no record.
-pub fn keep<'a>(txn: Txn, ended: impl Iterator<Item = (u64, &'a TransactionRecord)>, now: Millis) -> Txn {
-    // By the order of magnitude of their time, so that a long one keeps no short ones.
-    let mut pages = BTreeMap::<u32, (Millis, Page)>::new();
+fn group_of(number: u64) -> String {
+    format!("{:010x}/", number >> GROUP_BITS)
+}
+
+/// An abort by its own client is not kept, since it reads the same as no record.
+pub async fn keep(metadata: &Metadata, ended: Vec<(u64, &TransactionRecord)>, now: Millis) -> Result<(), Error> {
+    // Also by the order of magnitude of their time, so that a long one keeps no short ones.
+    let mut pages = BTreeMap::<(String, u32), (Millis, Page)>::new();
     for (number, record) in ended {
+        let left = record.deadline().unwrap_or(0).saturating_sub(now).min(record.timeout);
         let span = match (&record.reason, record.ending()) {
             (Some(_), _) => FORCED_MEMORY,
-            (None, Some(Outcome::Committed)) => record
-                .deadline()
-                .unwrap_or(0)
-                .saturating_sub(now)
-                .clamp(COMMIT_MEMORY_MIN, record.timeout.max(COMMIT_MEMORY_MIN)),
+            (None, Some(Outcome::Committed)) => left.max(COMMIT_MEMORY_MIN),
             (None, _) => continue,
         };
-        let (longest, page) = pages.entry(span.ilog2()).or_default();
+        let (longest, page) = pages.entry((group_of(number), span.ilog2())).or_default();
         *longest = span.max(*longest);
         page.records.insert(number, TransactionRecord { participants: BTreeMap::new(), ..record.clone() });
     }
-    pages.into_values().fold(txn, |txn, (span, page)| {
-        let first = page.records.keys().next().copied().unwrap_or(0);
-        txn.put(format!("{TRANSACTION_OUTCOMES}{:020}/{first:016x}", now + span), &page)
-    })
+    for some in Vec::from_iter(pages).chunks(PAGES_PER_WRITE) {
+        let mut txn = Txn::default();
+        for ((group, _), (span, page)) in some {
+            let (until, first) = (now + span, page.records.keys().next().unwrap_or(&0));
+            let key = format!("{TRANSACTION_OUTCOMES}{group}{first:016x}-{until}");
+            txn = txn.put(format!("{OUTCOME_EXPIRIES}{until:020}/{first:016x}"), &key).put(key, page);
+        }
+        metadata.commit(txn).await?;
+    }
+    Ok(())
 }
 
 pub(super) async fn find(metadata: &Metadata, number: u64) -> Result<Option<TransactionRecord>, Error> {
-    let mut after = String::new();
-    loop {
-        let listed = metadata.list(TRANSACTION_OUTCOMES, &after, PAGES_AT_ONCE).await?;
-        for item in &listed.items {
-            if let Some(record) = item.decode::<Page>()?.records.remove(&number) {
-                return Ok(Some(record));
-            }
+    for item in metadata.list_all(&format!("{TRANSACTION_OUTCOMES}{}", group_of(number))).await?.items {
+        if let Some(record) = item.decode::<Page>()?.records.remove(&number) {
+            return Ok(Some(record));
         }
-        let Some(last) = listed.items.last().filter(|_| listed.has_more) else { return Ok(None) };
-        after.clone_from(&last.key);
     }
+    Ok(None)
 }
 
 pub async fn forget_expired(metadata: &Metadata, now: Millis) -> Result<(), Error> {
-    let (horizon, mut limit) = (format!("{TRANSACTION_OUTCOMES}{now:020}"), 1);
+    let horizon = format!("{OUTCOME_EXPIRIES}{now:020}");
     loop {
-        let items = metadata.list(TRANSACTION_OUTCOMES, "", limit).await?.items;
-        let due = items.into_iter().take_while(|item| item.key < horizon);
-        let txn = due.fold(Txn::default(), |txn, item| txn.delete(item.key));
+        let (items, mut txn) =
+            (metadata.list(OUTCOME_EXPIRIES, "", PAGES_PER_WRITE as u32).await?.items, Txn::default());
+        for item in items.into_iter().take_while(|item| item.key < horizon) {
+            let page = item.decode::<String>().ok().filter(|key| key.starts_with(TRANSACTION_OUTCOMES));
+            txn = page.into_iter().fold(txn.delete(item.key), Txn::delete);
+        }
         if txn.operations.is_empty() {
             return Ok(());
         }
         metadata.commit(txn).await?;
-        limit = PAGES_AT_ONCE;
     }
 }

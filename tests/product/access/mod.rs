@@ -6,6 +6,7 @@ mod grants;
 mod plaintext;
 mod renewal;
 mod table;
+mod transactions;
 
 use std::path::PathBuf;
 use std::time::Duration;

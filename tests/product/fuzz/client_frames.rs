@@ -30,6 +30,8 @@ struct Client {
     _writer: Task,
     /// The ids that it has been told of.
     ids: Vec<MessageIdData>,
+    /// The number of the latest that it has opened.
+    transaction: Option<u64>,
 }
 
 impl Client {
@@ -47,7 +49,13 @@ impl Client {
             frames.next().await.expect("the broker answers a sound client");
         }
         outbox.send(Flow { consumer_id: 0, message_permits: 20 });
-        Self { outbox, frames, _writer, ids: vec![MessageIdData::earliest(), MessageIdData::latest()] }
+        Self {
+            outbox,
+            frames,
+            _writer,
+            ids: vec![MessageIdData::earliest(), MessageIdData::latest()],
+            transaction: None,
+        }
     }
 
     /// Takes what the broker has to say for now. `false` if it has closed the connection.
@@ -57,6 +65,7 @@ impl Client {
             match pulsar::decode(frame).expect("the broker's frames are sound").0 {
                 Command::Delivery(delivery) => self.ids.push(delivery.message_id),
                 Command::SendReceipt(receipt) => self.ids.extend(receipt.message_id),
+                Command::NewTxnResponse(opened) => self.transaction = Some(opened.least_bits),
                 _ => {}
             }
         }
@@ -67,6 +76,25 @@ impl Client {
 fn any_id(choose: &mut Choices, known: &[MessageIdData]) -> MessageIdData {
     let ack_set = (0..choose.pick(&[0, 0, 1, 3])).map(|_| choose.number() as i64).collect();
     MessageIdData { ack_set, batch_index: Some(0), ..choose.pick(known) }
+}
+
+/// Now and then puts `command` into the client's transaction, or one of a transaction's commands in its place.
+fn in_transaction(choose: &mut Choices, command: Command, least_bits: Option<u64>) -> Command {
+    let (topic, request_id, most_bits) = (choose.pick(&TOPICS).to_owned(), 1, Some(0));
+    match (choose.below(16), command) {
+        (0..8, Command::Ack(ack)) => Ack { txnid_least_bits: least_bits, ..ack }.into(),
+        (0..8, Command::Send(send)) => Send { txnid_least_bits: least_bits, ..send }.into(),
+        (0, _) => NewTxn { request_id, timeout_ms: Some(choose.number()), coordinator: most_bits }.into(),
+        (1, _) => AddPartition { request_id, most_bits, least_bits, topics: vec![topic] }.into(),
+        (2, _) => {
+            let subscriptions = vec![TopicSubscription { topic, subscription: "s".into() }];
+            AddSubscription { request_id, most_bits, least_bits, subscriptions }.into()
+        }
+        (3, _) if choose.one_in(3) => {
+            EndTxn { request_id, most_bits, least_bits, action: Some(choose.below(3) as i32) }.into()
+        }
+        (_, command) => command,
+    }
 }
 
 fn any_command(choose: &mut Choices, known: &[MessageIdData]) -> Command {
@@ -106,7 +134,14 @@ fn any_command(choose: &mut Choices, known: &[MessageIdData]) -> Command {
         .into(),
         6..=8 => {
             let (message_id, ack_type) = (vec![any_id(choose, known)], choose.below(2) as i32);
-            Ack { consumer_id, ack_type, message_id, request_id: choose.one_in(2).then_some(request_id) }.into()
+            Ack {
+                consumer_id,
+                ack_type,
+                message_id,
+                request_id: choose.one_in(2).then_some(request_id),
+                ..Default::default()
+            }
+            .into()
         }
         9 | 10 => Flow { consumer_id, message_permits: choose.number() as u32 }.into(),
         11 => {
@@ -171,8 +206,9 @@ fn any_payload(choose: &mut Choices) -> Vec<u8> {
     [&(metadata.len() as u32).to_be_bytes()[..], &metadata, &content].concat()
 }
 
-fn any_frame(choose: &mut Choices, known: &[MessageIdData]) -> Vec<u8> {
-    let (command, mut sink) = (any_command(choose, known), Sink::default());
+fn any_frame(choose: &mut Choices, known: &[MessageIdData], transaction: Option<u64>) -> Vec<u8> {
+    let command = any_command(choose, known);
+    let (command, mut sink) = (in_transaction(choose, command, transaction), Sink::default());
     let payload = if matches!(command, Command::Send(_)) { any_payload(choose) } else { Vec::new() };
     sink.frame(&command, &Bytes::new());
     // The command's type, and then its body as the only other field.
@@ -248,7 +284,7 @@ pub fn run(input: &[u8]) {
                 Some(client) => client,
                 None => place.insert(Client::connect(&port, "t", sub_type).await),
             };
-            let frame = any_frame(choose, &client.ids);
+            let frame = any_frame(choose, &client.ids, client.transaction);
             client.outbox.push(|sink| sink.buffer().extend_from_slice(&frame));
             if choose.one_in(50) {
                 tokio::time::sleep(Duration::from_secs(3)).await;

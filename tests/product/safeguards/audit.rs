@@ -51,6 +51,7 @@ async fn the_audit_log_has_every_change_through_a_crash_and_merges_a_policys_del
     {
         assert_refused(&server, command, &["__geminga"]);
     }
+    server.run("topics recover __geminga/system/audit --accept-loss");
 }
 
 #[tokio::test]

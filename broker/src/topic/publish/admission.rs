@@ -30,6 +30,7 @@ impl NewProducer {
 
 pub(crate) struct Admitted {
     pub(crate) last_sequence_id: i64,
+    pub(crate) waiting_sequence_id: Option<i64>,
     pub(crate) topic_epoch: Option<u64>,
     /// Its client is told once these are durable.
     pub(crate) tickets: Vec<Ticket>,
@@ -112,6 +113,9 @@ impl Topic {
         }
         if self.log.is_terminated() {
             return Err(BrokerError::Terminated.into());
+        } else if new.name.starts_with('\0') {
+            // Deduplication keeps the ids of open transactions under such names.
+            return Err(BrokerError::NotAllowed("a producer's name cannot begin with a NUL".into()).into());
         } else if let Some(name) =
             replicated_cluster(&new.name).filter(|name| *name == self.services.config.cluster_name)
         {
@@ -154,8 +158,11 @@ impl Topic {
         let fenced = topic_epoch.map(|epoch| self.log.set_producer_epoch(epoch));
         let (last_sequence_id, remembering) = self.log.writer().last_sequence_id(&new.name);
         self.producers.by_name.insert(new.name.clone(), new.clone());
+        // A client that numbers its messages from here must not reuse an id that may yet be committed.
+        let (waiting, is_geminga) = (self.log.writer().waiting_sequence_id(&new.name), new.client.peer.is_geminga);
         Ok(Admitted {
-            last_sequence_id,
+            last_sequence_id: waiting.filter(|_| !is_geminga).map_or(last_sequence_id, |it| it.max(last_sequence_id)),
+            waiting_sequence_id: waiting.filter(|_| is_geminga),
             topic_epoch,
             tickets: [subscribed, fenced, remembering, prepared]
                 .into_iter()

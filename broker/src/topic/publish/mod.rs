@@ -4,6 +4,7 @@ mod admission;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use geminga_ledger::{Appended, Blocked, ManagedLog, NewEntry, ProducerSequence};
 use geminga_wire::Limit;
@@ -287,11 +288,14 @@ fn join(
     producer: &str,
     log: &mut ManagedLog,
 ) -> Result<(), JobError> {
-    let Ok(entry) = &mut send.entry else { return Ok(()) };
+    // The Go client never clears the id, so a producer's later plain sends carry that of its last transaction.
+    let is_stale = !send.is_labelled && client.stale_transaction.load(Ordering::Relaxed) == claim.id().number;
+    let Some(entry) = send.entry.as_mut().ok().filter(|_| !is_stale) else { return Ok(()) };
     match claim.check(log, &client.peer.actor, |part| part.sends)? {
         Ok(number) => entry.join(number, producer, send.command.sequence_id),
-        // The Go client never clears the id, so a producer's later plain sends carry that of its last transaction.
-        Err(Refusal::Over(_)) if !send.is_labelled => {}
+        Err(Refusal::Over(_)) if !send.is_labelled => {
+            client.stale_transaction.store(claim.id().number, Ordering::Relaxed)
+        }
         Err(refusal) => {
             let error = BrokerError::from(refusal);
             // After any other code, a stock client connects and sends again.

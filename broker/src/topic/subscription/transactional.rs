@@ -1,6 +1,6 @@
 //! An acknowledgement in a transaction. Its messages are not sent again unless that is aborted.
 
-use geminga_ledger::{ManagedLog, PendingAck};
+use geminga_ledger::{AckKind, ManagedLog, PendingAck};
 use geminga_wire::pulsar::MessageIdData;
 
 use super::Subscription;
@@ -39,6 +39,11 @@ impl TransactionalAck {
         let checked =
             self.claim.check(log, &client.peer.actor, |part| part.subscriptions.iter().any(|it| it == name))?;
         let (number, cursor) = (checked.map_err(BrokerError::from)?, subscription.cursor);
+        let kind = match self.is_cumulative {
+            true => AckKind::Cumulative,
+            false if client.peer.is_go() => AckKind::Repeating,
+            false => AckKind::Individual,
+        };
         while let Some(id) = self.ids.last() {
             let position = id.position().ok_or_else(|| BrokerError::NotAllowed("the id names no message".into()))?;
             let sequence = log.sequence_of(position).unwrap_or(0);
@@ -48,9 +53,7 @@ impl TransactionalAck {
                     format!("the subscription has been moved since, so transaction {} cannot take it", self.claim.id());
                 return Err(BrokerError::TransactionConflict(refusal).into());
             }
-            log.transactions()
-                .acknowledge(number, cursor, position, &id.ack_set, self.is_cumulative)?
-                .map_err(ack_error)?;
+            log.transactions().acknowledge(number, cursor, position, &id.ack_set, kind)?.map_err(ack_error)?;
             // It keeps its key's slot, in case it has to be sent again.
             if let Some(unacked) = left_to_send(log, subscription, sequence) {
                 subscription.reduce_lease(sequence, unacked.iter().map(|word| word.count_ones()).sum());

@@ -37,7 +37,10 @@ impl Report<'_> {
                 is_replicator: entry.cursor().is_replicator(),
                 is_connected: entry.cursor().idle_since().is_none(),
                 at: entry.cursor().mark().bytes.max(fence.bytes),
-                unacked_messages: entry.cursor().unacked_between(&entry.cursor().mark(), &end).messages,
+                unacked_messages: entry
+                    .cursor()
+                    .unacked_between(&entry.cursor().mark(), &self.core.readable_end())
+                    .messages,
             })
             .collect();
         let cursor_count = cursors.len() as u64;

@@ -4,11 +4,11 @@ use geminga_wire::Position;
 use tokio::time::Instant;
 
 use super::acks::Ack;
-use super::{AckRefusal, EndedAck, Parts, Standing, Terms, Transactions};
+use super::{AckKind, AckRefusal, EndedAck, Parts, Standing, Terms, Transactions};
 use crate::Blocked;
 use crate::log::core::{CursorId, Ticket};
 use crate::log::read::LogReader;
-use crate::transaction::{Outcome, Tenure};
+use crate::transaction::{Ending, Tenure};
 
 pub struct TransactionAccess<'a> {
     parts: Parts<'a>,
@@ -37,17 +37,19 @@ impl<'a> TransactionAccess<'a> {
         let known = self.transactions.entry(number);
         let is_final = match &known.standing {
             Some(Standing::Open(terms)) => suffice(terms),
-            standing => standing.is_some(),
+            Some(Standing::Ended { .. }) => true,
+            // It may have been opened since.
+            Some(Standing::Unknown) | None => false,
         };
-        if is_final {
-            known.heard_at = known.heard_at.max(Instant::now() - super::ASK_INTERVAL / 2);
-        } else if known.is_asking {
-            return Err(Blocked::Wait);
-        } else if let Some(error) = known.failure.take().filter(|_| *has_asked) {
-            return Err(Blocked::Failed(crate::LedgerError::Metadata(error)));
-        } else if !std::mem::replace(has_asked, true) || known.standing.is_none() {
-            self.transactions.ask(self.parts.core, number, None);
-            return Err(Blocked::Wait);
+        if !is_final {
+            if known.is_asking {
+                return Err(Blocked::Wait);
+            } else if let Some(error) = known.failure.take().filter(|_| *has_asked) {
+                return Err(Blocked::Failed(crate::LedgerError::Metadata(error)));
+            } else if !std::mem::replace(has_asked, true) || known.standing.is_none() {
+                self.transactions.ask(self.parts.core, number);
+                return Err(Blocked::Wait);
+            }
         }
         self.transactions.entry(number).standing.as_ref().ok_or(Blocked::Wait)
     }
@@ -59,8 +61,9 @@ impl<'a> TransactionAccess<'a> {
         id: CursorId,
         position: Position,
         ack_set: &[i64],
-        is_cumulative: bool,
+        kind: AckKind,
     ) -> Result<Result<(), AckRefusal>, Blocked> {
+        let is_cumulative = kind == AckKind::Cumulative;
         let Parts { core, cursors, reader, .. } = &mut self.parts;
         let since = self.transactions.terms_of(number).and_then(|terms| terms.part.acks_since);
         let Some(since) = since.filter(|since| since.log == core.id()) else { return Ok(Err(AckRefusal::Lost)) };
@@ -74,8 +77,9 @@ impl<'a> TransactionAccess<'a> {
         if header.is_early_chunk() {
             return Ok(Ok(()));
         }
-        let ack = cursors.get(id).ok_or(AckRefusal::Acknowledged).and_then(|it| Ack::new(it, header, ack_set, earlier));
-        Ok(ack.and_then(|ack| self.transactions.acks.add(number, since.epoch, id, ack)))
+        let ack =
+            cursors.get(id).ok_or(AckRefusal::Acknowledged).and_then(|it| Ack::new(it, header, ack_set, earlier, kind));
+        Ok(ack.and_then(|ack| self.transactions.acks.add(number, since.epoch, id, ack, kind)))
     }
 
     /// The step before a commit. Returns whether the transaction's acknowledgements are stored yet.
@@ -89,16 +93,18 @@ impl<'a> TransactionAccess<'a> {
     }
 
     /// For an outcome that metadata has. Returns whether it has taken effect yet.
-    pub fn end(&mut self, number: u64, outcome: Outcome, reason: Option<&String>) -> bool {
+    pub fn end(&mut self, ending: &Ending) -> bool {
+        let number = ending.number;
         let Some(is_asking) = self.transactions.known.get(&number).map(|known| known.is_asking) else {
             // It would learn the outcome by asking.
             if !self.transactions.has_part_in(self.parts.core, number) {
                 return true;
             }
             self.transactions.entry(number);
-            return self.end(number, outcome, reason);
+            return self.end(ending);
         };
-        self.transactions.learn(number, Standing::Ended { outcome, reason: reason.cloned() });
+        let Ending { outcome, reason, role, .. } = ending.clone();
+        self.transactions.learn(number, Standing::Ended { outcome, reason, role });
         if let Some((outcome, mut search)) = self.transactions.ending.remove(&number)
             && !self.transactions.carry_out(&mut self.parts, number, outcome, &mut search)
         {

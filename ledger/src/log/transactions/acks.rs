@@ -23,7 +23,7 @@ const BYTES_MAX: usize = 1 << 20;
 pub enum AckRefusal {
     #[error("the message is acknowledged already, or is no longer in the topic")]
     Acknowledged,
-    #[error("another transaction has acknowledged the message")]
+    #[error("an open transaction has acknowledged the message")]
     Pending,
     #[error("the transaction is being committed")]
     Prepared,
@@ -31,6 +31,14 @@ pub enum AckRefusal {
     Lost,
     #[error("a transaction acknowledges up to {ENTRIES_MAX} entries of one topic or partition")]
     TooMany,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum AckKind {
+    Individual,
+    /// It also names every message of its batch that its client has acknowledged before, as the Go client's do.
+    Repeating,
+    Cumulative,
 }
 
 /// What open transactions have acknowledged of an entry.
@@ -120,11 +128,12 @@ impl Ack {
         header: EntryHeader,
         ack_set: &[i64],
         earlier: Option<Stamp>,
+        kind: AckKind,
     ) -> Result<Self, AckRefusal> {
         let (sequence, mut taken) = (header.stamp.sequence, named_by(&header, ack_set));
         let acked = Some(cursor.ack_set(sequence)).filter(|set| !set.is_empty()).map(|set| named_by(&header, set));
         let acked = acked.unwrap_or_default();
-        if ack_set.is_empty() || earlier.is_some() {
+        if ack_set.is_empty() || kind != AckKind::Individual {
             taken.iter_mut().zip(&acked).for_each(|(word, acked)| *word &= !acked);
         }
         let is_stale = cursor.is_acked(sequence) || overlap(&taken, &acked) || !overlap(&taken, &taken);
@@ -199,7 +208,14 @@ impl PendingAcks {
         Some(PendingAck::Individual(ack_set))
     }
 
-    pub(super) fn add(&mut self, number: u64, since: u64, cursor: CursorId, mut ack: Ack) -> Result<(), AckRefusal> {
+    pub(super) fn add(
+        &mut self,
+        number: u64,
+        since: u64,
+        cursor: CursorId,
+        mut ack: Ack,
+        kind: AckKind,
+    ) -> Result<(), AckRefusal> {
         let others = self.in_slots(cursor, 0, 0).chain(self.in_slots(cursor, ack.slot(), ack.sequence()));
         if others.filter(|(other, _)| *other != number).any(|(_, other)| ack.clashes_with(other)) {
             return Err(AckRefusal::Pending);
@@ -209,8 +225,13 @@ impl PendingAcks {
         let (held, key) = (self.by_transaction.entry(number).or_default(), (cursor, ack.slot()));
         match held.acks.get(&key) {
             _ if held.is_prepared => return Err(AckRefusal::Prepared),
-            Some(earlier) if earlier.sequence() > ack.sequence() => return Ok(()),
+            Some(earlier) if earlier.sequence() > ack.sequence() => return Err(AckRefusal::Pending),
             Some(earlier) if earlier.sequence() == ack.sequence() => {
+                // A message that has come twice must not be processed twice, even in one transaction.
+                let is_new = ack.taken.iter().zip(&earlier.taken).any(|(word, earlier)| word & !earlier != 0);
+                if !is_new || (kind == AckKind::Individual && overlap(&ack.taken, &earlier.taken)) {
+                    return Err(AckRefusal::Pending);
+                }
                 ack.taken.iter_mut().zip(&earlier.taken).for_each(|(word, earlier)| *word |= earlier);
             }
             Some(_) => {}

@@ -16,6 +16,7 @@ pub enum Standing {
     Ended {
         outcome: Outcome,
         reason: Option<String>,
+        role: Option<String>,
     },
     /// It never was, or has been forgotten.
     Unknown,
@@ -109,7 +110,7 @@ impl Enquiry {
 
     fn standing_by(&self, mut record: TransactionRecord) -> Standing {
         match record.ending() {
-            Some(outcome) => Standing::Ended { outcome, reason: record.reason },
+            Some(outcome) => Standing::Ended { outcome, reason: record.reason, role: record.role },
             None => Standing::Open(Box::new(Terms {
                 deadline: record.deadline(),
                 part: record.participants.remove(&self.topic).unwrap_or_default(),

@@ -21,7 +21,7 @@ use tokio::time::Instant;
 
 pub use self::access::TransactionAccess;
 use self::acks::PendingAcks;
-pub use self::acks::{AckRefusal, EndedAck, PendingAck};
+pub use self::acks::{AckKind, AckRefusal, EndedAck, PendingAck};
 use self::enquiry::Enquiry;
 pub use self::enquiry::{Standing, Terms};
 use self::store::CheckpointStore;
@@ -57,6 +57,8 @@ struct Known {
     standing: Option<Standing>,
     failure: Option<Error>,
     is_asking: bool,
+    /// Each question aborts it for this reason, if it is still open.
+    abort_reason: Option<String>,
     heard_at: Instant,
 }
 
@@ -83,7 +85,8 @@ pub(crate) struct Transactions {
 
 impl Transactions {
     fn entry(&mut self, number: u64) -> &mut Known {
-        let new = || Known { standing: None, failure: None, is_asking: false, heard_at: Instant::now() };
+        let new =
+            || Known { standing: None, failure: None, is_asking: false, abort_reason: None, heard_at: Instant::now() };
         self.known.entry(number).or_insert_with(new)
     }
 
@@ -99,10 +102,10 @@ impl Transactions {
         core.visibility().undecided().contains_key(&number) || self.acks.has(number)
     }
 
-    /// With a `reason`, it also aborts the transaction if that is still open.
-    fn ask(&mut self, core: &LogCore, number: u64, reason: Option<String>) {
-        if !std::mem::replace(&mut self.entry(number).is_asking, true) {
-            let answer = Enquiry::new(core, number, reason).run();
+    fn ask(&mut self, core: &LogCore, number: u64) {
+        let known = self.entry(number);
+        if !std::mem::replace(&mut known.is_asking, true) {
+            let answer = Enquiry::new(core, number, known.abort_reason.clone()).run();
             self.enquiries.start(async move { (number, answer.await) });
         }
     }
@@ -123,7 +126,9 @@ impl Transactions {
     pub(crate) fn abort_through(&mut self, core: &LogCore, sequence: u64, cause: Cause) {
         for number in core.visibility().undecided_through(sequence) {
             if !self.ending.contains_key(&number) {
-                self.ask(core, number, Some(format!("its messages in {} were deleted ({cause})", core.topic())));
+                self.entry(number).abort_reason =
+                    Some(format!("its messages in {} were deleted ({cause})", core.topic()));
+                self.ask(core, number);
             }
         }
     }
@@ -192,7 +197,12 @@ impl Transactions {
         let silent = self.known.iter().filter(|(_, it)| !it.is_asking && it.heard_at + ASK_INTERVAL <= now);
         for number in Vec::from_iter(silent.map(|(number, _)| *number).filter(|it| !self.ending.contains_key(it))) {
             if self.has_part_in(core, number) {
-                self.ask(core, number, None);
+                // A hold or a pause may have come since. The deleter then asks again, if it still may.
+                let is_barred = core.gate().move_fence().is_none()
+                    || core.gate().is_held()
+                    || core.rules().is_none_or(|it| it.is_paused());
+                self.entry(number).abort_reason.take_if(|_| is_barred);
+                self.ask(core, number);
             } else {
                 self.known.remove(&number);
             }

@@ -7,7 +7,7 @@ use geminga_bookie::ReadRange;
 use geminga_bookie::records::SegmentRecord;
 use geminga_metadata::{Error, Item};
 
-use super::{CheckpointStore, Enquiry, Standing, Transactions};
+use super::{CheckpointStore, Enquiry, Transactions};
 use crate::keys::{aborted_prefix, checkpoint_key, pending_acks_prefix};
 use crate::log::core::LogCore;
 use crate::log::cursors::Cursors;
@@ -89,7 +89,7 @@ impl Transactions {
             }
             core.visibility_mut().note(before, header);
             if let Some(outcome) = header.outcome().filter(|it| *it == Outcome::Aborted || has_acks(number)) {
-                this.learn(number, Standing::Ended { outcome, reason: None });
+                this.ending.insert(number, (outcome, Default::default()));
             }
         })
         .await?;

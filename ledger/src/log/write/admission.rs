@@ -245,6 +245,11 @@ impl<'a> LogWriter<'a> {
         (deduplicator.committed_id(self.cursors, producer).unwrap_or(-1), deduplicator.ticket(self.cursors))
     }
 
+    /// Its highest id in open transactions. Lower ones become duplicates once those are committed.
+    pub fn waiting_sequence_id(&self, producer: &str) -> Option<i64> {
+        self.writer.deduplicator.waiting_id(self.cursors, producer)
+    }
+
     /// Whether sends of the producer are still on their way to being committed.
     pub fn awaits_sends_of(&self, producer: &str) -> bool {
         self.writer.deduplicator.has_uncommitted(producer) || self.writer.chunks.searches_for(producer)

@@ -188,7 +188,11 @@ impl Deduplicator {
     }
 
     pub(super) fn has_uncommitted(&self, producer: &str) -> bool {
-        self.producers.latest.contains_key(producer)
+        self.producers.latest.keys().any(|name| **name == *producer || Producers::is_within_for(name, producer))
+    }
+
+    pub(super) fn waiting_id(&self, cursors: &Cursors, producer: &str) -> Option<i64> {
+        self.state(cursors).filter(|_| self.covers_producers)?.producers().waiting_id(producer)
     }
 
     /// The producer's latest id, committed or not. The outer `None` says that producers are not deduplicated.

@@ -99,6 +99,9 @@ pub struct ProducerSuccess {
     pub topic_epoch: Option<u64>,
     #[prost(bool, optional, tag = 6)]
     pub producer_ready: Option<bool>,
+    /// The highest in open transactions, which our SDK is told apart from the last that is committed.
+    #[prost(int64, optional, tag = 1000)]
+    pub waiting_sequence_id: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
