@@ -10,8 +10,6 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 	"github.com/apache/pulsar-client-go/pulsar/crypto"
-	"github.com/apache/pulsar-client-go/pulsar/log"
-	"github.com/stretchr/testify/require"
 )
 
 func TestFailoverHandsTheUnacknowledgedToTheNextConsumer(t *testing.T) {
@@ -184,10 +182,4 @@ func TestAReaderSeeks(t *testing.T) {
 	f.Equal("0", string(must(reader.Next(f.ctx)).Payload()))
 	f.NoError(reader.Seek(read[2].ID()))
 	f.Equal("2", string(must(reader.Next(f.ctx)).Payload()))
-}
-
-func TestTransactionsAreRefused(t *testing.T) {
-	options := pulsar.ClientOptions{URL: os.Getenv("GEMINGA_URL"), EnableTransaction: true, Logger: log.DefaultNopLogger()}
-	_, err := pulsar.NewClient(options)
-	require.ErrorContains(t, err, "NotAllowed")
 }

@@ -23,9 +23,13 @@ public abstract class Fixture {
     PulsarAdmin admin;
     String topic;
 
+    ClientBuilder clientBuilder() {
+        return PulsarClient.builder().serviceUrl(System.getenv("GEMINGA_URL"));
+    }
+
     @Before
     public void connect() throws Exception {
-        client = PulsarClient.builder().serviceUrl(System.getenv("GEMINGA_URL")).build();
+        client = clientBuilder().build();
         admin = PulsarAdmin.builder().serviceHttpUrl(System.getenv("GEMINGA_ADMIN_URL")).build();
         topic = "persistent://" + NAMESPACE + "/" + test.getMethodName();
     }

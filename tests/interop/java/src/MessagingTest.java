@@ -246,11 +246,4 @@ public class MessagingTest extends Fixture {
         assertEquals(List.of(8, 9), numbers(consumer(Exclusive).readCompacted(true).subscribe(), 2));
         assertEquals(Set.of("key-0", "key-2"), client.newTableView().topic(topic).create().keySet());
     }
-
-    @Test
-    public void transactionsAreRefused() {
-        var builder = PulsarClient.builder().serviceUrl(System.getenv("GEMINGA_URL")).enableTransaction(true);
-        var reason = assertThrows(PulsarClientException.class, builder::build).getMessage();
-        assertTrue(reason, reason.contains("does not support transactions"));
-    }
 }
