@@ -243,9 +243,9 @@ impl Cleaner {
         let follows_restore = self.catalog.rules(&Subject::Cluster)?.follows_restore();
         for number in settled.into_iter().map(|it| it.number) {
             self.progress.entry(number).and_modify(|progress| {
-                let is_clear = !needed.contains(&number) && !(follows_restore && progress.lacks_topics);
+                let is_needed = needed.contains(&number) || (follows_restore && progress.lacks_topics);
                 progress.clear_between =
-                    is_clear.then(|| (progress.clear_between.map_or(began, |(first, _)| first), began));
+                    (!is_needed).then(|| (progress.clear_between.map_or(began, |(first, _)| first), began));
             });
         }
         Ok(())

@@ -7,9 +7,7 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 use geminga_ledger::Context;
 use geminga_ledger::keys::transaction_key;
 use geminga_ledger::policy::Subject;
-use geminga_ledger::transaction::{
-    COORDINATORS, Ending, Outcome, Participant, Tenure, TransactionRecord, id_of, number_of,
-};
+use geminga_ledger::transaction::{Ending, Outcome, Participant, Tenure, TransactionRecord, id_of, number_of};
 use geminga_metadata::Txn;
 use geminga_wire::admin::{TransactionId, TransactionInfo};
 use geminga_wire::clock::Millis;
@@ -122,12 +120,9 @@ impl Coordinator {
         } else if !self.catalog.rules(&Subject::Cluster)?.has_format_2() {
             format::require(&self.catalog.fresh_rules(&Subject::Cluster).await?, "a transaction")?;
         }
-        let id = TransactionId { coordinator, number: self.context.new_id().await? };
-        let number = number_of(id)
-            .ok_or_else(|| BrokerError::NotAllowed(format!("the coordinators are 0 to {}", COORDINATORS - 1)))?;
         let record = TransactionRecord::new(actor.role().map(String::from), self.context.now(), timeout);
         if self.records.copy().with(|copy| copy.count()) + NEAR_LIMIT < open_max {
-            return Ok(self.records.create(number, record).await.map(|()| id)?);
+            return self.records.create(coordinator, record).await.map(id_of);
         }
         let _turn = self.counting.lock().await;
         let copied = self
@@ -143,9 +138,9 @@ impl Coordinator {
                 "the role has {open_max} open transactions, which is the broker's --max-open-transactions"
             )));
         }
-        self.records.create(number, record).await?;
+        let number = self.records.create(coordinator, record).await?;
         let _ = self.records.copy().catch_up(&transaction_key(number)).await;
-        Ok(id)
+        Ok(id_of(number))
     }
 
     /// Refuses a client's call, unless the transaction is its own and no operator has to decide it.

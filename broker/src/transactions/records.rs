@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use geminga_ledger::Context;
 use geminga_ledger::keys::{TRANSACTIONS, transaction_key};
-use geminga_ledger::transaction::{self, TransactionRecord, id_of, number_of};
+use geminga_ledger::transaction::{self, COORDINATORS, TransactionRecord, id_of, number_of};
 use geminga_metadata::{ABSENT, Error, Item, Mirror, Revision, Txn};
 use geminga_wire::Backoff;
 use geminga_wire::admin::{TransactionId, TransactionInfo};
@@ -82,11 +82,22 @@ impl Records {
         found.ok_or_else(|| BrokerError::unknown_transaction(id_of(number)))
     }
 
-    pub(super) async fn create(&self, number: u64, record: TransactionRecord) -> Result<(), Error> {
-        let txn = Txn::default().replace(transaction_key(number), ABSENT, &record);
-        let revision = self.context.metadata().settle(txn).await?;
-        *self.slot(number).known.lock().await = Some((record, revision));
-        Ok(())
+    /// Each attempt takes a new id: a write that arrives late must not bring back a record that has since been removed.
+    pub(super) async fn create(&self, coordinator: u64, record: TransactionRecord) -> Result<u64, BrokerError> {
+        let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::from_millis(20, 500));
+        loop {
+            let number = number_of(TransactionId { coordinator, number: self.context.new_id().await? })
+                .ok_or_else(|| BrokerError::NotAllowed(format!("the coordinators are 0 to {}", COORDINATORS - 1)))?;
+            let txn = Txn::default().replace(transaction_key(number), ABSENT, &record);
+            match self.context.metadata().commit(txn).await {
+                Err(Error::Unavailable(_)) if Instant::now() < deadline => backoff.wait().await,
+                written => {
+                    let revision = written?;
+                    *self.slot(number).known.lock().await = Some((record, revision));
+                    return Ok(number);
+                }
+            }
+        }
     }
 
     pub(super) fn slot(&self, number: u64) -> Arc<Slot> {

@@ -309,8 +309,12 @@ impl Cursor {
         before = self.span_at(before.sequence).map_or(Stamp { time: 0, ..before }, |span| span.before);
         through = self.mark_after(through);
         let within = before.sequence + 1..=through.sequence;
-        self.spans.extract_if(within.clone(), |_, _| true).for_each(drop);
-        self.partials.extract_if(within, |_, _| true).for_each(drop);
+        while let Some((&first, _)) = self.spans.range(within.clone()).next() {
+            self.spans.remove(&first);
+        }
+        while let Some((&first, _)) = self.partials.range(within.clone()).next() {
+            self.partials.remove(&first);
+        }
         self.spans.insert(before.sequence + 1, Span { before, through });
     }
 

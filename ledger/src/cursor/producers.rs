@@ -37,7 +37,9 @@ impl Producers {
     /// The ids of an aborted transaction can be used again.
     pub(crate) fn end_transaction(&mut self, transaction: u64, is_committed: bool) {
         let (first, end) = (Self::name_within(transaction, ""), Self::name_within(transaction.saturating_add(1), ""));
-        for (name, (id, at)) in Vec::from_iter(self.0.extract_if(first.clone()..end, |_, _| true)) {
+        let within = Vec::from_iter(self.0.range(first.clone()..end).map(|(name, seen)| (name.clone(), *seen)));
+        for (name, (id, at)) in within {
+            self.0.remove(&name);
             if let Some(producer) = name.strip_prefix(&*first).filter(|_| is_committed) {
                 self.note(&producer.into(), id, at);
             }

@@ -39,6 +39,8 @@ pub(crate) struct Survey<'a> {
     is_held: Vec<bool>,
     /// The holders that gave no answer, or not a whole one.
     silent: Vec<String>,
+    /// One of them that is down, and may come back.
+    awaited: Option<String>,
     /// Some member that answered cannot tell what it has lost.
     has_damage: bool,
     /// The members that have a file, and vouch that it lacks nothing that they were sent.
@@ -69,6 +71,7 @@ impl<'a> Survey<'a> {
             floor,
             is_held: Vec::new(),
             silent: Vec::new(),
+            awaited: None,
             has_damage: false,
             intact: Vec::new(),
             reached: 0,
@@ -87,6 +90,9 @@ impl<'a> Survey<'a> {
             if !is_whole && (is_member || !pool.bookie_view().is_gone(bookie)) {
                 survey.silent.push((*bookie).into());
             }
+            if !answer.has_spoken && !pool.bookie_view().is_gone(bookie) {
+                survey.awaited = Some((*bookie).into());
+            }
             if is_member && is_whole && !answer.has_damage && !answer.has_torn_tail && answer.is_held.contains(&true) {
                 survey.intact.push((*bookie).into());
             }
@@ -96,6 +102,16 @@ impl<'a> Survey<'a> {
             survey.reached = survey.reached.max(answer.reached);
         }
         Ok(survey)
+    }
+
+    /// For a survey that a seal will rest on. It fails while a holder is down, unless an operator accepts a loss.
+    pub(crate) fn of_all_holders(self, accepts_loss: bool) -> Result<Self, LedgerError> {
+        match self.awaited.as_ref().filter(|_| !accepts_loss) {
+            Some(bookie) => {
+                Err(LedgerError::Unrecovered { segment: self.record.id, reason: format!("{bookie} does not answer") })
+            }
+            None => Ok(self),
+        }
     }
 
     fn first(&self) -> u64 {

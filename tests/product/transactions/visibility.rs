@@ -89,7 +89,7 @@ async fn only_what_is_committed_crosses_to_another_cluster() {
 
 #[tokio::test]
 async fn another_broker_aborts_what_a_dead_client_has_left_open() {
-    let mut server = Server::replicated("").await;
+    let mut server = Server::replicated("--brokers 2").await;
     server.run(KEEP_ALL);
     let client = server.client().await;
     let producer = producer(&client, "t").await;

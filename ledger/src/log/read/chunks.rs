@@ -14,6 +14,7 @@ pub struct ChunkWalk {
     next_index: u32,
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is only returned, and a box would cost an allocation an entry")]
 pub enum Walked {
     Chunk(Position, Entry),
     /// Only the last is left.

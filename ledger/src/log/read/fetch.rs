@@ -8,6 +8,7 @@ use crate::log::core::{CursorId, Hidden, LogCore};
 use crate::log::cursors::Cursors;
 use crate::{Blocked, Entry, EntryHeader, Gap, LedgerError, Stamp};
 
+#[expect(clippy::large_enum_variant, reason = "it is only returned, and a box would cost an allocation an entry")]
 pub enum Fetched {
     /// With the time that the cursor's TTL leaves it.
     Entry(Entry, Option<Millis>),

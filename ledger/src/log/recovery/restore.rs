@@ -169,12 +169,8 @@ impl Takeover<'_> {
         let sealed = if is_deleted {
             sealed_at(record, record.before.later(fence.stamp))
         } else if evidence.has_moved(record) {
-            unchecked(
-                Survey::take(self.core.context().bookies(), self.core.id(), record, fence.stamp)
-                    .await?
-                    .seal(self.acked)
-                    .await?,
-            )
+            let survey = Survey::take(self.core.context().bookies(), self.core.id(), record, fence.stamp).await?;
+            unchecked(survey.of_all_holders(self.accepts_loss)?.seal(self.acked).await?)
         } else {
             return Ok(());
         };

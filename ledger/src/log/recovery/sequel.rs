@@ -105,7 +105,7 @@ impl Takeover<'_> {
             // Segments between the two are missing. The last of them began no later than this.
             let limit = next.before.sequence.saturating_sub(next.follows.map_or(0, |place| place.entry + 1));
             let survey = Survey::take(self.core.context().bookies(), self.core.id(), &record, fence.stamp).await?;
-            survey.last_readable(record.first_live(limit)).await?
+            survey.of_all_holders(self.accepts_loss)?.last_readable(record.first_live(limit)).await?
         };
         self.core.store_seal(unchecked(sealed_at(&record, last)), revision).await?;
         Ok(true)

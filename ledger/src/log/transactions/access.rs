@@ -97,7 +97,7 @@ impl<'a> TransactionAccess<'a> {
         let number = ending.number;
         let Some(is_asking) = self.transactions.known.get(&number).map(|known| known.is_asking) else {
             // It would learn the outcome by asking.
-            if !self.transactions.has_part_in(self.parts.core, number) {
+            if !self.transactions.has_part_in(&self.parts, number) {
                 return true;
             }
             self.transactions.entry(number);

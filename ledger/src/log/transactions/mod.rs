@@ -98,8 +98,10 @@ impl Transactions {
         self.acks.on(cursor, sequence)
     }
 
-    fn has_part_in(&self, core: &LogCore, number: u64) -> bool {
-        core.visibility().undecided().contains_key(&number) || self.acks.has(number)
+    fn has_part_in(&self, Parts { core, writer, .. }: &Parts<'_>, number: u64) -> bool {
+        core.visibility().undecided().contains_key(&number)
+            || writer.has_in_flight(core, number)
+            || self.acks.has(number)
     }
 
     fn ask(&mut self, core: &LogCore, number: u64) {
@@ -157,7 +159,7 @@ impl Transactions {
                 self.ending.insert(number, (outcome, search));
             }
         }
-        self.review(parts.core, now);
+        self.review(parts, now);
         self.append_markers(parts, now);
         self.acks.drive(parts.core, parts.cursors);
         self.store.drive(parts.core, parts.cursors, &mut self.acks, now);
@@ -167,7 +169,7 @@ impl Transactions {
     fn carry_out(&mut self, parts: &mut Parts<'_>, number: u64, outcome: Outcome, search: &mut Search) -> bool {
         if parts.writer.has_in_flight(parts.core, number) || self.acks.is_storing(number) {
             return false;
-        } else if !self.has_part_in(parts.core, number) {
+        } else if !self.has_part_in(parts, number) {
             return true;
         } else if outcome == Outcome::Aborted && !find_entries(parts, number, search) {
             return false;
@@ -188,15 +190,16 @@ impl Transactions {
     }
 
     /// Asks about those that it has not heard of for a while, and forgets those in which it has no part.
-    fn review(&mut self, core: &mut LogCore, now: Instant) {
-        if self.known.is_empty() || !core.has_come(*self.next_review.get_or_insert(now + ASK_INTERVAL), now) {
+    fn review(&mut self, parts: &mut Parts<'_>, now: Instant) {
+        if self.known.is_empty() || !parts.core.has_come(*self.next_review.get_or_insert(now + ASK_INTERVAL), now) {
             return;
         }
         self.next_review = Some(now + ASK_INTERVAL);
-        core.wake_by(now + ASK_INTERVAL);
+        parts.core.wake_by(now + ASK_INTERVAL);
+        let core = &*parts.core;
         let silent = self.known.iter().filter(|(_, it)| !it.is_asking && it.heard_at + ASK_INTERVAL <= now);
         for number in Vec::from_iter(silent.map(|(number, _)| *number).filter(|it| !self.ending.contains_key(it))) {
-            if self.has_part_in(core, number) {
+            if self.has_part_in(parts, number) {
                 // A hold or a pause may have come since. The deleter then asks again, if it still may.
                 let is_barred = core.gate().move_fence().is_none()
                     || core.gate().is_held()

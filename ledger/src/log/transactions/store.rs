@@ -22,6 +22,8 @@ const INLINE_SPANS_MAX: usize = 256;
 const PAGE_SPANS_MAX: usize = 4096;
 const DELETIONS_PER_WRITE: usize = 100;
 
+type Write = BoxFuture<'static, Result<Saved, Error>>;
+
 #[derive(Default)]
 pub(super) struct CheckpointStore {
     revision: Revision,
@@ -41,7 +43,7 @@ pub(super) struct CheckpointStore {
     due_at: Option<Instant>,
     floor_seen: u64,
     /// A write that waits for cursors to be stored.
-    waiting: Option<(Vec<Ticket>, BoxFuture<'static, Result<Saved, Error>>)>,
+    waiting: Option<(Vec<Ticket>, Write)>,
     write: Pending<Result<Saved, Error>>,
 }
 
@@ -133,7 +135,8 @@ impl CheckpointStore {
         let mut writes = self.fill_pages(core);
         checkpoint.aborted = self.inline.clone();
         let mut spent = acks.take_spent_keys(core);
-        spent.extend(self.pages.extract_if(.., |_, last| *last <= floor).map(|(key, _)| key));
+        spent.extend(self.pages.iter().filter(|(_, last)| **last <= floor).map(|(key, _)| key.clone()));
+        self.pages.retain(|_, last| *last > floor);
         let deleting = |txn: Txn, keys: &[String]| keys.iter().fold(txn, Txn::delete);
         let (mut spent, key) = (spent.chunks(DELETIONS_PER_WRITE), checkpoint_key(core.id()));
         let is_needed =

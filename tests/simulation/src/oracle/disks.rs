@@ -240,7 +240,11 @@ impl Oracle {
             let has_passed = self.logs[&key.log].floor.position().segment > key.segment;
             return (segment.record.losses.is_empty() || has_passed).then_some("metadata lists no copy there");
         }
-        let is_fenced = drive.sound_entries(key).iter().any(|entry| segment.sequence_of(entry.id) <= fence);
+        // A trim leaves a marker as it is, since that has no body.
+        let is_fenced = drive
+            .sound_entries(key)
+            .iter()
+            .any(|entry| !entry.body.is_empty() && segment.sequence_of(entry.id) <= fence);
         is_fenced.then_some("it has an entry from behind the fence")
     }
 

@@ -76,14 +76,16 @@ impl Oracle {
     pub(super) fn follow_transactions(&mut self, key: &str, value: Option<&[u8]>) {
         let Transactions { recorded, keys, last_of_storm, has_gone_back, .. } = &mut self.transactions;
         if key.starts_with("/logs/") && key.contains("/transactions/") {
-            return drop(if value.is_some() { keys.insert(key.into()) } else { keys.remove(key) });
+            _ = if value.is_some() { keys.insert(key.into()) } else { keys.remove(key) };
+            return;
         }
         let Some(whole) = key.strip_prefix("/transactions/").map(|it| u64::from_str_radix(it, 16).unwrap()) else {
             return;
         };
         let id = TransactionId { coordinator: whole % COORDINATORS, number: whole / COORDINATORS };
         let Some(Record { is_committed, reason, is_in_doubt }) = value.map(decode) else {
-            return drop(recorded.remove(&id));
+            recorded.remove(&id);
+            return;
         };
         note!(debug, "transaction {id} is committed: {is_committed:?}, in doubt: {is_in_doubt}, for {reason:?}");
         ensure!(!is_in_doubt || *has_gone_back, "no outcome is forgotten", "{id} is in doubt");
