@@ -56,9 +56,12 @@ pub enum BrokerError {
     InvalidSchema(String),
     #[error("the schema is incompatible {0}")]
     IncompatibleSchema(String),
-    /// It has been aborted, or is another role's, or never was. Flink takes the next one for a commit.
+    /// It is forgotten, or is another role's, or never was.
     #[error("{0}")]
     NoTransaction(String),
+    #[error("{0}")]
+    TransactionAborted(String),
+    /// Flink takes this one's code for a commit, so an abort must not have it.
     #[error("transaction {0} has been committed")]
     TransactionCommitted(TransactionId),
     #[error("{0}")]
@@ -131,8 +134,10 @@ impl BrokerError {
     pub(crate) fn ended_transaction(id: TransactionId, outcome: Outcome, reason: Option<&String>) -> Self {
         match (outcome, reason) {
             (Outcome::Committed, _) => Self::TransactionCommitted(id),
-            (Outcome::Aborted, Some(reason)) => Self::NoTransaction(format!("transaction {id} was aborted: {reason}")),
-            (Outcome::Aborted, None) => Self::NoTransaction(format!("transaction {id} was aborted")),
+            (Outcome::Aborted, Some(reason)) => {
+                Self::TransactionAborted(format!("transaction {id} was aborted: {reason}"))
+            }
+            (Outcome::Aborted, None) => Self::TransactionAborted(format!("transaction {id} was aborted")),
         }
     }
 
@@ -166,7 +171,7 @@ impl BrokerError {
             Self::Terminated => ServerError::TopicTerminated,
             Self::Quota(breach) if breach.action == QuotaAction::ProducerRequestHold => ServerError::QuotaHold,
             Self::Quota(_) => ServerError::QuotaException,
-            Self::NoTransaction(_) => ServerError::TransactionNotFound,
+            Self::NoTransaction(_) | Self::TransactionAborted(_) => ServerError::TransactionNotFound,
             Self::TransactionCommitted(_) => ServerError::InvalidTxnStatus,
             Self::TransactionConflict(_) => ServerError::TransactionConflict,
             Self::NoSchema(_) => ServerError::TopicNotFound,
@@ -208,7 +213,7 @@ impl BrokerError {
             Self::Unauthenticated(_) => 401,
             Self::Forbidden(_) => 403,
             Self::NotAllowed(_) => 405,
-            Self::NoCluster(_) | Self::NoSchema(_) | Self::NoTransaction(_) => 404,
+            Self::NoCluster(_) | Self::NoSchema(_) | Self::NoTransaction(_) | Self::TransactionAborted(_) => 404,
             Self::IncompatibleSchema(_) | Self::TransactionCommitted(_) | Self::TransactionConflict(_) => 409,
             Self::InvalidSchema(_) => 422,
             Self::TooManyRequests | Self::OutOfMemory(_) => 429,

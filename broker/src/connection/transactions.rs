@@ -28,7 +28,7 @@ fn response(request_id: u64, id: TransactionId, error: Option<BrokerError>) -> T
         code => code,
     };
     let (error, message) = error.map(|error| (code(&error).into(), error.to_string())).unzip();
-    TxnResponse { request_id, least_bits: id.number, most_bits: id.coordinator, error, message }
+    TxnResponse { request_id, least_bits: id.number, most_bits: id.coordinator, error, message, is_unknown: None }
 }
 
 pub(super) fn welcome(
@@ -105,7 +105,9 @@ pub(super) fn end(connection: &mut Connection, request: EndTxn) {
         let wanted = wanted?;
         match services.transactions.end(peer.actor(), id, wanted).await {
             // Restored metadata may have forgotten its commit. Flink would never stop asking after this answer.
-            Err(BrokerError::NoTransaction(_)) if peer.is_geminga() && services.context.predates_restore(id.number) => {
+            Err(BrokerError::NoTransaction(_) | BrokerError::TransactionAborted(_))
+                if peer.is_geminga() && services.context.predates_restore(id.number) =>
+            {
                 Err(BrokerError::transaction_in_doubt(id))
             }
             outcome => outcome.map(|()| wanted),
@@ -116,6 +118,8 @@ pub(super) fn end(connection: &mut Connection, request: EndTxn) {
             connection.ended_transactions.0.truncate(ENDS_REMEMBERED - 1);
             connection.ended_transactions.0.push_front((id, *outcome));
         }
-        connection.peer.outbox().send(Command::EndTxnResponse(response(request_id, id, ended.err())));
+        let is_unknown = connection.peer.is_geminga().then_some(matches!(ended, Err(BrokerError::NoTransaction(_))));
+        let answer = TxnResponse { is_unknown, ..response(request_id, id, ended.err()) };
+        connection.peer.outbox().send(Command::EndTxnResponse(answer));
     });
 }

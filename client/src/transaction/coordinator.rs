@@ -42,7 +42,11 @@ pub(super) async fn ask<C: Into<Command>>(
             else {
                 return Err(misfit());
             };
-            if answer.error.is_some() { Err(Error::refused(answer.error(), answer.message())) } else { Ok(answer) }
+            match answer.error {
+                Some(_) if answer.is_unknown() => Err(Error::new(ErrorKind::NotFound, answer.message())),
+                Some(_) => Err(Error::refused(answer.error(), answer.message())),
+                None => Ok(answer),
+            }
         };
         match attempt.await {
             Err(error) if client.may_retry(&error, began, &mut backoff).await => {}
@@ -54,10 +58,11 @@ pub(super) async fn ask<C: Into<Command>>(
 pub(super) async fn end(client: &Client, id: TransactionId, action: TxnAction) -> Result<()> {
     let (most_bits, least_bits) = (Some(id.coordinator), Some(id.number));
     let request = |request_id| EndTxn { request_id, most_bits, least_bits, action: Some(action.into()) };
+    let is_over = |error: &Error| matches!(error.kind(), ErrorKind::TransactionAborted | ErrorKind::NotFound);
     match (ask(client, id.coordinator, request).await, action) {
         (Ok(_), _) => Ok(()),
-        (Err(error), TxnAction::Abort) if error.kind() == ErrorKind::TransactionAborted => Ok(()),
-        (Err(error), TxnAction::Commit) if error.kind() != ErrorKind::TransactionAborted => {
+        (Err(error), TxnAction::Abort) if is_over(&error) => Ok(()),
+        (Err(error), TxnAction::Commit) if !is_over(&error) => {
             Err(Error::new(ErrorKind::OutcomeUnknown, format!("transaction {id} may or may not be committed: {error}")))
         }
         (Err(error), _) => Err(error),

@@ -8,9 +8,13 @@ use futures_util::future::{try_join, try_join_all};
 use geminga_wire::TopicName;
 use geminga_wire::pulsar::commands::{AddPartition, AddSubscription, NewTxn, TxnAction};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::receiver::TransactionalAcks;
 use crate::{Client, Consumer, Error, ErrorKind, MessageId, OutgoingMessage, Producer, Receipt, Result, TransactionId};
+
+/// A broker remembers every commit for this long.
+const COMMIT_MEMORY_MIN: Duration = Duration::from_secs(60);
 
 impl Client {
     /// Runs `work` in a transaction, which is committed if `work` succeeds, and aborted if it fails or is dropped.
@@ -50,7 +54,7 @@ impl Client {
     /// Commits one that any client of this role has handed over, or whose commit had an unknown outcome.
     ///
     /// It can be repeated until the transaction's time-out is over, and for at least a minute. After that the broker
-    /// has forgotten the commit, and answers [`ErrorKind::TransactionAborted`].
+    /// has forgotten the commit, and answers [`ErrorKind::NotFound`]. So it does for one that its client has aborted.
     pub async fn commit_transaction(&self, id: TransactionId) -> Result<()> {
         coordinator::end(self, id, TxnAction::Commit).await
     }
@@ -166,7 +170,15 @@ impl Transaction {
     pub async fn commit(self) -> Result<()> {
         let mut this = self.flush().await?;
         this.aborts_on_drop = false;
-        coordinator::end(&this.client, this.id, TxnAction::Commit).await.map(|()| this.work.get_mut().acks.clear())
+        let began = Instant::now();
+        match coordinator::end(&this.client, this.id, TxnAction::Commit).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let is_aborted = began.elapsed() < COMMIT_MEMORY_MIN;
+                let kind = if is_aborted { ErrorKind::TransactionAborted } else { ErrorKind::OutcomeUnknown };
+                Err(Error::new(kind, error.to_string()))
+            }
+            outcome => outcome.map(|()| this.work.get_mut().acks.clear()),
+        }
     }
 
     /// Nothing of it happens. Should this fail, the broker aborts it at its time-out.

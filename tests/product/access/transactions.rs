@@ -18,7 +18,7 @@ async fn only_its_own_role_or_a_superuser_touches_a_transaction() {
     let intruder = transaction.send(&other, "not mine").await.unwrap().await;
     assert_eq!(intruder.unwrap_err().kind(), ErrorKind::TransactionAborted);
     let id = transaction.id();
-    assert_eq!(till.commit_transaction(id).await.unwrap_err().kind(), ErrorKind::TransactionAborted);
+    assert_eq!(till.commit_transaction(id).await.unwrap_err().kind(), ErrorKind::NotFound);
     till.abort_transaction(id).await.unwrap();
     let stranger = keys.admin(&server, "till");
     assert_eq!(stranger.transactions().abort(id).await.unwrap_err().kind(), ErrorKind::NotFound);

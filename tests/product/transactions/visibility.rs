@@ -110,3 +110,19 @@ async fn another_broker_aborts_what_a_dead_client_has_left_open() {
     let refusal = client.commit_transaction(id).await.unwrap_err();
     assert!(refusal.kind() == ErrorKind::TransactionAborted && refusal.to_string().contains("timed out"), "{refusal}");
 }
+
+#[tokio::test]
+async fn a_send_that_is_stored_after_its_abort_holds_nothing_back() {
+    let server = Server::replicated("").await;
+    let client = server.client().await;
+    let producer = producer(&client, "t").await;
+    producer.send(numbered(0, 0)).await.unwrap().await.unwrap();
+    let (admin, bookies) = (server.admin(), server.nodes_of("bookie"));
+    let transaction = client.transaction().timeout(Duration::from_secs(5)).begin().await.unwrap();
+    bookies.iter().for_each(|bookie| server.freeze(*bookie));
+    let _receipt = transaction.send(&producer, numbered(100, 0)).await.unwrap();
+    eventually("it has timed out", async || admin.transactions().list(None).await.unwrap().is_empty()).await;
+    bookies.iter().for_each(|bookie| server.thaw(*bookie));
+    server.publish("t", 1..2, 0).await;
+    eventually("what follows is readable", async || server.readable("t").await == [0, 1]).await;
+}

@@ -138,6 +138,10 @@ impl Action {
             Self::Undelete => safeguards::undelete(admin, topic).await,
             Self::DeleteAndUndelete if !plan.has_undo_window() => Ok(()),
             Self::DeleteAndUndelete => {
+                // Else a topic that has grown is hardly ever brought back.
+                if is_partitioned && Box::pin(Self::AddPartition.take(admin, topic)).await.is_ok() {
+                    let _ = admin.stats(&format!("{name}-partition-2")).await;
+                }
                 Box::pin(Self::DeleteTopic.take(admin, topic)).await?;
                 safeguards::undelete(admin, topic).await
             }

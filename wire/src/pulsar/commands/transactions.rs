@@ -100,4 +100,7 @@ pub struct TxnResponse {
     pub error: Option<i32>,
     #[prost(string, optional, tag = 5)]
     pub message: Option<String>,
+    /// Of an end: the broker knows no outcome. Pulsar's code for that also stands for an abort.
+    #[prost(bool, optional, tag = 1000)]
+    pub is_unknown: Option<bool>,
 }
