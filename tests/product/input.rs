@@ -81,8 +81,8 @@ async fn a_malformed_frame_closes_that_connection_only() {
 #[tokio::test]
 async fn an_unsupported_command_gets_an_error_that_names_it() {
     let server = Server::standalone("").await;
-    let answer = Raw::connect(&server).await.ask(Command::Other { number: 50, request_id: Some(9) }, &[]).await;
-    let message = "the command NEW_TXN is not supported".into();
+    let answer = Raw::connect(&server).await.ask(Command::Other { number: 58, request_id: Some(9) }, &[]).await;
+    let message = "the command END_TXN_ON_PARTITION is not supported".into();
     assert_eq!(answer, Some(commands::Error { request_id: 9, error: ServerError::NotAllowed.into(), message }.into()));
 }
 

@@ -53,8 +53,13 @@ impl RestoreSearch {
 
     /// Returns whether nothing is left to do.
     async fn search(&self) -> Result<bool, BrokerError> {
+        let known = self.context.latest_restore();
         recall(&self.catalog).await?;
         let Some(asked) = self.context.metadata().get(SEARCH_KEY).await? else { return Ok(true) };
+        // It may be asked for by a later restore, whose holds are not recalled and whose logs would be overlooked.
+        if self.context.read_latest_restore().await? != known {
+            return Ok(false);
+        }
         let is_paused = self.catalog.fresh_rules(&Subject::Cluster).await?.follows_restore();
         let (mut is_done, mut failure) = (true, None);
         // The newest first: it has the best claim to a name. A view comes after its topic, which decides on it.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use geminga_bookie::holds::hold_on;
+use geminga_bookie::records::RESTORED_KEY;
 use geminga_metadata::{ABSENT, Error, Metadata, Revision, Txn};
 use geminga_wire::clock::{Clock, Millis};
 use geminga_wire::memory::Memory;
@@ -220,6 +221,11 @@ impl Context {
     /// Changes whenever metadata is found to have gone back.
     pub fn latest_restore(&self) -> u64 {
         self.rollbacks.restored().revision
+    }
+
+    /// The same as metadata has it now, which this broker may not have heard yet.
+    pub async fn read_latest_restore(&self) -> Result<Revision, Error> {
+        Ok(self.metadata().get(RESTORED_KEY).await?.map_or(ABSENT, |item| item.revision))
     }
 
     /// Whether the id was given out before the latest restore, so that metadata may have forgotten what became of it.

@@ -242,6 +242,19 @@ fn row(name: &str, number: u32, role: &str, token: &str) -> (&'static str, Vec<C
         "Unsubscribe" => consuming(commands::Unsubscribe { request_id, ..Default::default() }.into()),
         "CloseProducer" => direct("role", commands::CloseProducer { request_id, ..Default::default() }.into()),
         "CloseConsumer" => direct("role", commands::CloseConsumer { consumer_id, request_id }.into()),
+        "ConnectCoordinator" => direct("role", commands::ConnectCoordinator { request_id, coordinator: 0 }.into()),
+        "NewTxn" => direct("role", commands::NewTxn { request_id, ..Default::default() }.into()),
+        "AddPartition" => {
+            direct("produce", commands::AddPartition { request_id, topics: vec![topic], ..Default::default() }.into())
+        }
+        "AddSubscription" => {
+            let subscriptions = vec![commands::TopicSubscription { topic, subscription: own.clone() }];
+            direct("consume", commands::AddSubscription { request_id, subscriptions, ..Default::default() }.into())
+        }
+        "EndTxn" => {
+            let action = Some(commands::TxnAction::Abort.into());
+            direct("role", commands::EndTxn { request_id, action, ..Default::default() }.into())
+        }
         "GapSeen" => ("role", vec![commands::GapSeen::default().into()], Sign::Nothing),
         "Ping" => ("role", vec![commands::Ping {}.into()], Sign::Nothing),
         "Pong" => ("role", vec![commands::Pong {}.into()], Sign::Nothing),
@@ -270,6 +283,11 @@ fn row(name: &str, number: u32, role: &str, token: &str) -> (&'static str, Vec<C
         | "AuthChallenge"
         | "AckResponse"
         | "GetOrCreateSchemaResponse"
+        | "ConnectCoordinatorResponse"
+        | "NewTxnResponse"
+        | "AddPartitionResponse"
+        | "AddSubscriptionResponse"
+        | "EndTxnResponse"
         | "GapNotice"
         | "Heartbeat" => ("nobody", vec![Command::Other { number, request_id: None }], Sign::Nothing),
         _ => panic!("say here who may send the command {name}"),
@@ -285,6 +303,11 @@ fn error_in(answer: &Command) -> Option<i32> {
         Command::GetSchemaResponse(answer) => answer.error_code,
         Command::GetOrCreateSchemaResponse(answer) => answer.error_code,
         Command::ConsumerStatsResponse(answer) => answer.error_code,
+        Command::ConnectCoordinatorResponse(answer) => answer.error,
+        Command::NewTxnResponse(answer)
+        | Command::AddPartitionResponse(answer)
+        | Command::AddSubscriptionResponse(answer)
+        | Command::EndTxnResponse(answer) => answer.error,
         _ => None,
     }
 }
@@ -311,7 +334,8 @@ async fn is_carried_out(mut line: Line, commands: Vec<Command>, sign: Sign) -> b
     while let Some(answer) = line.next().await {
         match (sign, &answer) {
             (Sign::Answer(refusal), _) if answer.answered_request() == Some(ASKED) => {
-                let error = error_in(&answer).filter(|error| *error != ServerError::TopicNotFound as i32);
+                let not_found = [ServerError::TopicNotFound as i32, ServerError::TransactionNotFound as i32];
+                let error = error_in(&answer).filter(|error| !not_found.contains(error));
                 assert!(error.is_none_or(|error| error == refusal as i32), "{answer:?}");
                 return error.is_none();
             }

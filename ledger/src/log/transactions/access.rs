@@ -66,7 +66,9 @@ impl<'a> TransactionAccess<'a> {
         let is_cumulative = kind == AckKind::Cumulative;
         let Parts { core, cursors, reader, .. } = &mut self.parts;
         let since = self.transactions.terms_of(number).and_then(|terms| terms.part.acks_since);
-        let Some(since) = since.filter(|since| since.log == core.id()) else { return Ok(Err(AckRefusal::Lost)) };
+        // The commit asks the latest owner, which would not know of what an earlier one has taken unawares.
+        let since = since.filter(|since| since.log == core.id() && since.epoch <= core.epoch().epoch);
+        let Some(since) = since else { return Ok(Err(AckRefusal::Lost)) };
         let Some(sequence) = core.sequence_of(position).filter(|at| *at <= core.readable_end().sequence) else {
             return Ok(Err(AckRefusal::Acknowledged));
         };
