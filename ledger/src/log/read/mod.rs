@@ -5,6 +5,7 @@
 mod chunks;
 mod fetch;
 mod headers;
+mod holes;
 mod read_ahead;
 mod search;
 
@@ -19,6 +20,7 @@ use tokio::time::Instant;
 pub use self::chunks::{ChunkWalk, Walked};
 pub use self::fetch::{Fetched, LogReader};
 pub(crate) use self::headers::Headers;
+pub(crate) use self::holes::after_hole;
 use self::read_ahead::ReadAhead;
 pub use self::read_ahead::ReadLane;
 pub(crate) use self::search::reaches_fence;

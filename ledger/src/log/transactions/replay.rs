@@ -11,6 +11,7 @@ use super::{CheckpointStore, Enquiry, Transactions};
 use crate::keys::{aborted_prefix, checkpoint_key, pending_acks_prefix};
 use crate::log::core::LogCore;
 use crate::log::cursors::Cursors;
+use crate::log::read::after_hole;
 use crate::log::write::{RESENT_ENTRIES_MAX, Resends};
 use crate::model::outcome::Aborted;
 use crate::transaction::Outcome;
@@ -35,10 +36,22 @@ async fn read_headers(
     };
     for record in Vec::from_iter(core.segments().records().filter(may_have_any).cloned()) {
         let (mut before, end) = (record.before.later(start), record.last.map_or(0, |last| last.sequence));
+        let mut follows_hole = false;
         while before.sequence < end {
             let (first, last) = (record.first_live(before.sequence), record.first_live(end - 1));
             let range = ReadRange { first, last, bytes_max: HEADERS_BYTES_MAX, heads_only: true };
-            for entry in segment::read(core.context(), core.id(), &record, range).await? {
+            let entries = match segment::read(core.context(), core.id(), &record, range).await {
+                Ok(entries) => entries,
+                Err(error) => {
+                    before.sequence = after_hole(core, before.sequence + 1).await?.ok_or(error)? - 1;
+                    follows_hole = true;
+                    continue;
+                }
+            };
+            for entry in entries {
+                if std::mem::take(&mut follows_hole) {
+                    before = Stamp { time: before.time, ..entry.header.before() };
+                }
                 if entry.header.transaction != 0 {
                     visit(core, before, &entry.header);
                 }

@@ -11,8 +11,7 @@ use geminga_wire::pulsar::{MessageMetadata, Payload};
 use crate::cursor::{Producers, Seen, Sources};
 use crate::log::core::{CursorId, LogCore, Ticket};
 use crate::log::cursors::{Cursors, DEDUPLICATION, StoredCursors};
-use crate::log::read::read_from;
-use crate::segment::Survey;
+use crate::log::read::{after_hole, read_from};
 use crate::transaction::Outcome;
 use crate::{Cursor, Entry, LedgerError, Stamp};
 
@@ -66,15 +65,6 @@ fn replay(cursor: &mut Cursor, Entry { header, body }: Entry, is_undecided: bool
         cursor.producers_mut().note(&name, last_id, header.stamp.time);
     }
     Some(())
-}
-
-/// The next entry that has a copy, if it is certain that `sequence` has none. A lost entry must not keep a topic closed.
-async fn after_hole(core: &mut LogCore, sequence: u64) -> Result<Option<u64>, LedgerError> {
-    let Some(record) = core.segments().holding(sequence).filter(|it| !it.is_cold()).cloned() else { return Ok(None) };
-    let survey = Survey::take(core.context().bookies(), core.id(), &record, core.fence()).await?;
-    let (entry, end) = (record.first_live(sequence - 1), record.last.map_or(0, |it| record.first_live(it.sequence)));
-    let hole = survey.holes(end).into_iter().find(|hole| hole.contains(&entry));
-    Ok(hole.filter(|_| survey.silent().is_empty() || survey.is_final()).map(|hole| record.sequence_of(hole.end)))
 }
 
 impl Deduplicator {
