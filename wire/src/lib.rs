@@ -13,7 +13,6 @@ pub mod cluster;
 pub mod deletion;
 mod environment;
 mod frames;
-#[cfg(feature = "cluster")]
 mod hash;
 pub mod http;
 pub mod http_pool;
@@ -34,6 +33,7 @@ pub mod units;
 
 pub use backoff::Backoff;
 pub use frames::{FrameError, FrameReader};
+pub use hash::stable_hash;
 #[cfg(feature = "cluster")]
 pub use limits::Limit;
 pub use names::{

@@ -1,7 +1,7 @@
 //! The messages that wait to be sent: which partition each goes to, and which batch it joins.
 
 use geminga_wire::TopicName;
-use geminga_wire::cluster::stable_hash;
+use geminga_wire::stable_hash;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
