@@ -47,6 +47,17 @@ async fn follow(reader: &mut Reader, table: &mut BTreeMap<String, Bytes>, last: 
     }
 }
 
+/// Its topic has `count` keys in the view, and nothing left in the log.
+async fn with_only_a_view(count: usize) -> Server {
+    let server = Server::standalone("").await;
+    server.run("namespaces set-retention public/default --time 0 --size 0");
+    server.run("namespaces set-compaction-threshold public/default --threshold 1G");
+    put(&server, keys("k", count, "v")).await;
+    compact(&server).await;
+    eventually("the log is deleted", async || server.admin().stats("t").await.unwrap().storage_size == 0).await;
+    server
+}
+
 #[tokio::test]
 async fn a_connected_reader_learns_of_deletes_that_a_later_view_leaves_out() {
     let server = Server::standalone("").await;
@@ -106,12 +117,7 @@ async fn a_tombstone_stays_behind_an_encrypted_batch() {
 
 #[tokio::test]
 async fn only_what_is_unacknowledged_of_a_view_comes_again() {
-    let server = Server::standalone("").await;
-    server.run("namespaces set-retention public/default --time 0 --size 0");
-    server.run("namespaces set-compaction-threshold public/default --threshold 1G");
-    put(&server, keys("k", 20, "v")).await;
-    compact(&server).await;
-    eventually("the log is deleted", async || server.admin().stats("t").await.unwrap().storage_size == 0).await;
+    let server = with_only_a_view(20).await;
     let builder =
         server.client().await.consumer("t", "s").read_compacted(true).initial_position(InitialPosition::Earliest);
     let mut consumer = builder.clone().subscribe().await.unwrap();
@@ -147,12 +153,7 @@ async fn a_seek_by_time_finds_its_place_in_a_view_whose_log_is_deleted() {
 
 #[tokio::test]
 async fn an_acknowledgement_counts_although_the_view_is_being_sent_again() {
-    let server = Server::standalone("").await;
-    server.run("namespaces set-retention public/default --time 0 --size 0");
-    server.run("namespaces set-compaction-threshold public/default --threshold 1G");
-    put(&server, keys("k", 6, "v")).await;
-    compact(&server).await;
-    eventually("the log is deleted", async || server.admin().stats("t").await.unwrap().storage_size == 0).await;
+    let server = with_only_a_view(6).await;
     let builder =
         server.client().await.consumer("t", "s").read_compacted(true).initial_position(InitialPosition::Earliest);
     let (mut consumer, mut ids) = (builder.clone().prefetch(1).subscribe().await.unwrap(), Vec::new());
