@@ -7,7 +7,7 @@ use std::io;
 
 use bytes::Bytes;
 use geminga_wire::checksum::crc32c;
-use geminga_wire::cluster::stable_hash;
+use geminga_wire::stable_hash;
 use prost::Message;
 
 use crate::disk::{Blocks, Disk};

@@ -1,7 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use geminga_wire::cluster::{RpcMessage, Service, stable_hash};
+use geminga_wire::cluster::{RpcMessage, Service};
+use geminga_wire::stable_hash;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;

@@ -54,7 +54,7 @@ pub(crate) struct HourlyTotal {
 impl HourlyTotal {
     /// Adds a deletion that begins after `sequence` to the fitting one of `totals`, or begins a new one.
     pub(crate) fn with(totals: &[Self], log: u64, sequence: u64, record: AuditRecord) -> Self {
-        let policy = geminga_wire::cluster::stable_hash(&[format!("{:?}", (&record.detail, &record.role)).as_bytes()]);
+        let policy = geminga_wire::stable_hash(&[format!("{:?}", (&record.detail, &record.role)).as_bytes()]);
         let group = format!("{}/{log:016x}/{policy:016x}", hours_before(record.time));
         match totals.iter().find(|total| hourly_group(&total.key) == group) {
             Some(total) => Self { record: merge(&total.record, record), ..total.clone() },

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use geminga_ledger::Context;
 use geminga_metadata::{Error, Txn};
 use geminga_wire::admin::{BrokerLoad, BrokerStatus};
-use geminga_wire::cluster::stable_hash;
+use geminga_wire::stable_hash;
 
 use super::Ownership;
 use super::records::{BrokerRecord, Load, OwnerRecord, Report};

@@ -1,6 +1,6 @@
 use geminga_metadata::LeaseId;
 use geminga_wire::TopicName;
-use geminga_wire::cluster::stable_hash;
+use geminga_wire::stable_hash;
 use prost::Message;
 
 use crate::base::Addresses;

@@ -10,7 +10,7 @@ use geminga_ledger::{Amount, Context};
 use geminga_metadata::{ABSENT, Error, Txn, WriteMode};
 use geminga_wire::TopicName;
 use geminga_wire::admin::{AuditRecord, Policy, PolicyChange, Recovered};
-use geminga_wire::cluster::stable_hash;
+use geminga_wire::stable_hash;
 
 use super::check_new_name;
 use crate::base::BrokerError;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use geminga_bookie::records::BookieLifecycle;
-use geminga_wire::cluster::stable_hash;
 use geminga_wire::policy::Persistence;
+use geminga_wire::stable_hash;
 
 use crate::LedgerError;
 

@@ -8,8 +8,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use geminga_wire::cluster::stable_hash;
 use geminga_wire::pulsar::{MessageMetadata, Payload};
+use geminga_wire::stable_hash;
 use tokio::time::Instant;
 
 use crate::{Entry, EntryHeader, Stamp};

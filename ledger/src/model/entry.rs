@@ -2,7 +2,7 @@ use super::outcome::Outcome;
 use bytes::{BufMut, Bytes, BytesMut};
 use geminga_bookie::records::Loss;
 use geminga_wire::clock::Millis;
-use geminga_wire::cluster::stable_hash;
+use geminga_wire::stable_hash;
 use prost::Message;
 
 use crate::records::Place;

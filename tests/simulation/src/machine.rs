@@ -175,6 +175,6 @@ impl Clock for Process {
 
     fn host(&self) -> u64 {
         let is_shared = world().plan.is_one_host && self.machine.role != Role::Abroad;
-        if is_shared { 1 } else { geminga_wire::cluster::stable_hash(&[self.machine.name.as_bytes()]) }
+        if is_shared { 1 } else { geminga_wire::stable_hash(&[self.machine.name.as_bytes()]) }
     }
 }

@@ -21,7 +21,6 @@ pub use rpc_server::{serve, serve_within};
 pub use runner::Runner;
 
 use self::certificates::Certificates;
-pub use crate::hash::stable_hash;
 use crate::transport::{BindError, Dialer, Listener, QuicDialer, TcpDialer};
 
 /// The largest frame that a node accepts.

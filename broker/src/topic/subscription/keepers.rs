@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use geminga_wire::cluster::stable_hash;
 use geminga_wire::pulsar::MessageMetadata;
+use geminga_wire::stable_hash;
 
 use super::ConsumerId;
 

@@ -55,7 +55,7 @@ impl Authority {
     /// With the id of the cluster that it founds.
     pub(super) fn generate() -> Result<(Self, String), CertificateError> {
         let key = KeyPair::generate()?;
-        let id = format!("{:016x}", crate::cluster::stable_hash(&[key.public_key_raw()]));
+        let id = format!("{:016x}", crate::stable_hash(&[key.public_key_raw()]));
         Ok((Self { name: format!("{NAME_PREFIX}{id}"), key }, id))
     }
 
