@@ -58,8 +58,8 @@ impl Claim {
             Standing::Open(terms) if terms.deadline.is_none() => other(BrokerError::transaction_in_doubt(id)),
             Standing::Open(terms) if has_added(&terms.part) => Ok(Ok(number)),
             Standing::Open(_) => other(BrokerError::NotAllowed(format!("this has not been added to transaction {id}"))),
-            Standing::Ended { role, .. } if !actor.may_touch(role) => other(BrokerError::unknown_transaction(id)),
-            Standing::Ended { outcome, reason, .. } => {
+            Standing::Ended(ending) if !actor.may_touch(&ending.role) => other(BrokerError::unknown_transaction(id)),
+            Standing::Ended(Ending { outcome, reason, .. }) => {
                 let error = BrokerError::ended_transaction(id, *outcome, reason.as_ref());
                 Ok(Err(if reason.is_some() { Refusal::Other(error) } else { Refusal::Over(error) }))
             }

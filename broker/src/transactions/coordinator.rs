@@ -222,7 +222,7 @@ impl Coordinator {
         is_dry_run: bool,
     ) -> Result<TransactionInfo, BrokerError> {
         let number = number_of(id).ok_or_else(|| BrokerError::unknown_transaction(id))?;
-        let plan = async |record: TransactionRecord| {
+        let plan = async |mut record: TransactionRecord| {
             if !actor.may_touch(&record.role) {
                 return Err(BrokerError::unknown_transaction(id));
             } else if record.ending().is_none() && wanted == Outcome::Committed && !record.is_in_doubt {
@@ -235,6 +235,7 @@ impl Coordinator {
             let action = if wanted == Outcome::Committed { "transaction_committed" } else { "transaction_aborted" };
             let detail = format!("transaction {id}, with {} topics and partitions", record.participants.len());
             let audited = self.catalog.audited(Txn::default(), action, "", actor.role(), detail);
+            record.is_in_doubt = false;
             Ok(Some((record.ended(wanted, Some("an operator has ended it".into())), audited)))
         };
         // A log may have put it in doubt since this broker last wrote it.

@@ -61,7 +61,7 @@ pub(super) async fn end(client: &Client, id: TransactionId, action: TxnAction) -
     let is_over = |error: &Error| matches!(error.kind(), ErrorKind::TransactionAborted | ErrorKind::NotFound);
     match (ask(client, id.coordinator, request).await, action) {
         (Ok(_), _) => Ok(()),
-        (Err(error), TxnAction::Abort) if is_over(&error) => Ok(()),
+        (Err(error), TxnAction::Abort) if error.kind() == ErrorKind::TransactionAborted => Ok(()),
         (Err(error), TxnAction::Commit) if !is_over(&error) => {
             Err(Error::new(ErrorKind::OutcomeUnknown, format!("transaction {id} may or may not be committed: {error}")))
         }

@@ -6,15 +6,12 @@ use std::time::Duration;
 
 use futures_util::future::{try_join, try_join_all};
 use geminga_wire::TopicName;
-use geminga_wire::pulsar::commands::{AddPartition, AddSubscription, NewTxn, TxnAction};
+use geminga_wire::pulsar::commands::{AddPartition, AddSubscription, COMMIT_MEMORY_MIN, NewTxn, TxnAction};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::receiver::TransactionalAcks;
 use crate::{Client, Consumer, Error, ErrorKind, MessageId, OutgoingMessage, Producer, Receipt, Result, TransactionId};
-
-/// A broker remembers every commit for this long.
-const COMMIT_MEMORY_MIN: Duration = Duration::from_secs(60);
 
 impl Client {
     /// Runs `work` in a transaction, which is committed if `work` succeeds, and aborted if it fails or is dropped.
@@ -59,7 +56,8 @@ impl Client {
         coordinator::end(self, id, TxnAction::Commit).await
     }
 
-    /// Aborts one by its id. It fails with [`ErrorKind::Conflict`] if that has been committed.
+    /// Aborts one by its id. It fails with [`ErrorKind::Conflict`] if that has been committed, and with
+    /// [`ErrorKind::NotFound`] if it is another role's, or is not remembered.
     pub async fn abort_transaction(&self, id: TransactionId) -> Result<()> {
         coordinator::end(self, id, TxnAction::Abort).await
     }
@@ -173,7 +171,7 @@ impl Transaction {
         let began = Instant::now();
         match coordinator::end(&this.client, this.id, TxnAction::Commit).await {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                let is_aborted = began.elapsed() < COMMIT_MEMORY_MIN;
+                let is_aborted = began.elapsed() < Duration::from_millis(COMMIT_MEMORY_MIN);
                 let kind = if is_aborted { ErrorKind::TransactionAborted } else { ErrorKind::OutcomeUnknown };
                 Err(Error::new(kind, error.to_string()))
             }
@@ -185,7 +183,8 @@ impl Transaction {
     pub async fn abort(mut self) -> Result<()> {
         let outcome = coordinator::end(&self.client, self.id, TxnAction::Abort).await;
         self.aborts_on_drop = false;
-        outcome
+        // An abort whose answer was lost leaves nothing to find.
+        outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
     }
 
     /// Waits until the brokers have all of it, and leaves it open for [`Client::commit_transaction`] or

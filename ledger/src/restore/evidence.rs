@@ -147,8 +147,13 @@ impl Evidence {
         self.bookies.values().any(|copies| copies.deletion.is_some_and(|deletion| deletion.segment == segment))
     }
 
+    /// Whether a share has gone to another bookie, or to another member when the stripe was narrowed.
     pub(crate) fn has_moved(&self, record: &SegmentRecord) -> bool {
-        self.holders_of(record.id).any(|bookie| !record.members().contains(&bookie.as_str()))
+        let members = record.members();
+        let has_given_up = |copies: &Copies| listed(copies, record.id).is_none() && copies.highest_moved >= record.id;
+        let is_narrowed = members.len() > record.write_quorum as usize
+            && members.iter().filter_map(|member| self.bookies.get(*member)).any(has_given_up);
+        self.holders_of(record.id).any(|bookie| is_narrowed || !members.contains(&bookie.as_str()))
     }
 
     /// Whether the bookies have begun to drop their copies, given that the store has the segment.

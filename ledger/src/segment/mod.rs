@@ -10,4 +10,4 @@ mod tally;
 pub(crate) use quorum::{Quorum, Stripe};
 pub(crate) use read::{gather, read};
 pub(crate) use recovery::{Known, recover};
-pub(crate) use salvage::{Survey, announce_losses};
+pub(crate) use salvage::{Survey, announce_losses, unchecked};

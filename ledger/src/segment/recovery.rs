@@ -11,7 +11,7 @@ use geminga_metadata::{Revision, Txn};
 use geminga_wire::policy::Persistence;
 use tokio::time::{Instant, timeout_at};
 
-use super::salvage::{Survey, extend_to};
+use super::salvage::{Survey, extend_to, unchecked};
 use super::tally::{Answer, Verdict, judge};
 use super::{Quorum, Stripe};
 use crate::{Context, EntryHeader, LedgerError, Stamp};
@@ -56,9 +56,7 @@ pub(crate) async fn recover(
             SegmentRecord { damaged: sealed.members().into_iter().map(String::from).collect(), ..sealed }
         }
         // Nobody knows any more which bookies the old writer left behind.
-        Ok(sealed) if sealed.ack_quorum < sealed.write_quorum => {
-            SegmentRecord { lagging: sealed.members().into_iter().map(String::from).collect(), ..sealed }
-        }
+        Ok(sealed) if sealed.ack_quorum < sealed.write_quorum => unchecked(sealed),
         Ok(sealed) => sealed,
     };
     extend_to(&mut sealed, acked);

@@ -201,7 +201,8 @@ impl<'a> Survey<'a> {
 
     async fn header(&self, entry: u64) -> Result<EntryHeader, LedgerError> {
         let range = ReadRange { first: entry, last: entry, bytes_max: 1, heads_only: true };
-        Ok(gather(self.pool, self.log, self.record, range).await?[0].0)
+        // The survey has counted every holder's entries, whatever its share.
+        Ok(gather(self.pool, self.log, &unchecked(self.record.clone()), range).await?[0].0)
     }
 
     /// The stamp of the entry before `entry`, which is readable or ends a loss.
@@ -258,6 +259,11 @@ impl<'a> Survey<'a> {
         }
         Ok(record)
     }
+}
+
+/// Nobody knows any more which bookies have their whole share, so reads ask them all and repair checks them all.
+pub(crate) fn unchecked(record: SegmentRecord) -> SegmentRecord {
+    SegmentRecord { lagging: record.members().into_iter().map(String::from).collect(), ..record }
 }
 
 /// Has a sealed segment end no earlier than `known`, with a loss of unknown size. No mark then has to go back.

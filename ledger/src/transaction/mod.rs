@@ -47,7 +47,8 @@ pub struct TransactionRecord {
     /// Why it was ended, unless its client did that.
     #[prost(string, optional, tag = 6)]
     pub reason: Option<String>,
-    /// Metadata has gone back, and may have forgotten its outcome. Only an operator or a forced deletion ends it.
+    /// Metadata has gone back, and may have forgotten its outcome. Only an operator or a forced deletion ends it,
+    /// and only the operator ends the doubt.
     #[prost(bool, tag = 7)]
     pub is_in_doubt: bool,
 }
@@ -68,18 +69,22 @@ pub struct Participant {
 }
 
 /// How a transaction has ended, according to its record.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Ending {
     pub(crate) number: u64,
-    pub(crate) outcome: Outcome,
-    pub(crate) reason: Option<String>,
-    pub(crate) role: Option<String>,
+    pub outcome: Outcome,
+    /// Unless its client has ended it.
+    pub reason: Option<String>,
+    pub role: Option<String>,
+    /// A deletion has aborted it, although it may once have been committed.
+    pub(crate) is_in_doubt: bool,
 }
 
 impl Ending {
     /// `None` while it is open.
     pub fn of(number: u64, record: &TransactionRecord) -> Option<Self> {
-        Some(Self { number, outcome: record.ending()?, reason: record.reason.clone(), role: record.role.clone() })
+        let (reason, role) = (record.reason.clone(), record.role.clone());
+        Some(Self { number, outcome: record.ending()?, reason, role, is_in_doubt: record.is_in_doubt })
     }
 }
 

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use geminga_metadata::{Error, Metadata, OPERATIONS_MAX, Txn};
 use geminga_wire::clock::Millis;
-use geminga_wire::units::{DAY, MINUTE};
+use geminga_wire::pulsar::commands::COMMIT_MEMORY_MIN;
+use geminga_wire::units::DAY;
 use prost::Message;
 
 use super::{Outcome, TransactionRecord};
 use crate::keys::{OUTCOME_EXPIRIES, TRANSACTION_OUTCOMES};
 
-/// A commit is remembered until its transaction's deadline, and at least for this long.
-const COMMIT_MEMORY_MIN: Millis = MINUTE;
 /// For one that its client did not end, and may go on sending in.
 const FORCED_MEMORY: Millis = DAY;
 /// Numbers that differ only in these bits were given out within about four seconds.

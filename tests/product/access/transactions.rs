@@ -19,7 +19,7 @@ async fn only_its_own_role_or_a_superuser_touches_a_transaction() {
     assert_eq!(intruder.unwrap_err().kind(), ErrorKind::TransactionAborted);
     let id = transaction.id();
     assert_eq!(till.commit_transaction(id).await.unwrap_err().kind(), ErrorKind::NotFound);
-    till.abort_transaction(id).await.unwrap();
+    assert_eq!(till.abort_transaction(id).await.unwrap_err().kind(), ErrorKind::NotFound);
     let stranger = keys.admin(&server, "till");
     assert_eq!(stranger.transactions().abort(id).await.unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(stranger.transactions().list(None).await.unwrap(), []);

@@ -99,9 +99,13 @@ async fn a_policy_that_was_taken_back_deletes_nothing_when_only_that_is_forgotte
     server.kill_node(0).await;
     put_back(&copy, &store);
     server.start_node(0).await;
-    let consumer = server.subscribe("t", "s").await;
-    consumer.ack_cumulative(ids[9]).unwrap();
-    consumer.close().await.unwrap();
+    // The topic closes when the rollback is noticed, and refuses the acknowledgements that it has not stored by then.
+    eventually("they are acknowledged", async || {
+        let consumer = server.subscribe("t", "s").await;
+        consumer.ack_cumulative(ids[9]).unwrap();
+        consumer.close().await.is_ok()
+    })
+    .await;
     eventually("the pause is what holds them", async || {
         let explanation = server.admin().explain_topic("t").await;
         explanation.is_ok_and(|it| it.held_by.first().is_some_and(|hold| hold.reason.as_str() == "deletion_paused"))

@@ -118,18 +118,27 @@ impl Visibility {
         self.undecided.values_mut().for_each(|entries| entries.senders.retain(|other| *other != sender));
     }
 
-    /// `aborted` are its entries, if it was aborted. `end` is the log's, at the time `now`.
-    pub(crate) fn decide(&mut self, number: u64, outcome: Outcome, aborted: &[Span], end: u64, now: Millis) {
+    /// `aborted` are its entries, if it was aborted. `end` is the log's at the time `now`, and `tip` the last entry in
+    /// flight.
+    pub(crate) fn decide(
+        &mut self,
+        number: u64,
+        outcome: Outcome,
+        aborted: &[Span],
+        (end, tip): (u64, u64),
+        now: Millis,
+    ) {
         let Some(Undecided { before, since, .. }) = self.undecided.remove(&number) else { return };
         if !aborted.is_empty() {
             Arc::make_mut(self.aborted.get_or_insert_default()).extend(aborted.iter().copied());
         }
         self.by_start.remove(&before.sequence);
         self.unmarked.insert(number, outcome);
-        let through = self.stable().map_or(end, |stable| stable.sequence);
+        // Entries in flight have their stamps already, and must not expire before those that they follow.
+        let through = self.stable().map_or(tip.max(end), |stable| stable.sequence);
         if through > before.sequence {
             Release { before, through, time: now, wait: now.saturating_sub(since) }.add_to(&mut self.releases);
-            self.last_concerned = self.last_concerned.max(through);
+            self.last_concerned = self.last_concerned.max(through.min(end));
         }
     }
 

@@ -4,6 +4,7 @@ use geminga_wire::deletion::Cause;
 
 use super::{CursorKind, Cursors};
 use crate::log::core::{Awaited, CursorId, LogCore, LogKind};
+use crate::model::outcome::Span;
 use crate::{Gap, Stamp};
 
 impl Cursors {
@@ -87,6 +88,22 @@ impl Cursors {
             self.record_gap(core, id, Gap { cause: Cause::Lost, first, last, messages });
         }
         self.change(core, id, |cursor| cursor.ack_between(loss.before, loss.last));
+    }
+
+    /// For entries that are about to be hidden, although they may have been committed. Returns the cursors that had
+    /// not passed them. A reader is left out, since it would go on after the gap and miss the entries before it.
+    pub(crate) fn record_loss_of(&mut self, core: &mut LogCore, spans: &[Span]) -> Vec<CursorId> {
+        let owed = self.iter().filter(|(_, entry)| entry.is_subscription() || entry.kind == CursorKind::Replicator);
+        let gaps = Vec::from_iter(owed.filter_map(|(id, entry)| {
+            let count = |span: &Span| entry.cursor.unacked_between(&span.before, &span.through).messages;
+            let missed = Vec::from_iter(spans.iter().filter(|span| count(span) > 0));
+            let first = core.segments().position_of(missed.first()?.before.sequence + 1);
+            let last = core.position_of(missed.last()?.through.sequence)?;
+            Some((id, Gap { cause: Cause::Lost, first, last, messages: Some(missed.into_iter().map(count).sum()) }))
+        }));
+        let ids = gaps.iter().map(|(id, _)| *id).collect();
+        gaps.into_iter().for_each(|(id, gap)| self.record_gap(core, id, gap));
+        ids
     }
 
     /// What a reader missed where it was says nothing about where it goes.

@@ -12,7 +12,7 @@ use crate::log::write::Deduplicator;
 use crate::records::Mark;
 use crate::restore::Evidence;
 use crate::restore::objects::Found;
-use crate::segment::Survey;
+use crate::segment::{Survey, unchecked};
 use crate::{LedgerError, Stamp};
 
 impl Takeover<'_> {
@@ -180,9 +180,4 @@ impl Takeover<'_> {
 
 pub(super) fn sealed_at(record: &SegmentRecord, last: Stamp) -> SegmentRecord {
     SegmentRecord { state: SegmentState::Sealed.into(), last: Some(last), ..record.clone() }
-}
-
-/// Nobody knows any more which bookies have their whole share, so repair checks them all.
-pub(super) fn unchecked(record: SegmentRecord) -> SegmentRecord {
-    SegmentRecord { lagging: record.members().into_iter().map(String::from).collect(), ..record }
 }

@@ -8,11 +8,11 @@ use geminga_bookie::records::{Ensemble, Loss, Offload, SegmentRecord, SegmentSta
 use geminga_wire::deletion::Cause;
 
 use super::Takeover;
-use super::restore::{sealed_at, unchecked};
+use super::restore::sealed_at;
 use crate::records::Mark;
 use crate::records::is_sound;
 use crate::restore::Evidence;
-use crate::segment::Survey;
+use crate::segment::{Survey, unchecked};
 use crate::{LedgerError, Stamp};
 
 /// Keeps a segment's record small.

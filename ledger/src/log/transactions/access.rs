@@ -37,7 +37,7 @@ impl<'a> TransactionAccess<'a> {
         let known = self.transactions.entry(number);
         let is_final = match &known.standing {
             Some(Standing::Open(terms)) => suffice(terms),
-            Some(Standing::Ended { .. }) => true,
+            Some(Standing::Ended(_)) => true,
             // It may have been opened since.
             Some(Standing::Unknown) | None => false,
         };
@@ -105,8 +105,7 @@ impl<'a> TransactionAccess<'a> {
             self.transactions.entry(number);
             return self.end(ending);
         };
-        let Ending { outcome, reason, role, .. } = ending.clone();
-        self.transactions.learn(number, Standing::Ended { outcome, reason, role });
+        self.transactions.learn(number, Standing::Ended(ending.clone()));
         if let Some((outcome, mut search)) = self.transactions.ending.remove(&number)
             && !self.transactions.carry_out(&mut self.parts, number, outcome, &mut search)
         {

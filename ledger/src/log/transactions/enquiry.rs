@@ -5,19 +5,14 @@ use geminga_wire::clock::Millis;
 
 use crate::keys::transaction_key;
 use crate::log::core::LogCore;
-use crate::transaction::{self, Outcome, Participant, TransactionRecord, id_of};
+use crate::transaction::{self, Ending, Outcome, Participant, TransactionRecord, id_of};
 
 const ATTEMPTS_MAX: usize = 8;
 
 #[derive(Clone, Debug)]
 pub enum Standing {
     Open(Box<Terms>),
-    /// With the reason, unless its client has ended it.
-    Ended {
-        outcome: Outcome,
-        reason: Option<String>,
-        role: Option<String>,
-    },
+    Ended(Ending),
     /// It never was, or has been forgotten.
     Unknown,
 }
@@ -27,7 +22,7 @@ impl Standing {
     pub(super) fn outcome(&self) -> Option<Outcome> {
         match self {
             Self::Open(_) => None,
-            Self::Ended { outcome, .. } => Some(*outcome),
+            Self::Ended(ending) => Some(ending.outcome),
             Self::Unknown => Some(Outcome::Aborted),
         }
     }
@@ -109,8 +104,8 @@ impl Enquiry {
     }
 
     fn standing_by(&self, mut record: TransactionRecord) -> Standing {
-        match record.ending() {
-            Some(outcome) => Standing::Ended { outcome, reason: record.reason, role: record.role },
+        match Ending::of(self.number, &record) {
+            Some(ending) => Standing::Ended(ending),
             None => Standing::Open(Box::new(Terms {
                 deadline: record.deadline(),
                 part: record.participants.remove(&self.topic).unwrap_or_default(),

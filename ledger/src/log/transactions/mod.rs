@@ -94,6 +94,11 @@ impl Transactions {
         if let Standing::Open(terms) = self.known.get(&number)?.standing.as_ref()? { Some(terms) } else { None }
     }
 
+    fn is_ended_in_doubt(&self, number: u64) -> bool {
+        let standing = self.known.get(&number).and_then(|known| known.standing.as_ref());
+        matches!(standing, Some(Standing::Ended(ending)) if ending.is_in_doubt)
+    }
+
     pub(crate) fn pending_ack(&self, cursor: CursorId, sequence: u64) -> Option<PendingAck> {
         self.acks.on(cursor, sequence)
     }
@@ -117,7 +122,7 @@ impl Transactions {
         let known = self.entry(number);
         known.failure = None;
         known.heard_at = Instant::now();
-        if !matches!(known.standing, Some(Standing::Ended { .. })) {
+        if !matches!(known.standing, Some(Standing::Ended(_))) {
             let outcome = standing.outcome();
             known.standing = Some(standing);
             self.ending.extend(outcome.map(|outcome| (number, (outcome, Search::default()))));
@@ -175,12 +180,16 @@ impl Transactions {
             return false;
         }
         let Parts { core, cursors, writer, .. } = parts;
-        let (end, now) = (core.end().sequence, core.clock().stamp());
-        core.visibility_mut().decide(number, outcome, &search.spans, end, now);
+        let (ends, now) = ((core.end().sequence, writer.tip().sequence), core.clock().stamp());
+        core.visibility_mut().decide(number, outcome, &search.spans, ends, now);
+        let mut changed = BTreeSet::new();
         if !search.spans.is_empty() {
+            if self.is_ended_in_doubt(number) {
+                changed.extend(cursors.record_loss_of(core, &search.spans));
+            }
             cursors.follow_abort(core, &search.spans);
         }
-        let mut changed = self.acks.end(core, cursors, number, outcome);
+        changed.extend(self.acks.end(core, cursors, number, outcome));
         changed.extend(writer.end_transaction(core, cursors, number, outcome));
         self.store.note_outcome(std::mem::take(&mut search.spans), changed);
         core.notify(super::core::Event::RetentionInputChanged);

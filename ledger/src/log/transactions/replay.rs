@@ -98,7 +98,13 @@ impl Transactions {
             let (number, stamp) = (header.transaction, header.stamp);
             // A restore may have to read millions. Most are commits, and need nothing more.
             if header.outcome() == Some(Outcome::Committed) {
-                core.visibility_mut().decide(number, Outcome::Committed, &[], stamp.sequence, stamp.time);
+                core.visibility_mut().decide(
+                    number,
+                    Outcome::Committed,
+                    &[],
+                    (stamp.sequence, stamp.sequence),
+                    stamp.time,
+                );
             }
             core.visibility_mut().note(before, header);
             if let Some(outcome) = header.outcome().filter(|it| *it == Outcome::Aborted || has_acks(number)) {

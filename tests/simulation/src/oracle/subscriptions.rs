@@ -163,6 +163,7 @@ impl Oracle {
         let is_allowed = log.was_deleted
             || (gap.cause == Cause::Restore && last <= log.highest_fence)
             || self.is_written_off(gap)
+            || self.is_lost_in_doubt(gap)
             || permits.may_skip_for(gap.cause, sent_at)
             || self.is_broken_message(gap, deleted.min(log.highest_fence));
         ensure!(

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use geminga_client::{Message, MessageId, TransactionId};
+use geminga_client::{Gap, Message, MessageId, TransactionId};
 use geminga_wire::Position;
+use geminga_wire::admin::Cause;
 
 use super::records::decode;
 use super::{Oracle, Place};
@@ -31,6 +32,8 @@ struct Transaction {
     is_given_up: bool,
     /// Metadata had forgotten its commit, and a forced deletion or an operator has aborted it since.
     is_torn: bool,
+    /// A deletion has aborted it while nobody knew its outcome.
+    is_lost: bool,
     /// Each message's entry, index and number.
     receipts: Vec<(Position, u32, u32)>,
     /// Each with its log and subscription.
@@ -69,6 +72,13 @@ impl Oracle {
         !self.is_committed(number) || self.transactions.all[&number].is_torn
     }
 
+    /// Whether the gap ends with a message of a transaction that a deletion has aborted while it was in doubt.
+    pub(super) fn is_lost_in_doubt(&self, gap: &Gap) -> bool {
+        let content = self.segments[&gap.last.segment].contents.get(&self.locate(gap.last).1);
+        gap.cause == Cause::Lost
+            && content.and_then(|it| self.transactions.all.get(&it.transaction?)).is_some_and(|it| it.is_lost)
+    }
+
     pub(super) fn committed_at(&self, number: u64) -> u64 {
         self.transactions.all[&number].ended_at
     }
@@ -94,6 +104,7 @@ impl Oracle {
             *last_of_storm = id.number.max(*last_of_storm);
         }
         let has_gone_back = *has_gone_back;
+        self.transaction(id.number).is_lost |= is_in_doubt && is_committed == Some(false);
         match (self.transaction(id.number).is_committed, is_committed) {
             (None, Some(is_committed)) => self.decided(id, is_committed, reason.is_some()),
             (Some(true), Some(false)) if has_gone_back && reason.is_some() => self.tear(id.number),

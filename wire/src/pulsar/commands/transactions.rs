@@ -3,9 +3,13 @@
 use prost::{Enumeration, Message};
 
 use super::ServerError;
+use crate::clock::Millis;
+use crate::units::MINUTE;
 
 /// Its partitions stand for the coordinators.
 pub const COORDINATOR_TOPIC: &str = "persistent://pulsar/system/transaction_coordinator_assign";
+/// Geminga remembers a commit until its transaction's deadline, and at least for this long.
+pub const COMMIT_MEMORY_MIN: Millis = MINUTE;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct ConnectCoordinator {
