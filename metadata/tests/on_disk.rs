@@ -203,3 +203,34 @@ async fn deleted_and_replaced_values_leave_the_files_while_writes_go_on() {
     store.close().await;
     assert!(!is_refused(&files_of(directory.path()), &items, "a rewrite").await);
 }
+
+#[tokio::test]
+async fn a_listing_shows_the_writes_that_share_its_sync() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(directory.path()).await.unwrap();
+    let (mut random, mut model) = (fastrand::Rng::with_seed(1), BTreeMap::new());
+    let values = |items: Vec<Item>| Vec::from_iter(items.iter().map(|it| (it.key.clone(), it.decode().unwrap())));
+    for round in 0..30u64 {
+        let steps = Vec::from_iter((0..20).map(|step| {
+            let (key, value) = (format!("/{}/{}", random.u8(..3), random.u8(..6)), round * 20 + step);
+            let (txn, prefix) = (Txn::default(), format!("/{}/", random.u8(..3)));
+            let txn = if random.u8(..3) == 0 {
+                model.remove(&key);
+                txn.delete(key)
+            } else {
+                model.insert(key.clone(), value);
+                txn.put(key, &value)
+            };
+            let expected = Vec::from_iter(model.clone().into_iter().filter(|(key, _)| key.starts_with(&prefix)));
+            let metadata = &store.metadata;
+            async move {
+                let (written, page) = tokio::join!(biased; metadata.commit(txn), metadata.list_all(&prefix));
+                written.unwrap();
+                assert_eq!(values(page.unwrap().items), expected);
+            }
+        }));
+        futures_util::future::join_all(steps).await;
+    }
+    store.close().await;
+    assert_eq!(values(Store::open(directory.path()).await.unwrap().items().await), Vec::from_iter(model));
+}

@@ -5,6 +5,7 @@ mod database;
 mod reached;
 mod rewrite;
 
+use std::cmp::Ordering;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use geminga_wire::clock::{Clock, SystemClock};
 use geminga_wire::cluster::DirectoryLock;
+use itertools::{EitherOrBoth, Itertools};
 use tokio::time::Instant;
 
 pub(super) use self::check::Refusal;
@@ -29,6 +31,7 @@ const CHECKED: &str = "sled.check";
 const CACHE_BYTES: u64 = 16 << 20;
 /// For a database that is only read or written once through.
 const SIDE_CACHE_BYTES: u64 = 1 << 20;
+const PENDING_BYTES_MAX: usize = 1 << 20;
 /// How long a deleted value waits for the rewrite to begin: this, or so many times what the last one took.
 const REWRITE_DELAY: Duration = Duration::from_secs(15);
 const REST_FACTOR: u32 = 5;
@@ -41,6 +44,9 @@ pub(super) struct SledStorage {
     directory: PathBuf,
     /// `None` once a new one has failed to take its place.
     database: Option<Database>,
+    /// sled goes to the disk for each batch, so a group's writes are given to it as one.
+    pending: Writes,
+    pending_bytes: usize,
     totals: Totals,
     reached: Reached,
     /// The files hold a deleted or replaced value that no rewrite has been begun for.
@@ -76,6 +82,8 @@ impl SledStorage {
         Ok(Self {
             directory: directory.into(),
             database: Some(database),
+            pending: Writes::new(),
+            pending_bytes: 0,
             totals,
             reached,
             has_remains,
@@ -88,6 +96,19 @@ impl SledStorage {
 
     fn database(&self) -> io::Result<&Database> {
         self.database.as_ref().ok_or_else(closed)
+    }
+
+    fn write_pending(&mut self) -> io::Result<()> {
+        let (database, mut batch) = (self.database.as_ref().ok_or_else(closed)?, std::mem::take(&mut self.pending));
+        self.pending_bytes = 0;
+        self.has_remains |= self.totals.follow(database, &batch)?;
+        if let Some(Some(revision)) = batch.get_mut(REVISION_KEY) {
+            revision.extend(self.totals.checksum.to_be_bytes());
+        }
+        if let Some(rewrite) = &mut self.rewrite {
+            rewrite.written.extend(batch.keys().cloned());
+        }
+        if batch.is_empty() { Ok(()) } else { database.write(batch) }
     }
 
     fn begin_rewrite(&mut self) -> io::Result<()> {
@@ -144,32 +165,37 @@ impl Drop for SledStorage {
 
 impl Storage for SledStorage {
     fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        Ok(self.database()?.rows.get(key)?.map(|value| value.to_vec()))
+        match self.pending.get(key) {
+            Some(value) => Ok(value.clone()),
+            None => Ok(self.database()?.rows.get(key)?.map(|value| value.to_vec())),
+        }
     }
 
     fn scan<'a>(&'a self, prefix: &'a [u8], after: &[u8]) -> Rows<'a> {
         let Some(database) = &self.database else { return Box::new(std::iter::once(Err(closed()))) };
-        let rows = database.rows.range(range(prefix, after));
-        let rows = rows.map(|row| Ok(row.map(|(key, value)| (key.to_vec(), value.to_vec()))?));
-        Box::new(rows.take_while(move |row: &io::Result<(Vec<u8>, _)>| {
-            row.as_ref().map_or(true, |(key, _)| key.starts_with(prefix))
+        let stored = database.rows.range(range(prefix, after));
+        let stored = stored.take_while(move |row| row.as_ref().map_or(true, |(key, _)| key.starts_with(prefix)));
+        let pending = self.pending.range(range(prefix, after)).take_while(move |(key, _)| key.starts_with(prefix));
+        let rows = stored.merge_join_by(pending, |row, (later, _)| {
+            row.as_ref().map_or(Ordering::Less, |(key, _)| key[..].cmp(later))
+        });
+        Box::new(rows.filter_map(|row| match row {
+            EitherOrBoth::Left(row) => Some(row.map(|(key, value)| (key.to_vec(), value.to_vec())).map_err(Into::into)),
+            EitherOrBoth::Right((key, value)) | EitherOrBoth::Both(_, (key, value)) => {
+                Some(Ok((key.clone(), value.clone()?)))
+            }
         }))
     }
 
     fn apply(&mut self, writes: Vec<Write>) -> io::Result<()> {
-        let (database, mut batch) = (self.database.as_ref().ok_or_else(closed)?, Writes::new());
-        batch.extend(writes);
-        self.has_remains |= self.totals.follow(database, &batch)?;
-        if let Some(Some(revision)) = batch.get_mut(REVISION_KEY) {
-            revision.extend(self.totals.checksum.to_be_bytes());
-        }
-        if let Some(rewrite) = &mut self.rewrite {
-            rewrite.written.extend(batch.keys().cloned());
-        }
-        database.write(batch)
+        self.pending_bytes +=
+            writes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum::<usize>();
+        self.pending.extend(writes);
+        if self.pending_bytes > PENDING_BYTES_MAX { self.write_pending() } else { Ok(()) }
     }
 
     fn sync(&mut self) -> io::Result<()> {
+        self.write_pending()?;
         let database = self.database.as_mut().ok_or_else(closed)?;
         database.sync()?;
         self.reached.raise(database.revision()?.0)
