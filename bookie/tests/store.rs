@@ -273,6 +273,20 @@ fn a_failed_write_stops_all_writes() {
 }
 
 #[test]
+fn a_deletion_that_fails_and_is_tried_again_leaves_no_sign_of_a_lost_file() {
+    for seed in 0..20 {
+        let (disk, store) = filled(&[]);
+        disk.lose_power_after(0);
+        assert!(store.delete(KEY).is_err());
+        disk.lose_power_after(u64::MAX);
+        let _ = store.delete(KEY);
+        let disk = disk.crash(&mut fastrand::Rng::with_seed(seed));
+        let files = open(&disk).describe(KEY.log, 0).unwrap().files;
+        assert!(files.is_empty(), "{files:?}");
+    }
+}
+
+#[test]
 fn appends_stop_at_the_reserve_and_resume_when_space_is_freed() {
     let (disk, store) = filled(&[]);
     disk.set_capacity(9 << 20);
@@ -436,6 +450,18 @@ fn an_emptied_journal_is_no_proof_of_absence_when_the_manifest_is_damaged_too() 
     disk.flip_byte("manifest", 17);
     assert_eq!(ids(&open(&disk)), (vec![], Missing::Cut));
     assert_eq!(ids(&restart(&mut disk)), (vec![], Missing::Cut));
+}
+
+#[test]
+fn a_file_that_is_lost_along_with_its_row_counts_as_a_lost_manifest() {
+    for (offset, loses_file, counts) in [(2, true, true), (2, false, false), (1000, true, false)] {
+        let (disk, _) = filled(&[SMALL; 3]);
+        disk.flip_byte("manifest", offset);
+        if loses_file {
+            disk.remove("1-2.segment").unwrap();
+        }
+        assert_eq!(Store::has_lost_manifest(Arc::new(disk)).unwrap(), counts, "{offset} {loses_file}");
+    }
 }
 
 #[test]

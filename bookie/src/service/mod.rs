@@ -296,9 +296,9 @@ async fn check_age(
         tracing::error!("the bookie's directory is an older copy of itself, so it may lack entries");
     }
     let looked_at = disk.clone();
-    let has_lost_manifest = runner.run(move || Store::has_lost_manifest(&*looked_at)).await?;
+    let has_lost_manifest = runner.run(move || Store::has_lost_manifest(looked_at)).await?;
     if has_lost_manifest {
-        tracing::error!("the bookie's manifest is gone, so it cannot tell which entries it lacks");
+        tracing::error!("the bookie's manifest is gone or damaged, so it cannot tell which entries it lacks");
     }
     if is_outdated || has_lost_manifest {
         let (disk, next_id) = (disk.clone(), metadata.read::<u64>(NEXT_ID_KEY).await?.unwrap_or_default().0);

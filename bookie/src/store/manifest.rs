@@ -23,6 +23,8 @@ pub(super) struct Manifest {
 struct State {
     table: Table<7>,
     files: BTreeMap<SegmentKey, Listed>,
+    /// The disk may still list a file that `files` does not.
+    has_failed_removal: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -69,6 +71,19 @@ impl Manifest {
         disk.open_cached(FILE_NAME)?.map_or(Ok(false), |file| Ok(file.size()? > 0))
     }
 
+    /// Whether a damaged row listed a file that is gone too, so that nothing says which that was.
+    pub(super) fn hides_a_loss(disk: Arc<dyn Disk>) -> io::Result<bool> {
+        let (table, rows) = Table::<7>::open(disk.clone(), FILE_NAME)?;
+        // A free row is all zeros, and one flipped bit does not give it both ids.
+        let damaged = table.damaged_rows().iter().filter(|[log, segment, ..]| *log != 0 && *segment != 0).count();
+        if damaged == 0 {
+            return Ok(false);
+        }
+        let listed = BTreeSet::from_iter(rows.into_iter().map(|(_, [log, segment, ..])| SegmentKey { log, segment }));
+        Ok(disk.list()?.iter().filter_map(|(name, _)| key_of(name)).filter(|key| !listed.contains(key)).count()
+            < damaged)
+    }
+
     /// Lists the files that it did not know. Returns those that it knows, and that are gone.
     ///
     /// `note_damage` is called before a damaged row is cleared, which may have been the only sign of lost entries.
@@ -78,11 +93,11 @@ impl Manifest {
     ) -> io::Result<(Self, Vec<SegmentKey>)> {
         let present: BTreeSet<_> = disk.list()?.iter().filter_map(|(name, _)| key_of(name)).collect();
         let (mut table, rows) = Table::open(disk, FILE_NAME)?;
-        if table.had_damage() {
+        if !table.damaged_rows().is_empty() {
             note_damage()?;
             table.clear_free_rows();
         }
-        let mut state = State { table, files: BTreeMap::new() };
+        let mut state = State { table, files: BTreeMap::new(), has_failed_removal: false };
         for (row, [log, segment, acknowledged, in_file, ..]) in rows {
             let reach = Reach { acknowledged, in_file };
             // A loss of power may have kept a file's old row beside its new one.
@@ -122,7 +137,7 @@ impl Manifest {
 
     /// Once the entries are durable, and before they are acknowledged.
     pub(super) fn extend(&self, reaches: impl IntoIterator<Item = (SegmentKey, Reach)>) -> io::Result<()> {
-        let State { table, files } = &mut *self.state.lock();
+        let State { table, files, .. } = &mut *self.state.lock();
         for (key, reach) in reaches {
             let Some(listed) = files.get_mut(&key) else { continue };
             let acknowledged = reach.acknowledged.max(listed.reach.acknowledged);
@@ -138,10 +153,13 @@ impl Manifest {
     pub(super) fn remove(&self, key: SegmentKey) -> io::Result<()> {
         {
             let mut state = self.state.lock();
-            let Some(listed) = state.files.remove(&key) else { return Ok(()) };
-            state.table.free(listed.row);
+            match state.files.remove(&key) {
+                Some(listed) => state.table.free(listed.row),
+                None if state.has_failed_removal => {}
+                None => return Ok(()),
+            }
         }
-        self.sync()
+        self.sync().inspect_err(|_| self.state.lock().has_failed_removal = true)
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {

@@ -217,8 +217,10 @@ impl Store {
         Ok(identity.transpose()?.map(|file| (file.record().identity.clone(), file.record().mark)))
     }
 
-    pub fn has_lost_manifest(disk: &dyn Disk) -> io::Result<bool> {
-        Ok(IdentityFile::open(disk, Identity::default())?.record().has_manifest && !Manifest::is_on(disk)?)
+    /// Or the row of a file that is gone too.
+    pub fn has_lost_manifest(disk: Arc<dyn Disk>) -> io::Result<bool> {
+        Ok(IdentityFile::open(&*disk, Identity::default())?.record().has_manifest
+            && (!Manifest::is_on(&*disk)? || Manifest::hides_a_loss(disk)?))
     }
 
     /// Records that a directory may lack anything that it took before `next_id`.

@@ -23,7 +23,8 @@ pub(super) struct Table<const WORDS: usize> {
     free_rows: BTreeSet<usize>,
     unwritten_blocks: BTreeSet<usize>,
     writes: u64,
-    had_damage: bool,
+    /// What was left of each damaged row when it was opened.
+    damaged: Vec<[u64; WORDS]>,
 }
 
 /// A row's number and content.
@@ -40,26 +41,22 @@ impl<const WORDS: usize> Table<WORDS> {
             Some(file) => Blocks::read(&**file, 0..file.size()?.next_multiple_of(BLOCK as u64))?.to_vec(),
             None => Vec::new(),
         };
-        let (mut rows, mut free_rows, mut had_damage) = (Vec::new(), BTreeSet::new(), false);
+        let (mut rows, mut free_rows, mut damaged) = (Vec::new(), BTreeSet::new(), Vec::new());
         for (index, row) in content.chunks(Self::ROW_BYTES).enumerate() {
             let (mut fields, mut sum) = row.split_at(Self::ROW_BYTES - 4);
             if checksum::crc32c(fields) == sum.get_u32_le() {
                 rows.push((index, [(); WORDS].map(|()| fields.get_u64_le())));
                 check_version(fields.get_u32_le())?;
             } else {
-                had_damage |= row.iter().any(|byte| *byte != 0);
+                damaged.extend(row.iter().any(|byte| *byte != 0).then(|| [(); WORDS].map(|()| fields.get_u64_le())));
                 free_rows.insert(index);
             }
         }
-        Ok((
-            Self { disk, name, file, content, free_rows, unwritten_blocks: BTreeSet::new(), writes: 0, had_damage },
-            rows,
-        ))
+        Ok((Self { disk, name, file, content, free_rows, unwritten_blocks: BTreeSet::new(), writes: 0, damaged }, rows))
     }
 
-    /// Whether a row was damaged when it was opened.
-    pub(super) fn had_damage(&self) -> bool {
-        self.had_damage
+    pub(super) fn damaged_rows(&self) -> &[[u64; WORDS]] {
+        &self.damaged
     }
 
     /// Clears such rows, so that they count once.
