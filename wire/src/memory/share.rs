@@ -83,7 +83,8 @@ impl Share {
 
     /// Waits for room, in turn.
     pub async fn take(&self, bytes: usize) -> Charge {
-        if let Some(charge) = self.try_take(bytes) {
+        // No refund would wake one that waits for nothing.
+        if let Some(charge) = if bytes == 0 { Some(self.charge(0)) } else { self.try_take(bytes) } {
             return charge;
         }
         self.0.awaited.fetch_add(bytes, SeqCst);
@@ -171,6 +172,13 @@ mod tests {
         assert_eq!(large.await.bytes(), 100);
         drop(small);
         assert_eq!((share.used(), share.awaited()), (0, 0));
+    }
+
+    #[test]
+    fn nothing_can_be_taken_at_once_from_a_share_that_is_overdrawn() {
+        let share = Share::new(100);
+        let _held = share.charge(150);
+        assert_eq!(share.take(0).now_or_never().map(|charge| charge.bytes()), Some(0));
     }
 
     #[test]
