@@ -127,6 +127,22 @@ async fn a_rebuild_that_is_killed_is_finished_by_the_same_command() {
 }
 
 #[tokio::test]
+async fn a_last_segment_whose_stripe_was_narrowed_comes_back_whole() {
+    let mut server = Server::cluster("--bookies 2").await;
+    server.run(KEEP_ALL);
+    server.run("namespaces set-persistence public/default -e 2 -w 1 -a 1");
+    server.publish("t", 0..20, 100).await;
+    server.run("namespaces set-persistence public/default -e 1 -w 1 -a 1");
+    server.run("topics unload t");
+    server.run("bookies decommission bookie-0");
+    server.crash().await;
+    lose_metadata(&server);
+    server.run("metadata rebuild --data-dir data");
+    server.start_again().await;
+    assert_eq!(server.readable("t").await, Vec::from_iter(0..20));
+}
+
+#[tokio::test]
 async fn a_cluster_is_rebuilt_through_its_running_bookies() {
     let mut server = Server::replicated("--segment-size 20K").await;
     server.publish("t", 0..100, 1000).await;

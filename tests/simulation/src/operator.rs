@@ -228,10 +228,23 @@ struct Partitioning {
     filled_from: Option<u64>,
 }
 
+const RETIREMENTS_REFUSED_MAX: usize = 60;
+
+#[derive(prost::Message)]
+struct Epoch {
+    #[prost(bool, tag = 7)]
+    is_restored: bool,
+}
+
+async fn has_restored_log(metadata: &geminga_metadata::Metadata) -> bool {
+    let items = metadata.list_all("/logs/").await.unwrap().items;
+    items.iter().any(|item| item.key.ends_with("/epoch") && item.decode::<Epoch>().unwrap().is_restored)
+}
+
 /// Takes back into service the bookies that have their disks, retires those whose names are abandoned, and finishes the
 /// commands that were cut short.
 pub async fn tidy_up() {
-    loop {
+    for round in 0.. {
         let metadata = world().oracle().metadata.clone().unwrap();
         let mut is_tidy = true;
         for item in metadata.list_all(KNOWN_BOOKIES).await.unwrap().items {
@@ -246,7 +259,11 @@ pub async fn tidy_up() {
                     Ok(())
                 }
                 (None, BookieLifecycle::Serving | BookieLifecycle::Leaving) if is_abandoned => {
-                    admin().act_on_bookie(id, BookieAction::Retire).await
+                    // A log that waits for this bookie's word cannot have its other copies checked. The oracle still
+                    // allows no loss.
+                    let insists = round >= RETIREMENTS_REFUSED_MAX && has_restored_log(&metadata).await;
+                    let action = if insists { BookieAction::RetireAcceptingLoss } else { BookieAction::Retire };
+                    admin().act_on_bookie(id, action).await
                 }
                 _ => continue,
             };

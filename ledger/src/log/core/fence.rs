@@ -26,6 +26,8 @@ pub(super) struct FenceStore {
     is_writing: bool,
     /// The sequence number of a higher fence whose write has not been answered.
     proposed: Option<u64>,
+    /// The latest fence that this owner has had every bookie note.
+    told: u64,
     shared: SharedFence,
     shared_floor: SharedFence,
 }
@@ -226,6 +228,20 @@ impl LogCore {
         if self.rules().is_some_and(Rules::has_format_2) { txn.put(hidden_key(self.id), &fence) } else { txn }
     }
 
+    /// Whether only a trim or a deletion would tell the holders of the fence.
+    pub(crate) fn is_fence_untold(&self) -> bool {
+        self.fence.told < self.fence().sequence
+            && self.undo_steps().is_empty()
+            && self.context.config().delete_delay == 0
+            && self.rules().is_some_and(Rules::has_format_2)
+    }
+
+    /// [`LogCore::tell_holders`] for a write whose failure closes the log.
+    pub(crate) fn tell_fence(&mut self, txn: Txn) -> Txn {
+        self.fence.told = self.fence().sequence;
+        self.tell_holders(txn, self.fence_mark())
+    }
+
     /// Commits `txn` unless the rules have changed meanwhile, in which case it gives no revision.
     pub(crate) fn settle_under_rules(&self, txn: Txn) -> impl Future<Output = Result<Option<Revision>, Error>> + use<> {
         let txn = self.rules().into_iter().fold(txn, |txn, rules| rules.guard(txn));
@@ -245,7 +261,10 @@ impl LogCore {
     pub(crate) fn end_history_write(&mut self, stored: Option<(HistoryChange, Revision)>) {
         self.fence.is_writing = false;
         self.fence.proposed = None;
-        if let Some((HistoryChange { history, undoable, .. }, revision)) = stored {
+        if let Some((HistoryChange { history, undoable, is_news_to_holders }, revision)) = stored {
+            if is_news_to_holders {
+                self.fence.told = history.fence().stamp.sequence;
+            }
             self.fence.undoable = undoable;
             self.fence.history = history;
             self.fence.revision = revision;

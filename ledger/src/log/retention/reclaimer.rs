@@ -85,6 +85,13 @@ pub(crate) fn reclaimed_marks(core: &LogCore) -> BTreeMap<&str, Stamp> {
     marks
 }
 
+/// A legal hold has stopped the erasure that would have told a holder of the fence.
+fn must_tell_fence(core: &LogCore) -> bool {
+    core.gate().is_held()
+        && core.is_fence_untold()
+        && reclaimed_marks(core).values().any(|mark| mark.sequence < core.fence().sequence)
+}
+
 impl Reclaimer {
     /// Takes up where the history says that the last owner stopped.
     pub(crate) fn resume(core: &mut LogCore) -> Self {
@@ -171,7 +178,9 @@ impl Reclaimer {
             !core.gate().is_held()
                 && segment.record().holders().iter().any(|bookie| self.owed_by(bookie, segment).is_some())
         };
-        !self.unrecorded.is_empty() || core.segments().iter().any(|it| self.is_gone(it, offload) || is_owed(it))
+        !self.unrecorded.is_empty()
+            || must_tell_fence(core)
+            || core.segments().iter().any(|it| self.is_gone(it, offload) || is_owed(it))
     }
 
     pub(crate) fn drive(
@@ -337,10 +346,12 @@ impl Reclaimer {
             }
             offload.remains.into_iter().for_each(|(range, remains)| _ = history.note_remains(range, remains));
         });
-        if gone.is_empty() && change.is_none() {
+        let tells_fence = must_tell_fence(core);
+        if gone.is_empty() && change.is_none() && !tells_fence {
             return;
         }
         let txn = core.begin_history_write(change.as_ref());
+        let txn = if tells_fence { core.tell_fence(txn) } else { txn };
         let write = core.settle(gone.iter().fold(txn, |txn, segment| txn.delete(core.segment_key(*segment))));
         self.operations
             .start(async move { Outcome::Recorded { change: change.map(Box::new), gone, outcome: write.await } });
