@@ -230,5 +230,9 @@ fn print_topic(topic: &TopicPreview, Tense { lose, keep, be }: Tense) -> Result<
     if topic.deletes_topic {
         say!("    the topic {be} deleted")?;
     }
-    topic.undo_window_ms.iter().try_for_each(|window| say!("    this can be undone for {}", format_duration(*window)))
+    let except = if topic.aborted_transactions.is_empty() { "" } else { ", but an abort cannot" };
+    topic
+        .undo_window_ms
+        .iter()
+        .try_for_each(|window| say!("    this can be undone for {}{except}", format_duration(*window)))
 }

@@ -56,7 +56,11 @@ impl Id {
     /// The entry itself, or with `excluded` the one after it.
     fn target(&self) -> Target {
         let entry = self.entry_id.saturating_add(self.excluded.into()).max(0) as u64;
-        u64::try_from(self.ledger_id).map_or(Target::Earliest, |segment| Target::At(Position { segment, entry }))
+        match self.ledger_id {
+            ..0 => Target::Earliest,
+            i64::MAX => Target::Latest,
+            segment => Target::At(Position { segment: segment as u64, entry }),
+        }
     }
 }
 

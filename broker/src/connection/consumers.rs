@@ -31,7 +31,11 @@ pub(super) async fn leave(Attachment { client, name, topic }: Attachment) {
 }
 
 fn target_of(id: &MessageIdData) -> Target {
-    id.start().map_or(Target::Earliest, Target::At)
+    match id.start() {
+        None => Target::Earliest,
+        Some(_) if id.ledger_id == MessageIdData::latest().ledger_id => Target::Latest,
+        Some(position) => Target::At(position),
+    }
 }
 
 /// Where a new subscription begins. Only a reader may name a message.
@@ -255,8 +259,13 @@ impl Connection {
                 Ok((topic.last_message_id_for(name, client)?, topic.inspector().mark_of(name)?))
             })
             .await;
+        let is_geminga = self.peer.is_geminga();
         self.answer(request_id, async move {
-            let ((last_message_id, mark), _) = outcome.await?;
+            let ((last_message_id, mut mark), _) = outcome.await?;
+            // A stock reader that is to begin with the last message finds none if the mark is on a marker after it.
+            if let Some(last) = last_message_id.position().filter(|last| !is_geminga && mark.position() > Some(*last)) {
+                mark = last.into();
+            }
             Ok(GetLastMessageIdResponse { last_message_id, request_id, consumer_mark_delete_position: Some(mark) })
         });
     }

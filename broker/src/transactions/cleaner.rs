@@ -31,6 +31,8 @@ const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// Time for a topic that has just been undeleted to open, and to ask.
 const UNDELETE_TIME: Duration = Duration::from_secs(5);
+/// A record that the copy still has this long after its removal has come back with older metadata.
+const REMOVAL_MEMORY: Duration = Duration::from_secs(30);
 /// Bounds the share of the time that goes into listing deleted topics.
 const REST_FACTOR: u32 = 4;
 /// These bound a request, a page of outcomes, and a round.
@@ -53,7 +55,7 @@ struct Progress {
     lacks_topics: bool,
     /// The first and the latest of the looks in a row that have found no deleted topic which needs it.
     clear_between: Option<(Instant, Instant)>,
-    is_removed: bool,
+    removed_at: Option<Instant>,
 }
 
 /// A topic, the revisions of the records that it was told of, and whether it exists.
@@ -138,8 +140,10 @@ impl Cleaner {
             let progress = earlier.remove(&number);
             let (seen_at, settled) = (progress.as_ref().map_or(now, |it| it.seen_at), BTreeSet::new());
             let new =
-                Progress { revision, seen_at, settled, lacks_topics: false, clear_between: None, is_removed: false };
-            self.progress.insert(number, progress.filter(|it| it.revision == revision).unwrap_or(new));
+                Progress { revision, seen_at, settled, lacks_topics: false, clear_between: None, removed_at: None };
+            let holds =
+                |it: &Progress| it.revision == revision && it.removed_at.is_none_or(|at| now < at + REMOVAL_MEMORY);
+            self.progress.insert(number, progress.filter(holds).unwrap_or(new));
         }
         self.busy.retain(|_, until| until.is_none_or(|until| until > now));
         while let Some(Ok((topic, told, outcome))) = self.requests.try_join_next() {
@@ -227,7 +231,7 @@ impl Cleaner {
     /// A deleted topic that comes back must find out how its transactions have ended, even if another has its name now.
     async fn look_under_tombstones(&mut self, found: &[Found]) -> Result<(), Error> {
         let is_settled = |one: &&Found| {
-            let progress = self.progress.get(&one.number).filter(|it| !it.is_removed);
+            let progress = self.progress.get(&one.number).filter(|it| it.removed_at.is_none());
             one.record.ending().is_some()
                 && progress.is_some_and(|it| it.settled.len() == one.record.participants.len())
         };
@@ -252,7 +256,7 @@ impl Cleaner {
     }
 
     fn is_spent(&self, Found { number, record, .. }: &Found) -> bool {
-        self.progress.get(number).filter(|it| !it.is_removed).is_some_and(|progress| match record.ending() {
+        self.progress.get(number).filter(|it| it.removed_at.is_none()).is_some_and(|progress| match record.ending() {
             Some(_) => progress
                 .clear_between
                 .is_some_and(|(first, last)| !progress.lacks_topics || last - first >= UNDELETE_TIME),
@@ -273,8 +277,9 @@ impl Cleaner {
             let removals =
                 page.chunks(OPERATIONS_MAX).map(|some| metadata.commit(some.iter().fold(Txn::default(), remove)));
             try_join_all(Vec::from_iter(removals)).await?;
-            page.iter()
-                .for_each(|it| _ = self.progress.entry(it.number).and_modify(|progress| progress.is_removed = true));
+            for one in page {
+                self.progress.entry(one.number).and_modify(|progress| progress.removed_at = Some(Instant::now()));
+            }
         }
         Ok(())
     }

@@ -175,3 +175,36 @@ async fn a_restarted_producer_reuses_no_sequence_id_of_an_open_transaction() {
     assert_eq!(server.readable("t").await, [0, 1, 2, 3, 4]);
     assert_eq!(client.producer("t").name("\0p").create().await.unwrap_err().kind(), ErrorKind::Invalid);
 }
+
+#[tokio::test]
+async fn a_deletion_that_aborts_a_transaction_in_doubt_gives_a_gap() {
+    let mut server = server().await;
+    server.run("topics create-subscription t -s s");
+    server.run("metadata backup old --data-dir data");
+    let client = server.client().await;
+    sending(&client, &producer(&client, "t").await, 0..3).await.hand_over().await.unwrap();
+    server.crash().await;
+    std::fs::remove_dir_all(server.data().join("metadata")).unwrap();
+    server.run("metadata rebuild --data-dir data --backup old");
+    server.start_again().await;
+    server.run("deletion resume");
+    server.run("topics truncate t");
+    let event = soon(server.subscribe("t", "s").await.next_event()).await.unwrap().unwrap();
+    let geminga_client::Event::Gap(gap) = event else { panic!("a message came first") };
+    assert_eq!((gap.cause.as_str(), gap.messages), ("lost", Some(3)));
+}
+
+#[tokio::test]
+async fn explain_names_the_transaction_that_has_acknowledged_the_oldest_message() {
+    let server = server().await;
+    let client = server.client().await;
+    let mut consumer = shared(&client, "t").await;
+    server.publish("t", 0..2, 0).await;
+    let transaction = client.transaction().begin().await.unwrap();
+    let first = next(&mut consumer).await.id();
+    transaction.ack(&consumer, first).unwrap();
+    let id = transaction.hand_over().await.unwrap();
+    let holds = server.admin().explain_topic("t").await.unwrap().held_by;
+    let hold = holds.into_iter().find(|hold| hold.name.as_deref() == Some("s")).unwrap();
+    assert_eq!(hold.command, Some(format!("geminga transactions show {id}")));
+}

@@ -141,3 +141,20 @@ async fn a_transaction_cannot_acknowledge_a_message_twice() {
         assert_eq!(answer.error, expected);
     }
 }
+
+#[tokio::test]
+async fn a_reader_at_the_end_is_told_of_no_mark_beyond_the_last_message() {
+    let server = server().await;
+    let client = server.client().await;
+    let producer = producer(&client, "t").await;
+    sending(&client, &producer, 0..1).await.commit().await.unwrap();
+    sending(&client, &producer, 1..2).await.abort().await.unwrap();
+    let mut raw = Raw::connect(&server).await;
+    let (durable, start_message_id) = (Some(false), Some(MessageIdData::latest()));
+    let (topic, subscription) = ("t".into(), "reader".into());
+    raw.ask(commands::Subscribe { topic, subscription, durable, start_message_id, ..Default::default() }, &[]).await;
+    let answer = raw.ask(commands::GetLastMessageId { consumer_id: 0, request_id: 1 }, &[]).await;
+    let Some(Command::GetLastMessageIdResponse(answer)) = answer else { panic!("{answer:?}") };
+    let (last, mark) = (answer.last_message_id.position(), answer.consumer_mark_delete_position.unwrap().position());
+    assert_eq!((last.map(|last| last.entry), mark), (Some(0), last));
+}

@@ -49,6 +49,26 @@ async fn an_open_transaction_holds_later_messages_back_across_a_crash() {
 }
 
 #[tokio::test]
+async fn the_latest_message_is_the_first_that_is_held_back_however_it_is_asked_for() {
+    let server = server().await;
+    let client = server.client().await;
+    server.publish("t", 0..1, 0).await;
+    let transaction = sending(&client, &producer(&client, "t").await, 1..2).await;
+    server.publish("t", 2..3, 0).await;
+    server.run("topics create-subscription t -s made");
+    let mut sought = server.subscribe("t", "sought").await;
+    sought.seek(geminga_client::Start::Latest).await.unwrap();
+    let mut reader = client.reader("t").start(geminga_client::Start::Latest).create().await.unwrap();
+    let holds = server.admin().explain_topic("t").await.unwrap().held_by;
+    let hold = holds.iter().find(|hold| hold.name.as_deref() == Some("made")).unwrap();
+    assert!(hold.detail.contains("transaction") && hold.command.is_none(), "{hold:?}");
+
+    transaction.commit().await.unwrap();
+    assert_eq!(numbers(&mut server.subscribe("t", "made").await, 2).await, [1, 2]);
+    assert_eq!((numbers(&mut sought, 2).await, numbers(&mut reader, 2).await), (vec![1, 2], vec![1, 2]));
+}
+
+#[tokio::test]
 async fn compaction_keeps_the_last_committed_value() {
     let server = server().await;
     let client = server.client().await;

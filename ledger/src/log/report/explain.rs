@@ -155,6 +155,14 @@ impl Report<'_> {
                     told.releases_at = told.releases_at.into_iter().chain([due]).min();
                 }
                 told.command = Some(clear_backlog(entry.name()));
+                if let Some(id) = self.transactions.taker_of(subscriptions[hold.index], first).map(id_of) {
+                    told.detail += &format!("; transaction {id} has acknowledged the oldest, and has yet to end");
+                    told.command = Some(word(Remedy::ShowTransaction(id)));
+                } else if first > self.core.readable_end().sequence {
+                    told.detail =
+                        format!("subscription {:?} gets them once no transaction holds them back", entry.name());
+                    told.command = None;
+                }
                 told.name = Some(entry.name().into());
             }
             HoldReason::Transaction => {

@@ -195,6 +195,12 @@ impl PendingAcks {
         })
     }
 
+    /// A transaction that has acknowledged the entry, or some of it.
+    pub(super) fn taker_of(&self, cursor: CursorId, sequence: u64) -> Option<u64> {
+        let cumulative = self.in_slots(cursor, 0, 0).filter(|(_, ack)| sequence <= ack.sequence());
+        cumulative.chain(self.in_slots(cursor, sequence, sequence)).map(|(number, _)| number).next()
+    }
+
     #[inline]
     pub(super) fn on(&self, cursor: CursorId, sequence: u64) -> Option<PendingAck> {
         if self.index.is_empty() {

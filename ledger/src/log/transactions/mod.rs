@@ -103,6 +103,10 @@ impl Transactions {
         self.acks.on(cursor, sequence)
     }
 
+    pub(crate) fn taker_of(&self, cursor: CursorId, sequence: u64) -> Option<u64> {
+        self.acks.taker_of(cursor, sequence)
+    }
+
     fn has_part_in(&self, Parts { core, writer, .. }: &Parts<'_>, number: u64) -> bool {
         core.visibility().undecided().contains_key(&number)
             || writer.has_in_flight(core, number)
