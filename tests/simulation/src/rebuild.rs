@@ -30,7 +30,8 @@ pub async fn begin(mut backup: Backup, has_backup: bool) -> MemoryStorage {
 
 /// The machine has been taken, and is given back. Some tries are killed in the middle.
 pub async fn finish_on(machine: &'static Machine, has_backup: bool) {
-    for attempt in 0.. {
+    let mut attempt = 0;
+    loop {
         ensure!(attempt < ATTEMPTS_MAX, "the same command finishes a rebuild", "{attempt} tries have not");
         let process = machine.new_process();
         world().network.boot(machine);
@@ -38,6 +39,9 @@ pub async fn finish_on(machine: &'static Machine, has_backup: bool) {
         let outcome = timeout(Duration::from_millis(patience), process.spawn(run(machine))).await;
         process.kill(false);
         note!(info, "the rebuild ends with {outcome:?}");
+        // While the store is down, a try says nothing about the command.
+        let is_refused = format!("{outcome:?}").contains("metadata:3181: connection refused");
+        attempt += usize::from(!is_refused);
         // A last write that is late finishes it too.
         sleep(world().last_late_packet().saturating_sub(crate::trace::now()) + spread(100, 4000)).await;
         if !world().oracle().is_rebuilding() {
