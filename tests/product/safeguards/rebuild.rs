@@ -128,9 +128,9 @@ async fn a_rebuild_that_is_killed_is_finished_by_the_same_command() {
 
 #[tokio::test]
 async fn a_last_segment_whose_stripe_was_narrowed_comes_back_whole() {
-    let mut server = Server::cluster("--bookies 2").await;
+    let mut server = Server::cluster("--bookies 3").await;
     server.run(KEEP_ALL);
-    server.run("namespaces set-persistence public/default -e 2 -w 1 -a 1");
+    server.run("namespaces set-persistence public/default -e 3 -w 1 -a 1");
     server.publish("t", 0..20, 100).await;
     server.run("namespaces set-persistence public/default -e 1 -w 1 -a 1");
     server.run("topics unload t");
