@@ -1,6 +1,8 @@
 // Calls to the broker that served the page, and the addresses of things.
 
 const CREDENTIALS = "geminga-authorization";
+const RENEWAL = "geminga-renewal";
+const RENEWAL_RETRY_DELAY = 5000;
 
 export class Refusal extends Error {
   /**
@@ -18,8 +20,46 @@ export const credentials = {
   get: () => sessionStorage.getItem(CREDENTIALS),
   /** @param {string} authorization */
   set: (authorization) => sessionStorage.setItem(CREDENTIALS, authorization),
-  forget: () => sessionStorage.removeItem(CREDENTIALS),
+  forget() {
+    sessionStorage.removeItem(CREDENTIALS);
+    sessionStorage.removeItem(RENEWAL);
+  },
 };
+
+/**
+ * Has the broker redeem a grant at the identity provider.
+ * @param {Record<string, string>} grant
+ * @returns {Promise<Tokens>}
+ */
+export const redeem = (grant) => call("geminga/console/tokens", { body: grant, authorization: null });
+
+/** @param {Tokens} tokens */
+export function keepTokens({ access_token, refresh_token, expires_in }) {
+  credentials.set(`Bearer ${access_token}`);
+  const due = Date.now() + (expires_in ?? 300) * 750;
+  if (refresh_token) sessionStorage.setItem(RENEWAL, JSON.stringify({ refresh_token, due }));
+}
+
+/** @type {Promise<void> | undefined} */
+let renewing;
+
+/** A provider may take a refresh token only once, so all calls wait for one renewal. */
+async function currentCredentials() {
+  const stored = sessionStorage.getItem(RENEWAL);
+  const { refresh_token, due } = JSON.parse(stored ?? "{}");
+  const renew = async () => {
+    const tokens = await redeem({ refresh_token }).catch((/** @type {Refusal} */ refusal) => refusal);
+    renewing = undefined;
+    // The person may have signed out meanwhile.
+    if (sessionStorage.getItem(RENEWAL) !== stored) return;
+    if (!(tokens instanceof Error)) keepTokens({ ...tokens, refresh_token: tokens.refresh_token ?? refresh_token });
+    else if (tokens.status === 401) sessionStorage.removeItem(RENEWAL);
+    else sessionStorage.setItem(RENEWAL, JSON.stringify({ refresh_token, due: Date.now() + RENEWAL_RETRY_DELAY }));
+  };
+  if (due <= Date.now()) renewing ??= renew();
+  await renewing;
+  return credentials.get();
+}
 
 /** @typedef {{ signal?: AbortSignal, method?: string, body?: unknown, authorization?: string | null }} Options */
 
@@ -30,7 +70,8 @@ export const call = async (path, options) => JSON.parse((await callForText(path,
  * @param {string} path After `/admin/`.
  * @param {Options} [options] With a body and no method, it posts.
  */
-export async function callForText(path, { signal, method, body, authorization = credentials.get() } = {}) {
+export async function callForText(path, { signal, method, body, authorization } = {}) {
+  if (authorization === undefined) authorization = await currentCredentials();
   const headers = { "X-Requested-With": "geminga-console", ...(authorization && { Authorization: authorization }) };
   const request = { method: method ?? (body === undefined ? "GET" : "POST"), body: JSON.stringify(body) };
   const answer = await fetch(`../admin/${path}`, { headers, signal, cache: "no-store", ...request }).catch(() => {

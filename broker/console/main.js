@@ -7,6 +7,7 @@ import { legalHoldsPage } from "./legal-holds.js";
 import { failure } from "./live.js";
 import { clusterPage, namespacePage, overviewPage } from "./pages.js";
 import { signInForm } from "./sign-in.js";
+import { finishSignOn } from "./sign-on.js";
 import { tenantPage, tenantsPage } from "./tenants.js";
 import { topicPage } from "./topic.js";
 import { deletedPage } from "./undo.js";
@@ -112,4 +113,5 @@ async function show() {
 
 addEventListener("hashchange", show);
 addEventListener("signed-out", show);
-show();
+// An answer that nobody here asked for signs nobody out.
+finishSignOn().then(show, (error) => (credentials.get() ? show() : askToSignIn(reasonOf(error))));

@@ -1,8 +1,9 @@
-// Asks for a token, or a user and a password.
+// Offers single sign-on, and asks for a token, or a user and a password.
 
 import { call, credentials, reasonOf } from "./api.js";
 import { choices, h, notice, patch } from "./dom.js";
 import { sentence } from "./format.js";
+import { beginSignOn, describeSignOn } from "./sign-on.js";
 
 /** @param {FormData} data */
 function authorizationIn(data) {
@@ -44,10 +45,11 @@ export function signInForm(reason, onSignedIn) {
     fields.replaceChildren(...(method === "token" ? [field("Token", "token", "password", "off")] : login));
   }
 
+  const heading = h("h1", {}, "Sign in");
   const form = h(
     "form",
     "card stack sign-in",
-    h("h1", {}, "Sign in"),
+    heading,
     methods,
     fields,
     problem,
@@ -65,6 +67,12 @@ export function signInForm(reason, onSignedIn) {
       complain(reasonOf(error));
     }
   });
+  const onclick = () => beginSignOn().catch((error) => complain(reasonOf(error)));
+  const single = h("button", { type: "button", class: "primary", onclick }, "Sign in with single sign-on");
+  describeSignOn().then(
+    (provider) => provider && heading.after(single),
+    (error) => complain(reasonOf(error)),
+  );
   use("token");
   complain(reason);
   return form;

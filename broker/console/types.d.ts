@@ -13,6 +13,19 @@ interface Identity {
   grants: Record<string, string[]>;
 }
 
+interface SignOn {
+  client_id: string;
+  audience: string;
+  scope: string;
+  authorization_endpoint: string | null;
+}
+
+interface Tokens {
+  access_token: string;
+  refresh_token: string | null;
+  expires_in: number | null;
+}
+
 interface Totals {
   topics: number;
   open_topics: number;

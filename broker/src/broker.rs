@@ -36,7 +36,7 @@ pub struct Broker {
     ownership: Arc<Ownership>,
     topics: Arc<TopicRegistry>,
     tasks: Arc<BackgroundTasks>,
-    clients: ClientServer,
+    clients: Arc<ClientServer>,
     admin: Arc<AdminServices>,
 }
 
@@ -99,8 +99,8 @@ impl Broker {
             Arc::new(Coordinator::new(config.transactions, catalog.clone(), router.clone(), records)),
         );
         let backups = Arc::new(Backups::new(config.clone(), context.clone(), catalog.clone()));
-        let admin = Arc::new(AdminServices::new(&services, remotes, &signals, &tasks, router, &backups));
-        let clients = ClientServer::new(services, run_id);
+        let clients = Arc::new(ClientServer::new(services, run_id));
+        let admin = Arc::new(AdminServices::new(&clients, remotes, &signals, &tasks, router, &backups));
 
         let broker = Self { config, context, ownership, topics, tasks, clients, admin };
         broker.start_background(catalog, signals).await;
@@ -165,7 +165,8 @@ pub async fn serve_clients(broker: Arc<Broker>, listener: Listener) {
     broker.clients.serve(listener).await;
 }
 
-/// The admin API. A request that came over TLS must carry its connection's `Security` as an extension.
+/// The admin API. A request that came over TLS must carry its connection's `Security` as an extension, and any may carry
+/// its peer's `SocketAddr`. The server must allow upgrades.
 pub fn router(broker: Arc<Broker>, host: Arc<dyn Host>) -> Router {
     admin::router(broker.admin.clone(), host)
 }

@@ -18,6 +18,8 @@ pub struct BrokerConfig {
     pub addresses: Addresses,
     /// Clients stay on the address that they dialled, so that a mapped port works.
     pub is_standalone: bool,
+    /// Clients reach the brokers only through a balancer, so each broker relays to the others.
+    pub is_single_address: bool,
     /// E and Qw where no policy sets them. Only the first broker of a new cluster has a say.
     pub default_copies: u32,
     pub message_bytes_max: usize,
@@ -35,6 +37,8 @@ pub struct BrokerConfig {
     pub metrics_topics: usize,
     /// The names by which browsers may reach it without credentials, besides the advertised one.
     pub http_hosts: Vec<String>,
+    /// The origins of other sites whose pages may use WebSocket and REST.
+    pub allowed_origins: Vec<String>,
     /// Reaches other brokers' admin ports, as a node.
     pub http_dialer: Arc<dyn Dialer>,
     /// Reaches other clusters where their URLs say plain text.

@@ -45,7 +45,7 @@ mod transactions;
 mod undo;
 
 pub use admin::{guard_metrics, list_routes};
-pub use auth::{Authentication, Authenticator, KeyError, KeySource, check_role, tokens};
-pub use base::{Addresses, BrokerError};
+pub use auth::{Authentication, Authenticator, KeyError, KeySource, OidcSettings, check_role, tokens};
+pub use base::{Addresses, BrokerError, NamedListener};
 pub use broker::{Broker, router, serve_clients};
 pub use config::{BackupConfig, BrokerConfig, TransactionLimits};

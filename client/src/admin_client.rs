@@ -185,7 +185,11 @@ impl Admin {
             (self.dialer.get_or_try_init(|| self.dialer()).await?, self.credentials.header(TIMEOUT).await?);
         let mut headers = vec![("content-type", http::JSON)];
         headers.extend(login.as_deref().map(|login| ("authorization", login)));
-        Ok(http::exchange_with(&**dialer, method, urls, &headers, body, TIMEOUT).await?)
+        let answer = http::exchange_with(&**dialer, method, urls, &headers, body, TIMEOUT).await?;
+        if answer.status() == 401 {
+            self.credentials.doubt().await;
+        }
+        Ok(answer)
     }
 
     async fn send(&self, method: Method, path: &str, body: Value) -> Result<bytes::Bytes> {
@@ -210,6 +214,11 @@ impl Admin {
     #[doc(hidden)]
     pub async fn raw_call(&self, method: Method, path: &str, body: Value) -> Result<http::Response<bytes::Bytes>> {
         self.exchange(method, path, body).await
+    }
+
+    /// How people sign in, if the cluster has single sign-on. It needs no credentials.
+    pub async fn sign_on(&self) -> Result<Option<geminga_wire::admin::SignOn>> {
+        self.get(&format!("{GEMINGA}/sign-on")).await
     }
 
     /// Succeeds if the broker can serve: metadata answers, and some bookie takes writes.

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use crate::connection::{Connection, misfit};
+use crate::connection::{Connection, Route, misfit};
 use crate::credentials::{Credentials, credential_setters};
 use crate::directory::{Directory, hedge};
 use crate::{Error, ErrorKind, Result};
@@ -26,6 +26,7 @@ pub(crate) const WAIT_MAX: Duration = Duration::from_secs(u32::MAX as u64);
 #[must_use]
 pub struct ClientBuilder {
     url: String,
+    listener_name: Option<String>,
     credentials: Credentials,
     memory_limit: usize,
     max_message_bytes: usize,
@@ -58,18 +59,29 @@ impl ClientBuilder {
         Self { operation_timeout: operation_timeout.min(WAIT_MAX), ..self }
     }
 
+    /// Has brokers name their addresses from `--advertised-listeners` with this name, and not their usual ones.
+    pub fn listener_name(self, name: impl Into<String>) -> Self {
+        Self { listener_name: Some(name.into()), ..self }
+    }
+
     /// Fails at once if every broker in the URL refuses the connection.
     pub async fn connect(self) -> Result<Client> {
-        let directory = Arc::new(Directory::new(&self.url)?);
-        self.credentials.check_scheme(directory.scheme() != Scheme::Tcp)?;
-        let tls = self.credentials.tls();
-        let dialer: Box<dyn Dialer> = match directory.scheme() {
+        let (scheme, _) = parse_url(&self.url)?;
+        self.credentials.check_scheme(scheme != Scheme::Tcp)?;
+        let dialer: Box<dyn Dialer> = match scheme {
             Scheme::Tcp => self.credentials.plain_dialer(),
-            Scheme::Tls => Box::new(TcpDialer::with_tls(tls.await?)),
-            Scheme::Quic => Box::new(QuicDialer::new(tls.await?)),
+            Scheme::Tls => Box::new(TcpDialer::with_tls(self.credentials.tls().await?)),
+            Scheme::Quic => Box::new(QuicDialer::new(self.credentials.tls().await?)),
         };
+        self.connect_with(dialer).await
+    }
+
+    /// For a broker that is its own client, on behalf of a WebSocket.
+    #[doc(hidden)]
+    pub async fn connect_with(self, dialer: Box<dyn Dialer>) -> Result<Client> {
         let client = Client(Arc::new(ClientCore {
-            directory,
+            directory: Arc::new(Directory::new(&self.url, self.listener_name.is_some())?),
+            listener_name: self.listener_name,
             dialer,
             connections: Mutex::default(),
             lookups: Mutex::default(),
@@ -81,7 +93,8 @@ impl ClientBuilder {
             discovery_interval: self.discovery_interval,
         }));
         let given = client.0.directory.given();
-        let greet = async |address: &String| Ok((address.clone(), client.shared_connection(address).await?));
+        let greet =
+            async |address: &String| Ok((address.clone(), client.shared_connection(&Route::to(address)).await?));
         let first = hedge(given.iter().map(greet), given.len()).await?;
         *client.0.lookups.lock() = Some(first);
         Ok(client)
@@ -97,8 +110,9 @@ type Slot = Arc<tokio::sync::Mutex<Weak<Connection>>>;
 
 struct ClientCore {
     directory: Arc<Directory>,
+    listener_name: Option<String>,
     dialer: Box<dyn Dialer>,
-    connections: Mutex<BTreeMap<String, Slot>>,
+    connections: Mutex<BTreeMap<Route, Slot>>,
     /// The broker that lookups go to first, and its connection, which is kept open between uses.
     lookups: Mutex<Option<(String, Arc<Connection>)>>,
     memory: Arc<Semaphore>,
@@ -127,6 +141,7 @@ impl Client {
     pub fn builder(url: &str) -> ClientBuilder {
         ClientBuilder {
             url: url.into(),
+            listener_name: None,
             credentials: Credentials::default(),
             memory_limit: 64 << 20,
             max_message_bytes: 128 << 20,
@@ -149,25 +164,25 @@ impl Client {
         self.0.memory.clone().acquire_many_owned(cost).await.map_err(|_| Error::closed())
     }
 
-    async fn own_connection(&self, address: &str) -> Result<Arc<Connection>> {
-        Connection::open(&*self.0.dialer, address, self.0.directory.clone(), self.0.credentials.clone(), self.0.timeout)
+    async fn own_connection(&self, route: &Route) -> Result<Arc<Connection>> {
+        Connection::open(&*self.0.dialer, route, self.0.directory.clone(), self.0.credentials.clone(), self.0.timeout)
             .await
     }
 
-    async fn shared_connection(&self, address: &str) -> Result<Arc<Connection>> {
+    async fn shared_connection(&self, route: &Route) -> Result<Arc<Connection>> {
         let slot = {
             let mut slots = self.0.connections.lock();
-            if !slots.contains_key(address) {
+            if !slots.contains_key(route) {
                 let is_connected = |slot: &Slot| slot.try_lock().is_ok_and(|known| known.strong_count() > 0);
                 slots.retain(|_, slot| Arc::strong_count(slot) > 1 || is_connected(slot));
             }
-            slots.entry(address.into()).or_default().clone()
+            slots.entry(route.clone()).or_default().clone()
         };
         let mut known = slot.lock().await;
         if let Some(connection) = known.upgrade().filter(|connection| connection.is_open()) {
             return Ok(connection);
         }
-        let connection = self.own_connection(address).await?;
+        let connection = self.own_connection(route).await?;
         *known = Arc::downgrade(&connection);
         Ok(connection)
     }
@@ -191,7 +206,7 @@ impl Client {
     ) -> Result<T> {
         let (began, mut backoff, make) = (Instant::now(), reconnect_backoff(), &make);
         let ask = |broker: String| async move {
-            let connection = self.shared_connection(&broker).await?;
+            let connection = self.shared_connection(&Route::to(&broker)).await?;
             let answer = read(connection.request(make).await?)?;
             *self.0.lookups.lock() = Some((broker, connection));
             Ok(answer)
@@ -219,31 +234,35 @@ impl Client {
     }
 
     async fn look_up(&self, topic: &TopicName, first: String) -> Result<Arc<Connection>> {
-        let (mut connection, mut authoritative) = (self.shared_connection(&first).await?, None);
+        let (mut connection, mut authoritative) = (self.shared_connection(&Route::to(&first)).await?, None);
         let scheme = self.0.directory.scheme();
         for hop in 0..REDIRECTS_MAX {
             let lookup = |request_id| Lookup {
                 topic: topic.to_string(),
                 request_id,
                 authoritative,
-                advertised_listener_name: None,
+                advertised_listener_name: self.0.listener_name.clone(),
             };
             let Command::LookupResponse(found) = connection.request(lookup).await? else { return Err(misfit()) };
             let address_in = |url| parse_url(url)?.1.pop().ok_or_else(misfit);
             let address = match (found.response(), scheme) {
                 (LookupType::Failed, _) => return Err(Error::refused(found.error(), found.message())),
-                _ if found.proxy_through_service_url() => first.clone(),
                 (_, Scheme::Tcp) => address_in(found.broker_service_url())?,
                 (_, Scheme::Tls) => address_in(found.broker_service_url_tls())?,
                 (_, Scheme::Quic) => address_in(found.broker_service_url_quic())?,
+            };
+            let route = match found.proxy_through_service_url() {
+                true => Route { address: first.clone(), behind: Some(address) },
+                false => Route { address, behind: None },
             };
             if hop == 0 {
                 *self.0.lookups.lock() = Some((first.clone(), connection.clone()));
             }
             match (found.response(), scheme) {
-                (LookupType::Connect, Scheme::Quic) => return self.own_connection(&address).await,
-                (LookupType::Connect, _) => return self.shared_connection(&address).await,
-                _ => (connection, authoritative) = (self.shared_connection(&address).await?, found.authoritative),
+                (LookupType::Connect, Scheme::Quic) => return self.own_connection(&route).await,
+                (LookupType::Connect, _) if found.is_here() => return Ok(connection),
+                (LookupType::Connect, _) => return self.shared_connection(&route).await,
+                _ => (connection, authoritative) = (self.shared_connection(&route).await?, found.authoritative),
             }
         }
         Err(Error::new(ErrorKind::Unavailable, format!("the lookup of {topic} was redirected too often")))

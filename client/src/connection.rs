@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use geminga_wire::pulsar::commands::{
-    AuthData, AuthResponse, CloseConsumer, CloseProducer, Connect, FeatureFlags, Pong,
+    AuthData, AuthResponse, CloseConsumer, CloseProducer, Connect, FeatureFlags, Pong, ServerError,
 };
 use geminga_wire::pulsar::{self, Command, FRAME_PADDING_BYTES, Greeting, HandshakeError, PROTOCOL_VERSION};
 use geminga_wire::transport::{Dialer, Unverified};
@@ -24,7 +24,22 @@ use crate::{Error, ErrorKind, Result};
 /// A stored message may be larger than the broker's present limit.
 const FRAME_BYTES_MAX: usize = (32 << 20) + FRAME_PADDING_BYTES;
 
+const REFRESH_RETRY_DELAY: Duration = Duration::from_secs(1);
 const CLIENT_VERSION: &str = concat!("Geminga-Rust-v", env!("CARGO_PKG_VERSION"));
+
+/// The way to a broker.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Route {
+    pub(crate) address: String,
+    /// The broker that is meant, where `address` is a proxy's or a balancer's.
+    pub(crate) behind: Option<String>,
+}
+
+impl Route {
+    pub(crate) fn to(address: &str) -> Self {
+        Self { address: address.into(), behind: None }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
@@ -120,7 +135,7 @@ impl Connection {
 
     pub(crate) async fn open(
         dialer: &dyn Dialer,
-        address: &str,
+        Route { address, behind }: &Route,
         directory: Arc<Directory>,
         credentials: Credentials,
         timeout: Duration,
@@ -140,15 +155,22 @@ impl Connection {
             }),
             auth_method_name,
             auth_data,
+            proxy_to_broker_url: behind.clone(),
             ..Connect::default()
         };
         let liveness = Arc::<Liveness>::default();
         let mut frames = FrameReader::new(liveness.listen_to(stream.read), FRAME_BYTES_MAX);
         let Greeting { message_bytes_max, features } =
-            pulsar::handshake(&mut frames, &mut stream.write, connect, timeout).await.map_err(|error| match error {
-                HandshakeError::Refused(refusal) => Error::refused(refusal.error(), &refusal.message),
-                other => unreachable(other.to_string()),
-            })?;
+            match pulsar::handshake(&mut frames, &mut stream.write, connect, timeout).await {
+                Ok(greeting) => greeting,
+                Err(HandshakeError::Refused(refusal)) => {
+                    if refusal.error() == ServerError::Authentication {
+                        credentials.doubt().await;
+                    }
+                    return Err(Error::refused(refusal.error(), &refusal.message));
+                }
+                Err(other) => return Err(unreachable(other.to_string())),
+            };
         let (outbox, routes) = (Outbox::default(), Arc::new(Mutex::new(Some(Routes::default()))));
         let driver = Task::spawn({
             let (outbox, routes) = (outbox.clone(), routes.clone());
@@ -226,12 +248,18 @@ impl Drop for Forget<'_> {
 async fn answer_challenges(challenged: &Notify, credentials: Credentials, outbox: &Outbox, timeout: Duration) -> Error {
     loop {
         challenged.notified().await;
+        credentials.doubt().await;
         match credentials.auth_data(timeout).await {
             Ok(response) => outbox.send(AuthResponse {
                 client_version: Some(CLIENT_VERSION.into()),
                 response: Some(response),
                 protocol_version: Some(PROTOCOL_VERSION),
             }),
+            // The broker waits a while, and closes the connection itself.
+            Err(error) if error.is_passing() => {
+                tokio::time::sleep(REFRESH_RETRY_DELAY).await;
+                challenged.notify_one();
+            }
             Err(error) => return error,
         }
     }

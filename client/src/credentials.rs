@@ -12,6 +12,7 @@ use geminga_wire::pulsar::commands::AuthData;
 use geminga_wire::transport::tls::{ClientTls, Identity};
 use geminga_wire::transport::{Dialer, LoopbackOnly, TcpDialer};
 
+use crate::oauth2::TokenCache;
 use crate::{Error, ErrorKind, Result};
 
 type Supplier = dyn Fn() -> BoxFuture<'static, Result<String, String>> + Send + Sync;
@@ -19,6 +20,7 @@ type Supplier = dyn Fn() -> BoxFuture<'static, Result<String, String>> + Send + 
 #[derive(Clone)]
 pub(crate) enum Login {
     Token(Arc<Supplier>),
+    OAuth2(Arc<TokenCache>),
     /// `USER:PASSWORD`.
     Basic(Arc<str>),
 }
@@ -84,10 +86,18 @@ impl Credentials {
         tls.await.map_err(|_| Error::closed())?.map_err(|error| Error::new(ErrorKind::Invalid, error))
     }
 
+    /// A broker has refused them, or has asked for newer ones.
+    pub(crate) async fn doubt(&self) {
+        if let Some(Login::OAuth2(cache)) = &self.login {
+            cache.doubt().await;
+        }
+    }
+
     /// As the binary protocol carries them.
     pub(crate) async fn auth_data(&self, timeout: Duration) -> Result<AuthData> {
         let given = match &self.login {
             Some(Login::Token(supplier)) => Some(("token", fetch(&**supplier, timeout).await?)),
+            Some(Login::OAuth2(cache)) => Some(("token", cache.token().await?)),
             Some(Login::Basic(pair)) => Some(("basic", pair.to_string())),
             None => self.identity.as_ref().map(|_| ("tls", String::new())),
         };
@@ -99,6 +109,7 @@ impl Credentials {
     pub(crate) async fn header(&self, timeout: Duration) -> Result<Option<String>> {
         Ok(match &self.login {
             Some(Login::Token(supplier)) => Some(format!("Bearer {}", fetch(&**supplier, timeout).await?)),
+            Some(Login::OAuth2(cache)) => Some(format!("Bearer {}", cache.token().await?)),
             Some(Login::Basic(pair)) => Some(http::basic_authorization(pair)),
             None => None,
         })
@@ -136,6 +147,13 @@ macro_rules! credential_setters {
         /// network can take it. By default that fails with [`ErrorKind::Invalid`](crate::ErrorKind::Invalid).
         pub fn allow_plaintext_credentials(mut self, is_allowed: bool) -> Self {
             self.credentials.allows_plaintext = is_allowed;
+            self
+        }
+
+        /// Authenticates with tokens from an OpenID Connect provider, and renews them.
+        pub fn oauth2(mut self, account: $crate::OAuth2) -> Self {
+            let cache = $crate::oauth2::TokenCache::new(account);
+            self.credentials.login = Some($crate::credentials::Login::OAuth2(cache.into()));
             self
         }
 

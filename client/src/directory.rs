@@ -18,13 +18,15 @@ pub(crate) struct Directory {
     scheme: Scheme,
     /// From the client's URL.
     given: Vec<String>,
+    /// It has a listener's name, so the addresses that brokers tell of are not for it.
+    keeps_to_given: bool,
     /// From the latest heartbeat that named any.
     learned: Mutex<Vec<String>>,
 }
 
 impl Directory {
-    pub(crate) fn new(url: &str) -> Result<Self> {
-        Ok(parse_url(url).map(|(scheme, given)| Self { scheme, given, learned: Mutex::default() })?)
+    pub(crate) fn new(url: &str, keeps_to_given: bool) -> Result<Self> {
+        Ok(parse_url(url).map(|(scheme, given)| Self { scheme, given, keeps_to_given, learned: Mutex::default() })?)
     }
 
     pub(crate) fn scheme(&self) -> Scheme {
@@ -38,7 +40,7 @@ impl Directory {
     pub(crate) fn learn(&self, urls: &[String]) {
         let usable = urls.iter().filter_map(|url| parse_url(url).ok()).filter(|(scheme, _)| *scheme == self.scheme);
         let others = usable.flat_map(|(_, addresses)| addresses).filter(|address| !self.given.contains(address));
-        *self.learned.lock() = others.take(LEARNED_MAX).collect();
+        *self.learned.lock() = others.take(if self.keeps_to_given { 0 } else { LEARNED_MAX }).collect();
     }
 
     /// All addresses, from `first` onwards if it is still one of them.

@@ -156,7 +156,7 @@ impl From<HttpError> for Error {
     fn from(error: HttpError) -> Self {
         let kind = match error {
             HttpError::Unverified(refusal) => return refusal.into(),
-            HttpError::NoAnswer { .. } => ErrorKind::OutcomeUnknown,
+            HttpError::NoAnswer { .. } | HttpError::Status { status: 504, .. } => ErrorKind::OutcomeUnknown,
             HttpError::Status { status: 401 | 403, .. } => ErrorKind::Unauthorized,
             HttpError::Status { status: 404, .. } => ErrorKind::NotFound,
             HttpError::Status { status: 409 | 412, .. } => ErrorKind::Conflict,

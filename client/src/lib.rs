@@ -37,6 +37,7 @@ mod gap;
 mod id;
 mod liveness;
 mod message;
+mod oauth2;
 mod producer;
 mod reader;
 mod receiver;
@@ -51,6 +52,7 @@ pub use geminga_wire::Position;
 pub use geminga_wire::admin::TransactionId;
 pub use id::{MessageId, Start};
 pub use message::{Event, Message, OutgoingMessage};
+pub use oauth2::OAuth2;
 pub use producer::{AccessMode, Compression, KeyHash, Producer, ProducerBuilder, Receipt};
 pub use reader::{Reader, ReaderBuilder};
 pub use receiver::DeadLetter;
@@ -68,8 +70,8 @@ pub mod admin {
         NamespaceAction, NamespaceConfig, NamespaceExplanation, OffloadThreshold, Offloading, OffloadingState, Owner,
         PartitionedStats, Permission, Persistence, Policies, Policy, PolicyChange, PolicyKind, Preview, Problem,
         PublisherStats, QuotaAction, Rate, Rebalance, Recovered, Recovery, ReplicationStats, Retention, Rollover,
-        Schema, SchemaCompatibility, SchemaVersion, Scope, StopVerdict, StoredBackup, SubscriptionStats, Target,
-        Tenant, TenantConfig, TenantLimit, TenantLimits, TenantUsage, TopicAction, TopicConfig, TopicPreview,
+        Schema, SchemaCompatibility, SchemaVersion, Scope, SignOn, StopVerdict, StoredBackup, SubscriptionStats,
+        Target, Tenant, TenantConfig, TenantLimit, TenantLimits, TenantUsage, TopicAction, TopicConfig, TopicPreview,
         TopicStats, TopicSummary, TopicTrouble, TopicUsage, TransactionInfo, TransactionState, Trouble, Undelete,
         ViewPreview,
     };

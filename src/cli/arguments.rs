@@ -1,7 +1,7 @@
 //! Reads the command line, with a config file beneath it.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use clap::{ArgMatches, Command, Parser};
@@ -16,7 +16,8 @@ pub type Given = BTreeMap<String, String>;
 pub fn parse<Cli: Parser>(mut command: Command) -> Result<(Cli, Given), UsageError> {
     let arguments: Vec<OsString> = std::env::args_os().map(normalize_argument).collect();
     // The file may hold required settings, so it is found before anything is required.
-    let glance = command.clone().ignore_errors(true).try_get_matches_from(&arguments).unwrap_or_default();
+    let glance =
+        without_service_links(command.clone()).ignore_errors(true).try_get_matches_from(&arguments).unwrap_or_default();
     let levels: Vec<_> = std::iter::successors(glance.subcommand(), |(_, matches)| matches.subcommand()).collect();
     if let Some((_, matches)) = levels.last()
         && let Ok(Some(path)) = matches.try_get_one::<PathBuf>("config")
@@ -24,8 +25,19 @@ pub fn parse<Cli: Parser>(mut command: Command) -> Result<(Cli, Given), UsageErr
         let names: Vec<_> = levels.iter().map(|(name, _)| *name).collect();
         command = config_file::apply(command, &names, path)?;
     }
+    let mut command = without_service_links(command);
     let matches = command.try_get_matches_from_mut(arguments).map_err(one_line)?;
     Ok((Cli::from_arg_matches(&matches).map_err(one_line)?, given(&command, &matches)))
+}
+
+/// Kubernetes sets `NAME_PORT=tcp://…` for each service, and one may be named `geminga` or `geminga-http`.
+fn without_service_links(command: Command) -> Command {
+    let is_link = |name: &OsStr| {
+        let has_scheme = |value: String| ["tcp://", "udp://", "sctp://"].iter().any(|it| value.starts_with(it));
+        name.as_encoded_bytes().ends_with(b"_PORT") && std::env::var(name).is_ok_and(has_scheme)
+    };
+    let command = command.mut_args(|it| if it.get_env().is_some_and(is_link) { it.env(None) } else { it });
+    command.mut_subcommands(without_service_links)
 }
 
 /// Rewrites `pulsar-admin`'s long flags with a single dash, which clap would read as bundles of short ones.

@@ -9,6 +9,7 @@ use super::options::AdminOptions;
 use crate::cli::output::{self, say};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+const DOUBTS_MAX: u32 = 10;
 
 #[derive(Subcommand)]
 pub enum BrokersCommand {
@@ -54,9 +55,8 @@ impl BrokersCommand {
     }
 }
 
-/// Asks the broker itself, since the others hear of its state a moment later.
 async fn follow_drain(options: &AdminOptions, mut status: BrokerStatus) -> Result<BrokerStatus> {
-    let (admin, id, mut shown) = (options.admin_at(&status.admin_url)?, status.id.clone(), 0);
+    let (admin, id, mut shown, mut doubts) = (options.admin()?, status.id.clone(), 0, 0);
     while status.bundles > 0 {
         if std::mem::replace(&mut shown, status.bundles) != status.bundles {
             output::remark(format_args!("Draining {id}: {} left", counted(status.bundles, "bundle")));
@@ -65,7 +65,9 @@ async fn follow_drain(options: &AdminOptions, mut status: BrokerStatus) -> Resul
         let all = admin.broker_statuses().await?;
         let own = all.iter().find(|status| status.id == id);
         status = own.with_context(|| format!("broker {id} has left the cluster"))?.clone();
-        if !status.is_draining {
+        // Another broker may answer, which hears of the drain a moment later.
+        doubts = if status.is_draining { 0 } else { doubts + 1 };
+        if doubts > DOUBTS_MAX || (doubts > 0 && status.bundles == 0) {
             bail!("broker {id} was resumed or restarted before it was drained");
         } else if status.bundles > 0 && all.iter().all(|status| status.is_draining) {
             bail!("no broker is left to take the topics of {id}; the drain goes on once one is started or resumed");

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
 use clap::{Args, Subcommand};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -70,35 +71,45 @@ struct Contexts {
     contexts: BTreeMap<String, Context>,
 }
 
-fn path() -> Option<PathBuf> {
+pub(super) fn path() -> Option<PathBuf> {
     let home = variable("XDG_CONFIG_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".config")));
     variable("GEMINGA_CONTEXTS").map(PathBuf::from).or_else(|| Some(home?.join("geminga/contexts.toml")))
 }
 
+/// A missing file reads as an empty one.
+pub(super) fn read_file<T: Default + DeserializeOwned>(path: Option<PathBuf>) -> Result<T> {
+    let Some(path) = path else { return Ok(T::default()) };
+    let read = match std::fs::read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(T::default()),
+        read => read
+            .map_err(anyhow::Error::from)
+            .and_then(|bytes| Ok(toml::from_str(&encoding_rs::UTF_8.decode(&bytes).0)?)),
+    };
+    read.with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub(super) fn to_write(path: Option<PathBuf>) -> Result<PathBuf> {
+    let path = std::path::absolute(path.context("there is no home directory; set GEMINGA_CONTEXTS to a file")?)?;
+    std::fs::create_dir_all(path.parent().unwrap_or(&path))
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path)
+}
+
+/// Whole or not at all, and for its owner only.
+pub(super) fn write_file(path: Option<PathBuf>, content: &impl Serialize) -> Result<()> {
+    let path = to_write(path)?;
+    let write = || -> Result<()> {
+        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+        draft.write_all(toml::to_string(content)?.as_bytes())?;
+        draft.as_file().sync_all()?;
+        Ok(draft.persist(&path).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
 impl Contexts {
     fn read() -> Result<Self> {
-        let Some(path) = path() else { return Ok(Self::default()) };
-        let read = match std::fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::default()),
-            read => read
-                .map_err(anyhow::Error::from)
-                .and_then(|bytes| Ok(toml::from_str(&encoding_rs::UTF_8.decode(&bytes).0)?)),
-        };
-        read.with_context(|| format!("cannot read {}", path.display()))
-    }
-
-    /// Whole or not at all, and for its owner only.
-    fn write(&self) -> Result<()> {
-        let path = std::path::absolute(path().context("there is no home directory; set GEMINGA_CONTEXTS to a file")?)?;
-        let write = || -> Result<()> {
-            let directory = path.parent().unwrap_or(&path);
-            std::fs::create_dir_all(directory)?;
-            let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-            draft.write_all(toml::to_string(self)?.as_bytes())?;
-            draft.as_file().sync_all()?;
-            Ok(draft.persist(&path).map(drop)?)
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
+        read_file(path())
     }
 
     fn get(&self, name: &str) -> Result<&Context> {
@@ -146,7 +157,7 @@ impl ContextCommand {
                 (format!("Removed the context {name}."), output)
             }
         };
-        all.write()?;
+        write_file(path(), &all)?;
         if output.json { output::json(&json!({ "message": message })) } else { say!("{message}") }
     }
 }

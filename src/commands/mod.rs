@@ -18,6 +18,7 @@ mod health;
 mod holds;
 mod import;
 mod kafka;
+mod login;
 mod maintenance;
 mod namespaces;
 mod options;
@@ -90,6 +91,10 @@ pub enum ClientCommand {
     /// Renew the certificates that `cluster init` or a standalone has made
     #[command(subcommand)]
     Certs(certs::CertsCommand),
+    /// Sign in at the cluster's identity provider, in a browser on any machine
+    Login(login::Login),
+    /// Forget the tokens that `login` has stored
+    Logout(AdminOptions),
     /// Show your role, and what it may do
     Whoami(AdminOptions),
     /// Work out the disk needed, from flags or from a namespace's rates and policies
@@ -125,6 +130,8 @@ impl ClientCommand {
             Self::Import(command) => command.run().await,
             Self::Tokens(command) => command.run(),
             Self::Certs(command) => command.run(),
+            Self::Login(command) => command.run().await,
+            Self::Logout(options) => login::log_out(&options).await,
             Self::Whoami(options) => tokens::whoami(&options).await,
             Self::Capacity(command) => command.run().await,
             Self::Completion { shell } => {

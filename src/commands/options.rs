@@ -10,6 +10,7 @@ use super::credentials::Credentials;
 use crate::cli::output::{self, say};
 
 pub const DEFAULT_ADMIN_URL: &str = "http://127.0.0.1:8080";
+pub const DEFAULT_URL: &str = "pulsar://127.0.0.1:6650";
 
 /// A family of admin commands.
 #[derive(Args)]
@@ -38,7 +39,7 @@ pub struct AdminOptions {
 
 impl AdminOptions {
     /// The address, the credentials, and the name of the context that they come from.
-    fn target(&self) -> Result<(String, Credentials, Option<String>)> {
+    pub(super) fn target(&self) -> Result<(String, Credentials, Option<String>)> {
         Ok(match contexts::chosen(self.context.as_deref(), self.admin_url.as_deref())? {
             Some((name, context)) => (context.admin_url, self.credentials.or(context.credentials), Some(name)),
             None => (self.admin_url.as_deref().unwrap_or(DEFAULT_ADMIN_URL).into(), self.credentials.clone(), None),
@@ -59,14 +60,6 @@ impl AdminOptions {
         let ((url, _, context), name) = (self.target()?, self.admin()?.whoami().await?.cluster);
         let context = context.map(|context| format!(" (context {context})")).unwrap_or_default();
         Ok(format!("{} at {url}{context}", format!("cluster {name}").trim_end()))
-    }
-
-    /// One broker, with the same credentials and scheme.
-    pub fn admin_at(&self, broker_url: &str) -> Result<Admin> {
-        let (url, credentials, _) = self.target()?;
-        let scheme = url.split_once("://").map_or("http", |(scheme, _)| scheme);
-        let address = broker_url.split_once("://").map_or(broker_url, |(_, address)| address);
-        credentials.admin(&format!("{scheme}://{address}"))
     }
 
     /// Prints a value as JSON or, by default, for people.
@@ -92,6 +85,9 @@ pub struct ServiceOptions {
     /// The cluster, as `geminga context add` has named it [default: the one in use]
     #[arg(long, value_name = "NAME", env = "GEMINGA_CONTEXT")]
     context: Option<String>,
+    /// Use the brokers' addresses with this name in their --advertised-listeners
+    #[arg(long, value_name = "NAME", env = "GEMINGA_LISTENER_NAME")]
+    listener_name: Option<String>,
     #[command(flatten)]
     credentials: Credentials,
 }
@@ -102,11 +98,11 @@ impl ServiceOptions {
             Some((name, context)) => {
                 let url =
                     context.url.with_context(|| format!("the context {name} has no --url; add it again with one"))?;
-                self.credentials.or(context.credentials).client(&url)?
+                self.credentials.or(context.credentials).client(&url, Some(&context.admin_url))?
             }
-            None => self.credentials.client(self.url.as_deref().unwrap_or("pulsar://127.0.0.1:6650"))?,
+            None => self.credentials.client(self.url.as_deref().unwrap_or(DEFAULT_URL), None)?,
         };
-        Ok(client.connect().await?)
+        Ok(self.listener_name.iter().fold(client, |client, name| client.listener_name(name)).connect().await?)
     }
 
     /// With the same credentials.

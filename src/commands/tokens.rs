@@ -91,6 +91,9 @@ impl TokensCommand {
 pub async fn whoami(options: &AdminOptions) -> Result<()> {
     options.show(&options.admin()?.whoami().await?, |caller| {
         let Some(role) = &caller.role else { return say!("Authentication is off, so anyone may do everything.") };
+        if !caller.groups.is_empty() {
+            say!("Role {role} also has the rights of: {}", caller.groups.join(", "))?;
+        }
         if caller.superuser {
             return say!("Role {role} is a superuser.");
         }

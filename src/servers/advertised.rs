@@ -1,12 +1,13 @@
-//! The ports that a broker advertises where they are mapped, as in a container, and the check that they lead anywhere.
+//! The addresses that a broker advertises where its ports are mapped, as in a container, and the check that they lead anywhere.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
-use geminga_broker::{Addresses, Broker};
+use geminga_broker::{Addresses, Broker, NamedListener};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
@@ -32,6 +33,23 @@ pub struct AdvertisedPorts {
     /// The port that admin calls are redirected to [default: --http-port]
     #[arg(long, env = "GEMINGA_ADVERTISED_HTTP_PORT", value_name = "PORT")]
     advertised_http_port: Option<NonZeroU16>,
+}
+
+#[derive(Args)]
+pub struct AdvertisedListeners {
+    /// Further addresses, for clients that ask by name: NAME:pulsar://HOST:PORT,NAME:pulsar+ssl://HOST:PORT
+    #[arg(long, env = "GEMINGA_ADVERTISED_LISTENERS", value_name = "LIST", value_delimiter = ',')]
+    advertised_listeners: Vec<NamedListener>,
+}
+
+impl AdvertisedListeners {
+    pub fn checked(&self) -> anyhow::Result<Vec<NamedListener>> {
+        let mut seen = BTreeSet::new();
+        if let Some(twice) = self.advertised_listeners.iter().find(|it| !seen.insert((&it.name, it.is_encrypted))) {
+            anyhow::bail!("--advertised-listeners gives {:?} two addresses of one scheme", twice.name);
+        }
+        Ok(self.advertised_listeners.clone())
+    }
 }
 
 /// A flag, and the address that it gives, which is not the one listened on.

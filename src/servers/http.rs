@@ -58,7 +58,9 @@ async fn only_essentials(request: Request, next: Next) -> Response {
         let reason = format!("the server has reached its limit of {CONNECTIONS_MAX} HTTP connections");
         (StatusCode::SERVICE_UNAVAILABLE, Json(Failure { reason })).into_response()
     };
-    ([(header::CONNECTION, "close")], response).into_response()
+    // A relayed client leaves this pool at once.
+    let is_last = response.status() != StatusCode::SWITCHING_PROTOCOLS;
+    (is_last.then_some([(header::CONNECTION, "close")]), response).into_response()
 }
 
 async fn serve_connection(stream: Stream, routes: Router, head_timeout: Duration, _place: Charge) {
@@ -66,12 +68,13 @@ async fn serve_connection(stream: Stream, routes: Router, head_timeout: Duration
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |mut request: Request<_>| {
         request.extensions_mut().insert(security.clone());
+        request.extensions_mut().insert(peer);
         routes.call(request)
     });
     let io = TokioIo::new(tokio::io::join(read, write));
     let mut server = http1::Builder::new();
     server.timer(TokioTimer::new()).header_read_timeout(head_timeout).max_buf_size(HEAD_BYTES_MAX);
-    if let Err(error) = server.serve_connection(io, service).await {
+    if let Err(error) = server.serve_connection(io, service).with_upgrades().await {
         if error.is_parse_too_large() {
             Limit::RequestSize.count_refusal();
         }

@@ -18,7 +18,7 @@ use tokio::process::Child;
 use super::ServerCommand;
 use super::access::Access;
 use super::home::{Home, check_port};
-use super::process::{Running, SUPERVISED, say};
+use super::process::{Running, SUPERVISED, announce_ready};
 use super::serving::welcome;
 use super::settings::{Process, Serving, Storage, Transport};
 use super::store::{Etcd, History, StoreUrl, UrlParser};
@@ -158,6 +158,7 @@ impl Cluster<'_> {
                 tcp: process.advertised(serving.port),
                 tls: Some(process.advertised(tls_port)),
                 http: process.advertised(serving.http_port),
+                listeners: Vec::new(),
             });
         }
         self.wait_until_ready().await?;
@@ -167,7 +168,7 @@ impl Cluster<'_> {
         let nodes: String =
             self.nodes.iter().map(|node| format!("  {:<10} pid {:<8} {}\n", node.name, node.pid, node.url)).collect();
         let welcome = first.map(|first| welcome(&first, Some(&self.home.authority()), serving)).unwrap_or_default();
-        say(&format!(
+        announce_ready(&format!(
             "The cluster is ready, with its data, logs and cluster.json in {}\n\n{nodes}\n{welcome}",
             self.home.directory.display()
         ));
@@ -218,6 +219,7 @@ impl Cluster<'_> {
             .args(&argv[1..])
             .env(SUPERVISED, "1")
             .env_remove("GEMINGA_CONFIG")
+            .env_remove("NOTIFY_SOCKET")
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
             .stderr(log);

@@ -6,6 +6,7 @@ use geminga_metadata::Engine;
 use geminga_wire::Task;
 use geminga_wire::memory::Memory;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::logs;
@@ -46,6 +47,7 @@ impl Running {
             _ = self.interrupt.recv(), if std::env::var_os(SUPERVISED).is_none() => {}
         }
         tracing::info!("stopping");
+        notify_systemd(NotifyState::Stopping);
     }
 
     /// For a process that runs the store. It ends if that fails, so that whatever supervises it starts it again.
@@ -72,6 +74,18 @@ impl Running {
 pub fn spare_files() -> usize {
     let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
     limit - (limit / 2).min(2048)
+}
+
+/// It does nothing unless systemd has asked to be told.
+fn notify_systemd(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!(%error, "systemd cannot be told of this server's state");
+    }
+}
+
+pub fn announce_ready(text: &str) {
+    notify_systemd(NotifyState::Ready);
+    say(text);
 }
 
 /// A server goes on although nobody reads what it prints.

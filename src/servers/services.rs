@@ -20,11 +20,11 @@ use geminga_wire::memory::Memory;
 use geminga_wire::transport::Listener;
 
 use super::access::Access;
-use super::advertised::{self, AdvertisedPorts};
+use super::advertised::{self, AdvertisedListeners, AdvertisedPorts};
 use super::http::{bind_http, serve_http};
 use super::monitor::Monitor;
 use super::private;
-use super::process::{Running, say};
+use super::process::{Running, announce_ready};
 use super::serving::{Listeners, welcome};
 use super::settings::{Process, Serving, Storage, Transport, plain_name};
 use super::store::Member;
@@ -85,7 +85,7 @@ impl MetadataService {
             http.map(|http| http.serve(running.monitor.with_store(&engine, data_dir))),
             certificates.follow(),
         );
-        say(&format!(
+        announce_ready(&format!(
             "Metadata is ready at {url}\n\nNext: geminga bookie --certs {certs} --metadata {url} --data-dir bookie"
         ));
         running.until_stopped_or_failed(&engine).await?;
@@ -170,7 +170,7 @@ impl BookieService {
             certificates.follow(),
         );
         let next = format!("geminga broker --certs {} {}", certs.display(), self.member.flags());
-        say(&format!("Bookie {} is ready at {address}\n\nNext, once all bookies run: {next}", bookie.id()));
+        announce_ready(&format!("Bookie {} is ready at {address}\n\nNext, once all bookies run: {next}", bookie.id()));
         running.until_stopped().await;
         bookie.stop().await;
         Ok(())
@@ -184,6 +184,8 @@ pub struct BrokerService {
     default_copies: u32,
     #[command(flatten)]
     advertised: AdvertisedPorts,
+    #[command(flatten)]
+    named: AdvertisedListeners,
     #[command(flatten)]
     node: Node,
     #[command(flatten)]
@@ -200,6 +202,7 @@ impl BrokerService {
         let (certificates, mut running) =
             (Certificates::load(certs)?, Running::begin("broker", process, self.serving.memory(process)?)?);
         let mut listeners = Listeners::bind(process, &self.serving, authenticator).await?;
+        listeners.addresses.listeners = self.named.checked()?;
         let tls_port =
             self.serving.tls_port.unwrap_or(if self.serving.port == 0 { 0 } else { self.serving.port.wrapping_add(1) });
         listeners.bind_encrypted(process, &self.serving, &certificates, tls_port).await?;
@@ -223,7 +226,7 @@ impl BrokerService {
         let welcome = welcome(&listeners.addresses, None, &self.serving);
         let _listening = listeners.serve(&broker, running.monitor.clone())?;
         let _checking = Task::spawn(advertised::check_broker(mapped, broker.clone()));
-        say(&format!("The broker is ready\n\n{welcome}"));
+        announce_ready(&format!("The broker is ready\n\n{welcome}"));
         running.until_stopped().await;
         broker.stop().await;
         Ok(())

@@ -38,6 +38,7 @@ impl Listeners {
             tcp: process.advertised(tcp.address().port()),
             tls: None,
             http: process.advertised(http.local_addr()?.port()),
+            listeners: Vec::new(),
         };
         Ok(Self {
             clients: vec![tcp],
@@ -77,7 +78,7 @@ impl Listeners {
 }
 
 /// A broker's addresses, and a first command to try.
-pub fn welcome(Addresses { tcp, tls, http }: &Addresses, authority: Option<&Path>, serving: &Serving) -> String {
+pub fn welcome(Addresses { tcp, tls, http, .. }: &Addresses, authority: Option<&Path>, serving: &Serving) -> String {
     let plain = (!serving.tls_only).then(|| format!("pulsar://{tcp}"));
     let encrypted = tls.iter().map(|tls| format!("pulsar+ssl://{tls}"));
     let urls: Vec<_> = plain.into_iter().chain([format!("pulsar+quic://{tcp}")]).chain(encrypted).collect();

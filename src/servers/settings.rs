@@ -36,6 +36,17 @@ pub fn plain_name(text: &str) -> Result<String, &'static str> {
         .map_err(|_| "use 1 to 255 letters, digits and - _ = : .")
 }
 
+/// As a browser writes it.
+fn origin(text: &str) -> Result<String, &'static str> {
+    let is_site = |url: &url::Url| matches!(url.scheme(), "http" | "https") && url.path() == "/" && !text.contains('*');
+    let url = text
+        .parse()
+        .ok()
+        .filter(is_site)
+        .ok_or("write http://HOST[:PORT] or https://HOST[:PORT], with no * or path")?;
+    Ok(url.origin().ascii_serialization())
+}
+
 #[derive(Args)]
 pub struct Process {
     /// A TOML file whose keys are these flags' names; flags and variables override it
@@ -181,6 +192,9 @@ pub struct Serving {
     /// Serve nothing in plain text but the health probes
     #[arg(long, env = "GEMINGA_TLS_ONLY", value_parser = BoolishValueParser::new())]
     pub tls_only: bool,
+    /// Have clients stay on the address that they dialled, such as a load balancer's; brokers relay to each other
+    #[arg(long, env = "GEMINGA_SINGLE_ADDRESS", value_parser = BoolishValueParser::new())]
+    single_address: bool,
     /// The cluster's name in the admin API and metrics, by which other clusters know it too
     #[arg(long, env = "GEMINGA_CLUSTER_NAME", value_name = "NAME", default_value = "standalone", value_parser = plain_name)]
     cluster_name: String,
@@ -230,6 +244,9 @@ pub struct Serving {
     /// A DNS name by which browsers may reach the admin port without credentials; give several with commas
     #[arg(long, env = "GEMINGA_HTTP_HOST", value_name = "NAME", value_delimiter = ',', value_parser = plain_name)]
     http_host: Vec<String>,
+    /// Another site whose pages may use WebSocket and REST, such as https://shop.example; give several with commas
+    #[arg(long, env = "GEMINGA_ALLOWED_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
+    allowed_origin: Vec<String>,
     /// How many idle topics are opened at a time to apply their policies
     #[arg(long, env = "GEMINGA_TOPICS_PER_ROUND", value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
     topics_per_round: u16,
@@ -333,6 +350,8 @@ impl Serving {
             metrics_topics: self.metrics_topics as usize,
             balances_load: self.load_balancing,
             http_hosts: self.http_host.clone(),
+            allowed_origins: self.allowed_origin.clone(),
+            is_single_address: self.single_address,
             http_dialer: ClusterTransport::Tls.dialer(certificates),
             plain_dialer: Arc::new(TcpDialer::default()),
             authenticator: listeners.authenticator.clone(),

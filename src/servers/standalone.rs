@@ -10,8 +10,9 @@ use geminga_metadata::{Engine, Metadata, join_cluster};
 use geminga_wire::clock::SystemClock;
 
 use super::access::Access;
+use super::advertised::AdvertisedListeners;
 use super::home::Home;
-use super::process::{Running, say};
+use super::process::{Running, announce_ready};
 use super::serving::{Listeners, welcome};
 use super::settings::{Process, Serving, Storage};
 
@@ -28,6 +29,8 @@ pub struct Standalone {
     #[command(flatten)]
     serving: Serving,
     #[command(flatten)]
+    named: AdvertisedListeners,
+    #[command(flatten)]
     storage: Storage,
     #[command(flatten)]
     access: Access,
@@ -35,11 +38,12 @@ pub struct Standalone {
 
 impl Standalone {
     pub async fn run(self) -> anyhow::Result<()> {
-        let Self { data_dir, process, serving, storage, access } = self;
+        let Self { data_dir, process, serving, named, storage, access } = self;
         process.check_durable(&data_dir, storage.fsync)?;
         let authenticator = access.authenticator(&process)?;
         let mut running = Running::begin("standalone", &process, serving.memory(&process)?)?;
         let mut listeners = Listeners::bind(&process, &serving, authenticator).await?;
+        listeners.addresses.listeners = named.checked()?;
         let mut home = Home::open(&data_dir, ("bookie-0", "local-cluster"))?;
         let certificates = home.certificates(process.host())?;
         let tls_port = serving.tls_port.map_or_else(|| home.port("tls", process.bind, &[]), Ok)?;
@@ -89,7 +93,7 @@ impl Standalone {
         let welcome = welcome(&listeners.addresses, Some(&home.authority()), &serving);
         let monitor = running.monitor.with_bookie(&bookie).with_store(&engine, home.directory.join("metadata"));
         let _listening = listeners.serve(&broker, monitor)?;
-        say(&format!("Geminga is ready, with its data in {}\n\n{welcome}", home.directory.display()));
+        announce_ready(&format!("Geminga is ready, with its data in {}\n\n{welcome}", home.directory.display()));
         running.until_stopped_or_failed(&engine).await?;
         broker.stop().await;
         bookie.stop().await;

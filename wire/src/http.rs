@@ -13,14 +13,15 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::transport::{Dialer, Stream, Unverified};
+use crate::transport::{Dialer, ReadHalf, Stream, Unverified, WriteHalf};
 use crate::{Task, TopicName};
 
 pub const JSON: &str = "application/json";
 /// How long one host has to accept a connection before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(250);
 const REDIRECTS_MAX: usize = 10;
-const RESPONSE_BYTES_MAX: usize = 256 << 20;
+const HEADERS_MAX: usize = 1024;
+pub const RESPONSE_BYTES_MAX: usize = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum HttpError {
@@ -112,24 +113,41 @@ pub async fn exchange_with(
     timeout: Duration,
 ) -> Result<Response<Bytes>, HttpError> {
     for _ in 0..REDIRECTS_MAX {
-        let ((address, uri), stream) = connect(dialer, &urls).await?;
-        let request = headers
-            .iter()
-            .fold(Request::builder(), |request, (name, value)| request.header(*name, *value))
-            .method(method.clone())
-            .uri(uri.path_and_query().map_or("/", |path| path.as_str()))
-            .header(header::HOST, &address)
-            .body(Full::new(body.clone()))
-            .map_err(|_| HttpError::Url(uri.to_string()))?;
-        let exchange = async { Connection::over(stream).await?.exchange(request).await };
-        let answer = tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let answer = answer.map_err(|error| HttpError::NoAnswer { address, reason: error.to_string() })?;
+        let call = Call { method: method.clone(), headers, body: body.clone(), timeout, bytes_max: RESPONSE_BYTES_MAX };
+        let answer = call.make(dialer, &urls).await?;
         match answer.headers().get(header::LOCATION).and_then(|location| location.to_str().ok()) {
             Some(location) if answer.status().is_redirection() => urls = vec![location.to_owned()],
             _ => return Ok(answer),
         }
     }
     Err(HttpError::Status { status: 307, reason: format!("redirected more than {REDIRECTS_MAX} times") })
+}
+
+/// One request, whose redirects are not followed.
+pub struct Call<'a> {
+    pub method: Method,
+    pub headers: &'a [(&'a str, &'a str)],
+    pub body: Bytes,
+    pub timeout: Duration,
+    /// Of the answer's body.
+    pub bytes_max: usize,
+}
+
+impl Call<'_> {
+    /// At the first of `urls` that accepts a connection.
+    pub async fn make(self, dialer: &dyn Dialer, urls: &[String]) -> Result<Response<Bytes>, HttpError> {
+        let ((address, uri), stream) = connect(dialer, urls).await?;
+        let request = (self.headers.iter())
+            .fold(Request::builder(), |request, (name, value)| request.header(*name, *value))
+            .method(self.method)
+            .uri(uri.path_and_query().map_or("/", |path| path.as_str()))
+            .header(header::HOST, uri.authority().map_or("", |authority| authority.as_str()))
+            .body(Full::new(self.body))
+            .map_err(|_| HttpError::Url(uri.to_string()))?;
+        let exchange = async { Connection::over(stream).await?.exchange(request, self.bytes_max).await };
+        let answer = tokio::time::timeout(self.timeout, exchange).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        answer.map_err(|error| HttpError::NoAnswer { address, reason: error.to_string() })
+    }
 }
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -141,15 +159,56 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) async fn over(stream: Stream) -> Result<Self, Failure> {
-        let (sender, connection) = http1::handshake(TokioIo::new(tokio::io::join(stream.read, stream.write))).await?;
-        Ok(Self { sender, _driver: Task::spawn(async move { drop(connection.await) }) })
+        // A peeked message has a header for each of its properties, whose names keep their case.
+        let mut settings = http1::Builder::new();
+        settings.preserve_header_case(true).max_headers(HEADERS_MAX);
+        let (sender, connection) = settings.handshake(TokioIo::new(tokio::io::join(stream.read, stream.write))).await?;
+        Ok(Self { sender, _driver: Task::spawn(async move { drop(connection.with_upgrades().await) }) })
     }
 
-    pub(crate) async fn exchange(&mut self, request: Request<Full<Bytes>>) -> Result<Response<Bytes>, Failure> {
+    pub(crate) async fn exchange(
+        &mut self,
+        request: Request<Full<Bytes>>,
+        bytes_max: usize,
+    ) -> Result<Response<Bytes>, Failure> {
         self.sender.ready().await?;
         let (head, body) = self.sender.send_request(request).await?.into_parts();
-        Ok(Response::from_parts(head, Limited::new(body, RESPONSE_BYTES_MAX).collect().await?.to_bytes()))
+        Ok(Response::from_parts(head, Limited::new(body, bytes_max).collect().await?.to_bytes()))
     }
+}
+
+/// A connection to `address` that has left HTTP for `protocol`, after a request with one more header.
+pub async fn upgrade(
+    dialer: &dyn Dialer,
+    address: &str,
+    path: &str,
+    protocol: &str,
+    (name, value): (&str, &str),
+    timeout: Duration,
+) -> Result<(ReadHalf, WriteHalf), HttpError> {
+    let no_answer = |reason: &dyn ToString| HttpError::NoAnswer { address: address.into(), reason: reason.to_string() };
+    let request = Request::get(path).header(header::HOST, address).header(header::CONNECTION, "upgrade");
+    let request = request
+        .header(header::UPGRADE, protocol)
+        .header(name, value)
+        .body(Full::default())
+        .map_err(|error| no_answer(&error))?;
+    let exchange = async {
+        let (_, stream) = connect(dialer, &[format!("{}://{address}", scheme_of(dialer))]).await?;
+        let mut connection = Connection::over(stream).await.map_err(|error| no_answer(&error))?;
+        let answer = connection.exchange(request, RESPONSE_BYTES_MAX).await.map_err(|error| no_answer(&error))?;
+        if answer.status() != StatusCode::SWITCHING_PROTOCOLS {
+            let (status, reason) = (answer.status().as_u16(), reason_in(answer.status(), answer.body()));
+            return Err(HttpError::Status { status, reason });
+        }
+        hyper::upgrade::on(answer).await.map(halves).map_err(|error| no_answer(&error))
+    };
+    tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|elapsed| Err(no_answer(&elapsed)))
+}
+
+pub fn halves(upgraded: hyper::upgrade::Upgraded) -> (ReadHalf, WriteHalf) {
+    let (read, write) = tokio::io::split(TokioIo::new(upgraded));
+    (Box::new(read), Box::new(write))
 }
 
 /// Tries each in turn. One that is slow to answer goes on beside the next.

@@ -48,7 +48,7 @@ impl HttpPool {
             None => Connection::over(dialer.dial(address).await.ok()?).await.ok()?,
         };
         let request = Request::post(path).header(header::HOST, address).header(header::CONTENT_TYPE, JSON);
-        let answer = connection.exchange(request.body(Full::new(body)).ok()?).await.ok()?;
+        let answer = connection.exchange(request.body(Full::new(body)).ok()?, http::RESPONSE_BYTES_MAX).await.ok()?;
         let mut idle = self.idle.lock();
         idle.push_back((address.into(), Instant::now(), connection));
         if idle.len() > IDLE_MAX {

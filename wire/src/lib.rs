@@ -20,6 +20,7 @@ pub mod http_pool;
 mod limits;
 pub mod memory;
 mod names;
+pub mod oauth;
 mod outbox;
 pub mod policy;
 mod position;

@@ -57,8 +57,8 @@ async fn set_retention(
     let (subject, change) =
         (subject(&services).await?, PolicyChange::Set(Policy::Retention(retention.with_hard(false))));
     if params.is_dry_run()? {
-        return Ok(Json(services.namespace_admin.preview_policy(&subject, change, params.role()).await?));
+        return Ok(Json(services.namespace_admin.preview_policy(&subject, change, params.actor()).await?));
     }
-    services.policies.change(&subject, params.role(), |_| Ok::<_, ApiError>(change)).await?;
+    services.policies.change(&subject, params.actor(), |_| Ok::<_, ApiError>(change)).await?;
     Ok(Json(Preview::default()))
 }

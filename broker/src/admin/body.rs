@@ -6,6 +6,7 @@ use axum::Json;
 use axum::body::{Body, HttpBody};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
 use geminga_wire::Limit;
 use geminga_wire::admin::Failure;
 use geminga_wire::memory::{Charge, Share};
@@ -50,7 +51,7 @@ pub(crate) fn body_memory() -> Share {
 }
 
 /// Only for a caller who has been admitted, or strangers could keep `bodies` taken.
-pub(super) async fn read_whole(path: &str, body: Body, bodies: &Share) -> Result<(Body, Option<Charge>), BodyError> {
+pub(super) async fn read_whole(path: &str, body: Body, bodies: &Share) -> Result<(Bytes, Option<Charge>), BodyError> {
     // That document declares a whole cluster.
     let limit = if path.strip_prefix(BASE) == Some("/config") { BODIES_BYTES_MAX } else { BODY_BYTES_MAX };
     let size = body.size_hint().exact().map_or(limit, |size| size as usize);
@@ -60,7 +61,7 @@ pub(super) async fn read_whole(path: &str, body: Body, bodies: &Share) -> Result
     let read = async {
         let memory = if size > SMALL_BODY_BYTES { Some(bodies.take(size).await) } else { None };
         let whole = axum::body::to_bytes(body, limit).await.map_err(|_| BodyError::TooLarge(limit))?;
-        Ok((whole.into(), memory))
+        Ok((whole, memory))
     };
     tokio::time::timeout(READ_TIMEOUT, read).await.unwrap_or(Err(BodyError::TooSlow))
 }

@@ -178,7 +178,7 @@ async fn create_namespace(State(services): Services, params: Params, Body(body):
     }
     Ok(services
         .namespaces
-        .create(&params.namespace()?, &policies, &clusters, &annotations, params.role())
+        .create(&params.namespace()?, &policies, &clusters, &annotations, params.actor())
         .await
         .map(|()| Done)?)
 }
@@ -212,5 +212,5 @@ async fn unload(State(services): Services, params: Params) -> Outcome {
 async fn clear_backlog(State(services): Services, params: Params) -> Outcome {
     let action = NamespaceAction::ClearBacklog { subscription: params.get("subscription")? };
     super::topics::permit_on_namespace(&services, &params, &action).await?;
-    Ok(services.namespace_admin.act(&params.namespace()?, action, false, params.role()).await.map(|_| Done)?)
+    Ok(services.namespace_admin.act(&params.namespace()?, action, false, params.actor()).await.map(|_| Done)?)
 }

@@ -51,6 +51,7 @@ const FILES: &[(&str, &str)] = files![
     "ranking.js",
     "scale.js",
     "sign-in.js",
+    "sign-on.js",
     "tenants.js",
     "topic.js",
     "undo.js",
@@ -144,7 +145,7 @@ async fn layout_after(
         &subject,
         &services.catalog.current_rules(&subject).await?,
         change,
-        params.role(),
+        params.actor(),
     )?);
     layout_of(&services, &params, Some((level, change))).await
 }

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use super::guard::security_of;
 use super::native::BASE;
 use super::{AdminServices, ApiError, LOOKUP, Outcome, PULSAR};
-use crate::auth::{Caller, Permission, Resource};
+use crate::auth::{Actor, Caller, Permission, Resource};
 use crate::base::BrokerError;
 use crate::catalog::name_a_partition;
 use crate::ownership::Location;
@@ -26,6 +26,7 @@ pub(super) struct Params {
     query: BTreeMap<String, String>,
     uri: Uri,
     caller: Caller,
+    actor: Actor,
     /// A redirect keeps it.
     pub(super) scheme: &'static str,
 }
@@ -39,7 +40,8 @@ impl<S: Send + Sync> FromRequestParts<S> for Params {
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(|error| ApiError::Malformed(error.body_text()))?;
         let (caller, scheme) =
             (parts.extensions.get().cloned().unwrap_or_default(), security_of(&parts.extensions).scheme());
-        Ok(Self { path, query, uri: parts.uri.clone(), caller, scheme })
+        let actor = parts.extensions.get().cloned().unwrap_or_default();
+        Ok(Self { path, query, uri: parts.uri.clone(), caller, actor, scheme })
     }
 }
 
@@ -52,6 +54,10 @@ impl Params {
 
     pub(super) fn caller(&self) -> &Caller {
         &self.caller
+    }
+
+    pub(super) fn actor(&self) -> &Actor {
+        &self.actor
     }
 
     pub(super) fn role(&self) -> Option<&str> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
+use axum::http::{Extensions, HeaderName};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json, Router};
@@ -16,10 +17,15 @@ use geminga_wire::transport::Security;
 
 use super::extract::Params;
 use super::native::BASE;
+use super::redirects::{Forwarded, Repeat};
 use super::routes::{Permission, get};
 use super::{AdminServices, Outcome, PULSAR, Routes, Services};
-use crate::auth::{Authenticator, Caller, Credentials, Reason, Resource};
+use crate::auth::{Authenticator, Credentials, Presented, Reason, Resource};
 use crate::catalog::reserved_tenant;
+use crate::connection::Arrival;
+
+/// The role on whose behalf a proxy calls.
+pub(super) const ORIGINAL_ROLE: HeaderName = HeaderName::from_static("x-original-principal");
 
 pub(super) fn routes() -> Routes {
     let who = async |State(services): Services, params: Params| {
@@ -29,8 +35,30 @@ pub(super) fn routes() -> Routes {
 }
 
 /// The loop that accepted the connection has put it there.
-pub(super) fn security_of(extensions: &axum::http::Extensions) -> &Security {
+pub(super) fn security_of(extensions: &Extensions) -> &Security {
     extensions.get().unwrap_or(&Security::Plain)
+}
+
+pub(super) fn arrival_of(request: &Parts) -> Arrival {
+    let peer = request.extensions.get().copied().unwrap_or(([0, 0, 0, 0], 0).into());
+    Arrival { peer, security: security_of(&request.extensions).clone() }
+}
+
+/// A request that another broker forwards is judged as if its caller had come here.
+fn adopt_forwarded(request: &mut Parts) {
+    let named = request.headers.get(Arrival::HEADER).and_then(|value| Arrival::from_header(value.to_str().ok()?));
+    if let Some(Arrival { peer, security }) = named.filter(|_| *security_of(&request.extensions) == Security::Node) {
+        request.extensions.insert(peer);
+        request.extensions.insert(security);
+    }
+}
+
+pub(super) fn refuse_plain_text(services: &AdminServices, extensions: &Extensions) -> Outcome<()> {
+    if services.config.is_tls_only && *security_of(extensions) == Security::Plain {
+        let why = "this broker serves only TLS; use https://";
+        return Err(services.access.authenticator().refuse(Reason::Forbidden, why).into());
+    }
+    Ok(())
 }
 
 fn credentials_in(request: &Parts) -> Credentials {
@@ -45,14 +73,9 @@ fn credentials_in(request: &Parts) -> Credentials {
     }
 }
 
-async fn identify(authenticator: &Authenticator, request: &Parts) -> Outcome<Caller> {
-    let caller =
-        authenticator.authenticate(credentials_in(request), security_of(&request.extensions)).await?.caller().clone();
-    // To pass over it would lend a proxy's rights to all its users.
-    if caller != Caller::Unchecked && request.headers.contains_key("x-original-principal") {
-        return Err(authenticator.refuse(Reason::Forbidden, "no role may act for another, as a proxy does").into());
-    }
-    Ok(caller)
+pub(super) fn presented_in(request: &Parts) -> Presented {
+    let original_role = request.headers.get(ORIGINAL_ROLE).map(|role| String::from_utf8_lossy(role.as_bytes()).into());
+    Presented { credentials: credentials_in(request), original_role, ..Presented::default() }
 }
 
 pub(super) async fn guard(
@@ -65,10 +88,12 @@ pub(super) async fn guard(
         return Ok(next.run(request).await);
     }
     let ((mut parts, body), authenticator) = (request.into_parts(), services.access.authenticator());
-    if services.config.is_tls_only && *security_of(&parts.extensions) == Security::Plain {
-        return Err(authenticator.refuse(Reason::Forbidden, "this broker serves only TLS; use https://").into());
+    if permission != Permission::Node {
+        adopt_forwarded(&mut parts);
     }
-    let caller = identify(authenticator, &parts).await?;
+    refuse_plain_text(&services, &parts.extensions)?;
+    let caller = authenticator.identify(presented_in(&parts), security_of(&parts.extensions)).await?.caller().clone();
+    parts.extensions.insert(authenticator.actor(&caller));
     parts.extensions.insert(caller.clone());
     let only_looks = parts.method.is_safe() && authenticator.lets_look(&caller, permission);
     if !only_looks && !authenticator.entitles(&caller, permission) {
@@ -89,8 +114,10 @@ pub(super) async fn guard(
         Ok(read) => read,
         Err(error) => return Ok(error.into_response()),
     };
-    let response = next.run(Request::from_parts(parts, body)).await;
-    let is_change = !method.is_safe() && response.status().is_success();
+    let repeat = Repeat::of(&services, &parts, &body, permission);
+    let response = repeat.settle(&services, next.run(Request::from_parts(parts, body.into())).await).await?;
+    let is_change =
+        !method.is_safe() && response.status().is_success() && response.extensions().get::<Forwarded>().is_none();
     if let Some(role) = caller.role().filter(|_| is_change) {
         tracing::info!(?role, %method, path = ?uri.to_string(), "carried out an admin request");
     }
@@ -105,9 +132,9 @@ pub(super) async fn guard(
 pub fn guard_metrics(routes: Router, authenticator: Arc<Authenticator>) -> Router {
     let guard = async |State(authenticator): State<Arc<Authenticator>>, request: Request, next: Next| {
         let (parts, body) = request.into_parts();
-        let caller = identify(&authenticator, &parts).await?;
-        if !authenticator.entitles(&caller, Permission::Metrics) {
-            return Err(authenticator.forbid(&caller, Permission::Metrics, &Resource::Cluster).into());
+        let session = authenticator.identify(presented_in(&parts), security_of(&parts.extensions)).await?;
+        if !authenticator.entitles(session.caller(), Permission::Metrics) {
+            return Err(authenticator.forbid(session.caller().role(), Permission::Metrics, &Resource::Cluster).into());
         }
         Outcome::Ok(next.run(Request::from_parts(parts, body)).await)
     };

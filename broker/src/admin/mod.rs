@@ -21,10 +21,12 @@ mod partitions;
 mod policies;
 mod policy_bodies;
 mod probes;
+mod redirects;
 mod replication;
 mod routes;
 mod schemas;
 mod services;
+mod sign_on;
 mod subscriptions;
 mod tenant_limits;
 mod topics;
@@ -41,6 +43,7 @@ use axum::{Extension, Json, Router};
 use geminga_wire::admin::Failure;
 
 pub use self::guard::guard_metrics;
+use self::redirects::HandedOver;
 use self::routes::Routes;
 pub(crate) use self::services::AdminServices;
 use crate::base::BrokerError;
@@ -86,6 +89,8 @@ fn all_routes() -> Routes {
         .merge(transactions::routes())
         .merge(native::routes())
         .merge(probes::routes())
+        .merge(redirects::routes())
+        .merge(sign_on::routes())
 }
 
 /// Every method and path that the router serves.
@@ -103,7 +108,6 @@ pub(crate) fn router(services: Arc<AdminServices>, host: Arc<dyn Host>) -> Route
         .fallback(move |uri| async move { ApiError::from(unknown(uri).await) })
         .layer(Extension(services.clone()))
         .layer(Extension(host))
-        .layer(middleware::from_fn_with_state(services.clone(), follow_handover))
         .layer(middleware::from_fn(finish_regardless))
         .layer(middleware::from_fn_with_state(Arc::new(cross_site::Sites::of(&services)), cross_site::guard))
         .with_state(services)
@@ -112,22 +116,6 @@ pub(crate) fn router(services: Arc<AdminServices>, host: Arc<dyn Host>) -> Route
 /// A change goes on to its end although its caller hangs up.
 async fn finish_regardless(request: Request, next: Next) -> Response {
     geminga_wire::spawn(next.run(request)).await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
-}
-
-/// Marks the refusal of a request whose topic left this broker before anything was done.
-#[derive(Clone)]
-struct HandedOver;
-
-/// Has such a request made again, which then finds the new owner.
-async fn follow_handover(State(services): Services, request: Request, next: Next) -> Response {
-    let (path, scheme) = (request.uri().path_and_query().cloned(), guard::security_of(request.extensions()).scheme());
-    let response = next.run(request).await;
-    match path.filter(|_| response.extensions().get::<HandedOver>().is_some()) {
-        Some(path) => {
-            Redirect::temporary(&format!("{scheme}://{}{path}", services.config.addresses.http)).into_response()
-        }
-        None => response,
-    }
 }
 
 struct Done;

@@ -58,12 +58,12 @@ async fn change_policy(
     params.require(&services, super::policies::permission_to_change(change.kind())).await?;
     if params.is_dry_run()? {
         return Ok(
-            Json(services.namespace_admin.preview_policy(&subject, change, params.role()).await?).into_response()
+            Json(services.namespace_admin.preview_policy(&subject, change, params.actor()).await?).into_response()
         );
     }
     services
         .policies
-        .change(&subject, params.role(), |_| Ok::<_, ApiError>(change))
+        .change(&subject, params.actor(), |_| Ok::<_, ApiError>(change))
         .await
         .map(|()| Done.into_response())
 }
@@ -78,7 +78,7 @@ async fn act_on_namespace(
     Body(action): Body<NamespaceAction>,
 ) -> Outcome<Json<Preview>> {
     super::topics::permit_on_namespace(&services, &params, &action).await?;
-    Ok(Json(services.namespace_admin.act(&params.namespace()?, action, params.is_dry_run()?, params.role()).await?))
+    Ok(Json(services.namespace_admin.act(&params.namespace()?, action, params.is_dry_run()?, params.actor()).await?))
 }
 
 async fn explain_topic(State(services): Services, params: Params) -> Outcome<Json<Explanation>> {

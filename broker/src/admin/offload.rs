@@ -162,7 +162,7 @@ async fn set_field(
         }
         Ok(threshold_change(threshold, false))
     };
-    services.policies.change(&params.subject()?, params.role(), choose).await?;
+    services.policies.change(&params.subject()?, params.actor(), choose).await?;
     Ok(if matches!(field, Field::Seconds) { ().into_response() } else { Done.into_response() })
 }
 
@@ -185,7 +185,7 @@ async fn set_policies(State(services): Services, params: Params, Body(body): Bod
         let choose = |rules: &Rules| {
             read_policies(&body, rules.own(), matches!(subject, Subject::Topic(_))).map(|changes| changes[index])
         };
-        services.policies.change(&subject, params.role(), choose).await?;
+        services.policies.change(&subject, params.actor(), choose).await?;
     }
     Ok(Done)
 }

@@ -135,7 +135,7 @@ async fn store(State(services): Services, params: Params, body: Value, kind: Pol
         let change = policy_bodies::read_at(subject.level(), kind, &body, &rules.applied().values)?;
         policy_bodies::keeping_hardness(change, rules.applied(), subject.level())
     };
-    match services.policies.change(&subject, params.role(), read).await {
+    match services.policies.change(&subject, params.actor(), read).await {
         // By these words of Pulsar's, the Kubernetes operator knows to set the quota first.
         Err(ApiError::Refused(BrokerError::Policy(PolicyError::Clash(why)))) if kind == PolicyKind::Retention => {
             Err(PolicyError::Clash(format!("Retention Quota must exceed configured backlog quota: {why}")).into())

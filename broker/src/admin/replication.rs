@@ -31,7 +31,10 @@ async fn show(State(services): Services, params: Params) -> Outcome<Json<BTreeSe
 }
 
 async fn set(State(services): Services, params: Params, Body(clusters): Body<Option<BTreeSet<String>>>) -> Outcome<()> {
-    Ok(services.replication.set_replication(&params.namespace()?, &clusters.unwrap_or_default(), params.role()).await?)
+    Ok(services
+        .replication
+        .set_replication(&params.namespace()?, &clusters.unwrap_or_default(), params.actor())
+        .await?)
 }
 
 async fn show_of_topic(State(services): Services, params: Params) -> Outcome<Response> {
@@ -47,7 +50,7 @@ async fn set_of_topic(State(services): Services, params: Params, clusters: Optio
     params.refuse_global()?;
     Ok(services
         .replication
-        .set_topic_replication(&subject_of(&params)?, clusters.as_ref(), params.role())
+        .set_topic_replication(&subject_of(&params)?, clusters.as_ref(), params.actor())
         .await
         .map(|()| Done)?)
 }

@@ -12,7 +12,7 @@ use crate::catalog::{
     Tenants,
 };
 use crate::config::BrokerConfig;
-use crate::connection::ClientServices;
+use crate::connection::ClientServer;
 use crate::monitoring::Monitor;
 use crate::ownership::Ownership;
 use crate::replication::Remotes;
@@ -27,6 +27,7 @@ pub(crate) struct AdminServices {
     pub(super) config: Arc<BrokerConfig>,
     pub(super) context: Arc<Context>,
     pub(super) access: Arc<AccessControl>,
+    pub(super) clients: Arc<ClientServer>,
     pub(super) ownership: Arc<Ownership>,
     pub(super) catalog: Arc<Catalog>,
     pub(super) clusters: Arc<Clusters>,
@@ -59,13 +60,14 @@ pub(crate) struct AdminServices {
 impl AdminServices {
     /// Adds what only operators use to what clients do.
     pub(crate) fn new(
-        shared: &ClientServices,
+        clients: &Arc<ClientServer>,
         remotes: Arc<Remotes>,
         signals: &Arc<SchedulerSignals>,
         tasks: &Arc<BackgroundTasks>,
         router: Arc<TopicRouter>,
         backups: &Arc<Backups>,
     ) -> Self {
+        let shared = clients.services();
         let (config, context, access) = (shared.config(), shared.context(), shared.access());
         let (ownership, catalog, schemas, topics) =
             (shared.ownership(), shared.catalog(), shared.schemas(), shared.topics());
@@ -75,7 +77,6 @@ impl AdminServices {
         let policies = Arc::new(PolicyEditor::new(
             config.clone(),
             context.clone(),
-            access.clone(),
             catalog.clone(),
             signals.clone(),
             topics.clone(),
@@ -143,6 +144,7 @@ impl AdminServices {
             config: config.clone(),
             context: context.clone(),
             access: access.clone(),
+            clients: clients.clone(),
             ownership: ownership.clone(),
             catalog: catalog.clone(),
             schemas: schemas.clone(),

@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use geminga_ledger::policy::Subject;
 use geminga_ledger::{COMPACTION, is_reserved};
 use geminga_wire::admin::{NamespaceAction, Owner, Target, TopicAction};
@@ -123,10 +124,9 @@ pub(super) async fn act(State(services): Services, params: Params, action: Topic
     Ok(services.topic_admin.act(&params.topic()?, action, false, params.role()).await.map(|_| Done)?)
 }
 
-async fn look_up(State(services): Services, params: Params) -> Outcome<Json<Value>> {
-    if let Some(name) = params.get::<String>("listenerName")?.filter(|name| !name.is_empty()) {
-        return Err(BrokerError::Precondition(format!("there is no listener named {name:?}")).into());
-    }
+async fn look_up(State(services): Services, params: Params, headers: HeaderMap) -> Outcome<Json<Value>> {
+    let in_header = || Some(headers.get("x-pulsar-listenername")?.to_str().ok()?.to_owned());
+    let listener = params.get::<String>("listenerName")?.filter(|name| !name.is_empty()).or_else(in_header);
     let topic = params.topic()?;
     let mut addresses = services.config.addresses.clone();
     if !names_coordinators(&topic)
@@ -134,15 +134,16 @@ async fn look_up(State(services): Services, params: Params) -> Outcome<Json<Valu
     {
         addresses = owner;
     }
+    let urls = addresses.urls(&listener.unwrap_or_default())?;
     let mut answer = json!(Owner {
-        broker_url: addresses.tcp_url(),
-        broker_url_tls: addresses.tls_url(),
+        broker_url: urls.tcp.clone().unwrap_or_default(),
+        broker_url_tls: urls.tls.clone(),
         http_url: format!("http://{}", addresses.http)
     });
     // Older names for the same. The C++ client fails without one for TLS, even an empty one.
-    answer["nativeUrl"] = addresses.tcp_url().into();
-    answer["brokerUrlSsl"] = addresses.tls_url().unwrap_or_default().into();
-    answer["brokerUrlQuic"] = addresses.quic_url().into();
+    answer["nativeUrl"] = urls.tcp.unwrap_or_default().into();
+    answer["brokerUrlSsl"] = urls.tls.unwrap_or_default().into();
+    answer["brokerUrlQuic"] = urls.quic.into();
     answer["httpUrlTls"] = format!("https://{}", addresses.http).into();
     Ok(Json(answer))
 }

@@ -13,7 +13,6 @@ use super::extract::Params;
 use super::native::BASE;
 use super::routes::{Permission, get, post};
 use super::{AdminServices, Done, Outcome, Routes, Services};
-use crate::auth::Actor;
 use crate::base::BrokerError;
 use crate::topic::Topic;
 
@@ -49,12 +48,8 @@ fn id_in(params: &Params) -> Outcome<TransactionId> {
     params.get("transaction")?.map_or_else(halves, Ok)
 }
 
-fn actor_of(services: &AdminServices, params: &Params) -> Actor {
-    Actor::new(params.caller(), services.access.authenticator())
-}
-
 fn may_see(services: &AdminServices, params: &Params, one: &TransactionInfo) -> bool {
-    actor_of(services, params).may_touch(&one.role)
+    params.actor().may_touch(&one.role)
         || services.access.authenticator().lets_look(params.caller(), Permission::Superuser)
 }
 
@@ -90,12 +85,12 @@ async fn overrule(
     wanted: transaction::Outcome,
 ) -> Outcome<Json<TransactionInfo>> {
     let (id, is_dry_run) = (id_in(&params)?, params.is_dry_run()?);
-    Ok(Json(services.transactions.overrule(&actor_of(&services, &params), id, wanted, is_dry_run).await?))
+    Ok(Json(services.transactions.overrule(params.actor(), id, wanted, is_dry_run).await?))
 }
 
 async fn abort_as_pulsar(State(services): Services, params: Params) -> Outcome {
     params.refuse_any_dry_run()?;
-    let actor = actor_of(&services, &params);
+    let actor = params.actor();
     services.transactions.overrule(&actor, id_in(&params)?, transaction::Outcome::Aborted, false).await?;
     Ok(Done)
 }

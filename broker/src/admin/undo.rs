@@ -34,7 +34,7 @@ pub(super) fn routes() -> Routes {
 async fn deleted(State(services): Services, params: Params) -> Outcome<Json<Vec<Deleted>>> {
     let subject = params.subject()?;
     let sees_all = services.access.authenticator().lets_look(params.caller(), Permission::Superuser);
-    let rank = if sees_all { Rank::Superuser } else { services.policies.rank_of(params.role()) };
+    let rank = if sees_all { Rank::Superuser } else { params.actor().rank() };
     let scope = if subject.scope().is_empty() { params.text("tenant") } else { subject.scope() };
     Ok(Json(services.tombstones.list(scope, rank).await?))
 }
@@ -52,7 +52,7 @@ async fn undelete_topic(
     Body(request): Body<Option<Undelete>>,
 ) -> Outcome<Json<Recovered>> {
     params.refuse_dry_run()?;
-    announce(&services, services.undeleter.topic(&params.topic()?, &request.unwrap_or_default(), params.role()).await?)
+    announce(&services, services.undeleter.topic(&params.topic()?, &request.unwrap_or_default(), params.actor()).await?)
         .await
 }
 
@@ -69,12 +69,13 @@ async fn undelete_namespace(
     Body(request): Body<Option<Undelete>>,
 ) -> Outcome<Json<Recovered>> {
     params.refuse_dry_run()?;
-    announce(&services, services.undeleter.namespace(&params.namespace()?, id_in(request)?, params.role()).await?).await
+    announce(&services, services.undeleter.namespace(&params.namespace()?, id_in(request)?, params.actor()).await?)
+        .await
 }
 
 async fn restore(State(services): Services, params: Params, Body(request): Body<Restore>) -> Outcome<Json<Recovered>> {
     params.refuse_dry_run()?;
-    announce(&services, services.restorer.restore(&params.stored_topic()?, &request.to, params.role()).await?).await
+    announce(&services, services.restorer.restore(&params.stored_topic()?, &request.to, params.actor()).await?).await
 }
 
 async fn purge(
@@ -82,7 +83,7 @@ async fn purge(
     params: Params,
     Body(request): Body<Option<Undelete>>,
 ) -> Outcome<Json<Preview>> {
-    let (subject, id, rank) = (params.subject()?, id_in(request)?, services.policies.rank_of(params.role()));
+    let (subject, id, rank) = (params.subject()?, id_in(request)?, params.actor().rank());
     Ok(Json(
         services.tombstones.purge(&subject, id, params.is_dry_run()?, params.role(), rank).await?.into_iter().collect(),
     ))

@@ -6,26 +6,31 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use geminga_wire::clock::{Clock, Millis, SystemClock};
 use geminga_wire::cluster::{AUTH_FAILURES, Holder, key_files};
 use geminga_wire::transport::Security;
 use geminga_wire::{Renewable, Task};
 use tokio::sync::{Semaphore, watch};
 
+use super::caller::Principal;
+use super::oidc::{Oidc, TokenError};
 use super::passwords::{Entry, Passwords};
+use super::session::{Basis, Credentials, Presented, Session};
 use super::tokens::Checker;
-use super::{Caller, KeyError, KeySource, Permission, check_role};
+use super::{Actor, Caller, KeyError, KeySource, OidcSettings, Permission, check_role};
 use crate::base::BrokerError;
 
 /// Callers beyond those that wait for a password to be hashed are told to try again.
 const HASHES_WAITING_MAX: usize = 256;
 
-/// With no key, file or authority, it is off and everyone may do everything.
+/// With no key, issuer, file or authority, it is off and everyone may do everything.
 #[derive(Clone, Default)]
 pub struct Authentication {
     pub secret_key: Option<KeySource>,
     pub public_key: Option<KeySource>,
     pub audience: Option<String>,
+    pub oidc: Option<OidcSettings>,
     pub password_file: Option<PathBuf>,
     /// The listeners read it, and check certificates in the handshake.
     pub client_authority: Option<PathBuf>,
@@ -33,6 +38,7 @@ pub struct Authentication {
     pub metrics_roles: BTreeSet<String>,
     pub legal_hold_roles: BTreeSet<String>,
     pub read_only_roles: BTreeSet<String>,
+    pub proxy_roles: BTreeSet<String>,
     pub anonymous_role: Option<String>,
 }
 
@@ -42,44 +48,12 @@ impl Authentication {
     }
 
     fn takes_tokens(&self) -> bool {
+        self.has_token_keys() || self.oidc.is_some()
+    }
+
+    fn has_token_keys(&self) -> bool {
         self.secret_key.is_some() || self.public_key.is_some()
     }
-}
-
-pub(crate) enum Credentials {
-    /// Or of a kind that we do not know.
-    None,
-    Token(Bytes),
-    /// `USER:PASSWORD`.
-    Basic(Bytes),
-}
-
-/// Who has been recognised, and until when.
-pub(crate) struct Session {
-    pub(super) caller: Caller,
-    pub(super) expires_at: Option<Millis>,
-    basis: Basis,
-}
-
-impl Session {
-    pub(crate) fn caller(&self) -> &Caller {
-        &self.caller
-    }
-
-    pub(crate) fn expires_at(&self) -> Option<Millis> {
-        self.expires_at
-    }
-
-    pub(crate) fn expire(&mut self) {
-        self.expires_at = Some(0);
-    }
-}
-
-/// What a reload can take away.
-enum Basis {
-    Lasting,
-    Token(Bytes),
-    Password(Arc<Entry>),
 }
 
 /// Why a caller was refused, for the metric.
@@ -103,6 +77,7 @@ struct Keys {
 pub struct Authenticator {
     settings: Authentication,
     keys: Renewable<Keys>,
+    oidc: Option<Oidc>,
     reloads: watch::Sender<()>,
     /// One hash at a time, so that guesses at passwords take one core at most.
     hasher: Arc<Semaphore>,
@@ -115,6 +90,7 @@ impl Default for Authenticator {
         Self {
             settings: Authentication::default(),
             keys: Renewable::default(),
+            oidc: None,
             reloads: watch::Sender::default(),
             hasher: Arc::new(Semaphore::new(1)),
             hash_queue: Semaphore::new(HASHES_WAITING_MAX),
@@ -125,7 +101,9 @@ impl Default for Authenticator {
 
 impl Authenticator {
     pub fn load(settings: Authentication) -> Result<Arc<Self>, KeyError> {
-        let authenticator = Self { settings, ..Self::default() };
+        let reloads = watch::Sender::default();
+        let oidc = settings.oidc.clone().map(|settings| Oidc::new(settings, &reloads)).transpose()?;
+        let authenticator = Self { settings, oidc, reloads, ..Self::default() };
         authenticator.reload().map(|()| Arc::new(authenticator))
     }
 
@@ -145,7 +123,7 @@ impl Authenticator {
         Ok(())
     }
 
-    /// Follows the files of keys and passwords, until the task is dropped.
+    /// Follows the files of keys and passwords, and the issuers' keys, until the task is dropped.
     pub fn follow(self: &Arc<Self>) -> Task {
         metrics::describe_counter!(AUTH_FAILURES, "Callers that were not recognised, or asked for more than they may");
         REASONS.into_iter().for_each(|reason| metrics::counter!(AUTH_FAILURES, "reason" => reason).increment(0));
@@ -153,8 +131,17 @@ impl Authenticator {
         let secrets = secret_key.iter().filter_map(KeySource::path).chain(password_file.as_deref());
         secrets.clone().for_each(key_files::warn_unless_private);
         let paths = secrets.chain(public_key.iter().filter_map(KeySource::path)).map(PathBuf::from).collect();
-        let authenticator = self.clone();
-        key_files::follow("the keys and passwords", paths, move || authenticator.reload())
+        let (authenticator, own) = (self.clone(), self.clone());
+        let reloader = key_files::follow("the keys and passwords", paths, move || authenticator.reload());
+        let Some(_) = self.oidc else { return reloader };
+        Task::spawn(async move {
+            let _reloader = reloader;
+            OptionFuture::from(own.oidc.as_ref().map(Oidc::follow)).await;
+        })
+    }
+
+    pub(crate) fn oidc(&self) -> Option<&Oidc> {
+        self.oidc.as_ref()
     }
 
     pub fn client_authority(&self) -> Option<&Path> {
@@ -173,35 +160,75 @@ impl Authenticator {
         self.reloads.subscribe()
     }
 
+    /// Who calls, by themselves or through a proxy.
+    pub(crate) async fn identify(&self, given: Presented, security: &Security) -> Result<Session, BrokerError> {
+        let own = self.authenticate(given.credentials, security).await?;
+        let is_proxy = |role: &str| self.settings.proxy_roles.contains(role);
+        let forbidden = |why: String| Err(self.refuse(Reason::Forbidden, why));
+        // To pass over an original role, or its absence, would lend a proxy's rights to all its users.
+        let original = match (own.caller.role(), given.original_role.filter(|role| !role.is_empty())) {
+            _ if own.caller == Caller::Unchecked => return Ok(own),
+            (Some(role), Some(original)) if is_proxy(role) && !is_proxy(&original) => original,
+            (Some(role), _) if is_proxy(role) => {
+                return forbidden(format!(
+                    "role {role:?} is a --proxy-role, and must name the client that it acts for"
+                ));
+            }
+            // Pulsar's proxy may pass the client's own credentials on as they are.
+            (role, original) if original.is_none() || original.as_deref() == role => return Ok(own),
+            _ => return forbidden("only a --proxy-role may act for another role".into()),
+        };
+        check_role(&original).map_err(|why| self.refuse(Reason::Invalid, why))?;
+        let session = match given.original_credentials {
+            forwarded if self.checks(&forwarded) => self.authenticate(forwarded, &Security::Plain).await?,
+            _ => Session::lasting(Principal::named(&original)),
+        };
+        if session.caller.role() != Some(&original) {
+            return forbidden(format!("the credentials that the proxy has passed on are not those of {original:?}"));
+        }
+        Ok(session.behind(own))
+    }
+
+    fn checks(&self, given: &Credentials) -> bool {
+        match given {
+            Credentials::None => false,
+            Credentials::Token(_) => self.settings.takes_tokens(),
+            Credentials::Basic(_) => self.settings.password_file.is_some(),
+        }
+    }
+
     /// Credentials of a kind that is set up must be right. Without such, the certificate counts, and then anonymity.
     pub(crate) async fn authenticate(&self, given: Credentials, security: &Security) -> Result<Session, BrokerError> {
-        let lasting = |caller| Ok(Session { caller, expires_at: None, basis: Basis::Lasting });
-        let (role, expires_at, basis) = match (given, security, &self.settings.anonymous_role) {
-            _ if !self.is_on() => return lasting(Caller::Unchecked),
-            (_, Security::Node, _) => return lasting(Caller::Node),
-            (Credentials::Token(token), ..) if self.settings.takes_tokens() => {
-                let (role, expires_at) = self.read_token(&token).map_err(|why| self.refuse(Reason::Invalid, why))?;
+        let given = if self.checks(&given) { given } else { Credentials::None };
+        let (principal, expires_at, basis) = match (given, security, &self.settings.anonymous_role) {
+            _ if !self.is_on() => return Ok(Session::lasting(Caller::Unchecked)),
+            (_, Security::Node, _) => return Ok(Session::lasting(Caller::Node)),
+            (Credentials::Token(token), ..) => {
+                let (principal, expires_at) = self.read_token(token.trim_ascii()).await?;
                 // A copy, so that it does not keep the buffer that it arrived in.
-                (role, expires_at, Basis::Token(Bytes::copy_from_slice(&token)))
+                (principal, expires_at, Basis::Token(Bytes::copy_from_slice(&token)))
             }
-            (Credentials::Basic(pair), ..) if self.settings.password_file.is_some() => {
+            (Credentials::Basic(pair), ..) => {
                 let known = self.check_password(pair).await?;
                 let (user, entry) =
                     known.ok_or_else(|| self.refuse(Reason::Invalid, "the user or password is wrong"))?;
-                (user, None, Basis::Password(entry))
+                (Principal::named(user), None, Basis::Password(entry))
             }
             (_, Security::Tls(Some(certificate)), _) => match Holder::of(certificate) {
-                Some(Holder { common_name: Some(role), expires_at }) => (role, Some(expires_at), Basis::Lasting),
+                Some(Holder { common_name: Some(role), expires_at }) => {
+                    (Principal::named(role), Some(expires_at), Basis::Lasting)
+                }
                 _ => return Err(self.refuse(Reason::Invalid, "the certificate needs one common name, as its role")),
             },
-            (.., Some(anonymous)) => return lasting(Caller::Role(anonymous.as_str().into())),
+            (.., Some(anonymous)) => return Ok(Session::lasting(Principal::named(anonymous))),
             _ => return Err(self.refuse(Reason::Missing, format!("authenticate with {}", self.ways()))),
         };
-        check_role(&role).map_err(|why| self.refuse(Reason::Invalid, why))?;
+        let role = &principal.role;
+        check_role(role).map_err(|why| self.refuse(Reason::Invalid, why))?;
         if expires_at.is_some_and(|at| at <= SystemClock.now()) {
             return Err(self.refuse(Reason::Expired, format!("the credentials of role {role:?} have expired")));
         }
-        Ok(Session { caller: Caller::Role(role.into()), expires_at, basis })
+        Ok(Session { expires_at, basis, ..Session::lasting(principal) })
     }
 
     fn ways(&self) -> String {
@@ -213,8 +240,25 @@ impl Authenticator {
         ways.into_iter().flatten().collect::<Vec<_>>().join(" or ")
     }
 
-    fn read_token(&self, token: &[u8]) -> Result<super::tokens::TokenIdentity, &'static str> {
-        Checker::check_with_any(&self.keys.current().tokens, token.trim_ascii())
+    /// A token that names a listed issuer is checked with that issuer's keys alone.
+    async fn read_token(&self, token: &[u8]) -> Result<(Principal, Option<Millis>), BrokerError> {
+        let why = match OptionFuture::from(self.oidc.as_ref().map(|oidc| oidc.read(token))).await.flatten() {
+            Some(Ok((principal, expires_at))) => return Ok((principal, Some(expires_at))),
+            Some(Err(TokenError::Unreachable)) => {
+                return Err(BrokerError::NotReady(
+                    "the token's key is not known, and its issuer does not answer".into(),
+                ));
+            }
+            Some(Err(TokenError::OtherKey)) => "the token was not signed with a key that its issuer lists".into(),
+            Some(Err(TokenError::Invalid(why))) => why,
+            None if !self.settings.has_token_keys() => "the token is not from an --oidc-issuer of this cluster".into(),
+            None => match Checker::check_with_any(&self.keys.current().tokens, token) {
+                Ok((role, expires_at)) => return Ok((Principal::named(role), expires_at)),
+                Err(why) if self.oidc.is_some() => format!("{why}, and it is not from an --oidc-issuer"),
+                Err(why) => why.into(),
+            },
+        };
+        Err(self.refuse(Reason::Invalid, why))
     }
 
     async fn check_password(&self, pair: Bytes) -> Result<Option<(String, Arc<Entry>)>, BrokerError> {
@@ -241,35 +285,53 @@ impl Authenticator {
         Ok(own.map(|entry| (user, entry)))
     }
 
-    /// Whether the keys and passwords as they are now would still let it in.
-    pub(crate) fn upholds(&self, session: &Session) -> bool {
-        match &session.basis {
+    /// Has it expire unless the keys and passwords as they are now would still let it in.
+    pub(crate) fn review(&self, session: &mut Session) {
+        let keys = self.keys.current();
+        let is_upheld = match &session.basis {
             Basis::Lasting => true,
-            Basis::Token(token) => self.read_token(token).is_ok(),
+            Basis::Token(token) => (self.oidc.as_ref().and_then(|oidc| oidc.upholds(token.trim_ascii())))
+                .unwrap_or_else(|| Checker::check_with_any(&keys.tokens, token.trim_ascii()).is_ok()),
             Basis::Password(entry) => {
-                let keys = self.keys.current();
                 let now = keys.passwords.as_ref().zip(session.caller.role()).and_then(|(all, user)| all.entry(user));
                 now.is_some_and(|now| Arc::ptr_eq(now, entry))
             }
+        };
+        if !is_upheld {
+            session.expires_at = Some(0);
         }
+        session.proxy.iter_mut().for_each(|proxy| self.review(proxy));
     }
 
     /// Whether the settings alone give `caller` what is needed, whatever metadata says.
     pub(crate) fn entitles(&self, caller: &Caller, permission: Permission) -> bool {
         match (caller, permission) {
+            (Caller::Role(principal), _) => principal.parties().all(|party| self.entitles_party(party, permission)),
             (Caller::Unchecked, _) | (_, Permission::Public) | (Caller::Node, Permission::Node) => true,
-            (Caller::Unknown | Caller::Node, _) | (_, Permission::Node) => false,
-            (Caller::Role(_), Permission::Role) => true,
-            (Caller::Role(role), Permission::Metrics) if self.settings.metrics_roles.contains(&**role) => true,
-            (Caller::Role(role), Permission::LegalHolds) if self.settings.legal_hold_roles.contains(&**role) => true,
-            (Caller::Role(role), _) => self.settings.superusers.contains(&**role),
+            _ => false,
+        }
+    }
+
+    pub(super) fn entitles_party(&self, party: &Principal, permission: Permission) -> bool {
+        match permission {
+            Permission::Public | Permission::Role => true,
+            Permission::Node => false,
+            Permission::Metrics if party.is_among(&self.settings.metrics_roles) => true,
+            Permission::LegalHolds if party.is_among(&self.settings.legal_hold_roles) => true,
+            _ => party.is_among(&self.settings.superusers),
         }
     }
 
     /// Whether the caller may look at whatever needs `permission`, without changing it.
     pub(crate) fn lets_look(&self, caller: &Caller, permission: Permission) -> bool {
-        caller.role().is_some_and(|role| self.settings.read_only_roles.contains(role))
+        let Authentication { read_only_roles, superusers, .. } = &self.settings;
+        let sees_all = |party: &Principal| party.is_among(read_only_roles) || party.is_among(superusers);
+        caller.principal().is_some_and(|principal| principal.parties().all(sees_all))
             && !matches!(permission, Permission::Payload | Permission::Secrets | Permission::Node)
+    }
+
+    pub(crate) fn actor(&self, caller: &Caller) -> Actor {
+        Actor { role: caller.role().map(Into::into), is_superuser: self.entitles(caller, Permission::Superuser) }
     }
 
     /// Counts a refusal, and logs one a second at most.
@@ -279,6 +341,10 @@ impl Authenticator {
         if self.logged_second.swap(second, Ordering::Relaxed) != second {
             tracing::info!(reason = label, ?why, "refused a caller");
         }
-        if let Reason::Forbidden = reason { BrokerError::Forbidden(why) } else { BrokerError::Unauthenticated(why) }
+        match reason {
+            Reason::Forbidden => BrokerError::Forbidden(why),
+            Reason::Expired => BrokerError::Expired(why),
+            Reason::Missing | Reason::Invalid => BrokerError::Unauthenticated(why),
+        }
     }
 }

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::caller::Principal;
 use super::{Authenticator, Caller, Permission, Reason, Resource};
 use crate::base::annotations::{Grants, Reservations, subject_at};
 use crate::base::keys::{TENANTS, tenant_key};
@@ -55,14 +56,14 @@ fn keys_for(permission: Permission, resource: &Resource) -> Vec<String> {
 
 impl Copies {
     /// A record that cannot be read gives nothing.
-    fn gives(&self, key: &str, role: &str, permission: Permission) -> bool {
+    fn gives(&self, key: &str, party: &Principal, permission: Permission) -> bool {
         if key.starts_with(TENANTS) {
             let tenant = self.tenants.with(|copy| copy.read::<TenantRecord>(key)).ok().flatten();
-            return tenant.is_some_and(|(tenant, _)| tenant.admin_roles.iter().any(|admin| admin == role));
+            return tenant.is_some_and(|(tenant, _)| tenant.admin_roles.iter().any(|admin| party.has(admin)));
         }
         let grants = self.annotations.with(|copy| copy.read::<Grants>(key)).ok().flatten();
         grants.is_some_and(|(grants, _)| {
-            grants.of(role).any(|granted| match granted {
+            party.roles().flat_map(|role| grants.of(role)).any(|granted| match granted {
                 Grant::Produce => matches!(permission, Permission::Produce | Permission::Lookup),
                 Grant::Consume => matches!(permission, Permission::Consume | Permission::Payload | Permission::Lookup),
                 _ => false,
@@ -71,9 +72,11 @@ impl Copies {
     }
 
     /// A record that cannot be read keeps every role out.
-    fn excludes(&self, key: &str, role: &str, subscription: Option<&str>) -> bool {
+    fn excludes(&self, key: &str, party: &Principal, subscription: Option<&str>) -> bool {
         match self.annotations.with(|copy| copy.read::<Reservations>(key)) {
-            Ok(found) => found.is_some_and(|(reservations, _)| reservations.exclude(role, subscription)),
+            Ok(found) => {
+                found.is_some_and(|(reservations, _)| reservations.exclude(|role| party.has(role), subscription))
+            }
             Err(_) => true,
         }
     }
@@ -118,10 +121,16 @@ impl AccessControl {
 
     /// From this broker's copies, which may lag.
     pub(crate) fn allows(&self, caller: &Caller, permission: Permission, resource: &Resource) -> bool {
-        self.authenticator.entitles(caller, permission)
-            || self.copies.as_ref().zip(caller.role()).is_some_and(|(copies, role)| {
-                keys_for(permission, resource).iter().any(|key| copies.gives(key, role, permission))
-            })
+        match caller.principal() {
+            Some(principal) => principal.parties().all(|party| self.allows_party(party, permission, resource)),
+            None => self.authenticator.entitles(caller, permission),
+        }
+    }
+
+    fn allows_party(&self, party: &Principal, permission: Permission, resource: &Resource) -> bool {
+        let is_given =
+            |copies: &Copies| keys_for(permission, resource).iter().any(|key| copies.gives(key, party, permission));
+        self.authenticator.entitles_party(party, permission) || self.copies.as_ref().is_some_and(is_given)
     }
 
     /// As metadata has it now. While that is out of reach, only what the settings give is allowed.
@@ -157,31 +166,37 @@ impl AccessControl {
         if self.authenticator.entitles(caller, if is_open { Permission::Role } else { permission }) {
             return Ok(());
         }
-        if let Some((copies, role)) = self.copies.as_ref().zip(caller.role()) {
-            let (keys, gives) = (keys_for(permission, resource), |key: &String| copies.gives(key, role, permission));
+        let Some((copies, principal)) = self.copies.as_ref().zip(caller.principal()) else {
+            return Err(self.authenticator.forbid(None, permission, resource));
+        };
+        let keys = keys_for(permission, resource);
+        for party in principal.parties().filter(|party| !self.authenticator.entitles_party(party, permission)) {
+            let gives = |key: &String| copies.gives(key, party, permission);
             if let Some(key) = keys.iter().find(|key| gives(key)) {
                 if !(may_lag && self.with_confirmed(|confirmed| confirmed.contains(key))) {
                     copies.catch_up(key).await?;
                     self.with_confirmed(|confirmed| confirmed.insert(key.clone()));
                 }
                 if gives(key) {
-                    return Ok(());
+                    continue;
                 }
             }
             // The grant may have been made through another broker just now.
             try_join_all(keys.iter().map(|key| copies.catch_up(key))).await?;
-            if keys.iter().any(gives) {
-                return Ok(());
+            if !keys.iter().any(gives) {
+                return Err(self.authenticator.forbid(Some(&party.role), permission, resource));
             }
         }
-        Err(self.authenticator.forbid(caller, permission, resource))
+        Ok(())
     }
 
     /// Whether a subscription is not kept from a caller who may consume. From this broker's copies, which may lag.
     pub(crate) fn allows_subscription(&self, caller: &Caller, namespace: &NamespaceName, name: Option<&str>) -> bool {
-        let Some((copies, role)) = self.copies.as_ref().zip(caller.role()) else { return true };
-        !copies.excludes(&annotations_prefix(namespace), role, name)
-            || self.allows(caller, Permission::TenantAdmin, &Resource::Namespace(namespace.clone()))
+        let Some((copies, principal)) = self.copies.as_ref().zip(caller.principal()) else { return true };
+        principal.parties().all(|party| {
+            !copies.excludes(&annotations_prefix(namespace), party, name)
+                || self.allows_party(party, Permission::TenantAdmin, &Resource::Namespace(namespace.clone()))
+        })
     }
 
     /// The same as metadata has it now. `None` asks for every subscription of the namespace.
@@ -212,14 +227,17 @@ impl AccessControl {
         may_lag: bool,
     ) -> Result<(), BrokerError> {
         let is_checked = |_: &_| !self.authenticator.entitles(caller, Permission::Superuser);
-        let Some((copies, role)) = self.copies.as_ref().zip(caller.role()).filter(is_checked) else { return Ok(()) };
-        let key = annotations_prefix(namespace);
+        let Some((copies, principal)) = self.copies.as_ref().zip(caller.principal()).filter(is_checked) else {
+            return Ok(());
+        };
+        let (key, role) = (annotations_prefix(namespace), &principal.role);
+        let is_excluded = || principal.parties().any(|party| copies.excludes(&key, party, name));
         let is_recent = may_lag && self.with_confirmed(|confirmed| confirmed.contains(&key));
-        if !is_recent || copies.excludes(&key, role, name) {
+        if !is_recent || is_excluded() {
             copies.catch_up(&key).await?;
             self.with_confirmed(|confirmed| confirmed.insert(key.clone()));
         }
-        if copies.excludes(&key, role, name) {
+        if is_excluded() {
             copies.catch_up(&tenant_key(namespace.tenant())).await?;
         }
         if self.allows_subscription(caller, namespace, name) {
@@ -246,22 +264,25 @@ impl AccessControl {
     }
 
     pub(crate) fn rights_of(&self, caller: &Caller) -> Rights {
+        let superuser = self.authenticator.entitles(caller, Permission::Superuser);
         let mut rights = Rights {
             authentication: self.authenticator.is_on(),
             role: caller.role().map(String::from),
-            superuser: self.authenticator.entitles(caller, Permission::Superuser),
-            read_only: self.authenticator.lets_look(caller, Permission::Superuser),
-            legal_holds: self.authenticator.entitles(caller, Permission::LegalHolds)
-                && !self.authenticator.entitles(caller, Permission::Superuser),
+            superuser,
+            read_only: self.authenticator.lets_look(caller, Permission::Superuser) && !superuser,
+            legal_holds: self.authenticator.entitles(caller, Permission::LegalHolds) && !superuser,
             ..Rights::default()
         };
-        let Some((copies, role)) = self.copies.as_ref().zip(caller.role()) else { return rights };
+        let Some((copies, principal)) = self.copies.as_ref().zip(caller.principal()) else { return rights };
+        rights.groups = principal.groups.iter().cloned().collect();
         let tenants: Vec<_> = copies.tenants.with(|copy| copy.under(TENANTS).map(|item| item.key.clone()).collect());
-        let own = tenants.iter().filter(|key| copies.gives(key, role, Permission::TenantAdmin));
+        let own = tenants.iter().filter(|key| copies.gives(key, principal, Permission::TenantAdmin));
         rights.admin_of = own.map(|key| key[TENANTS.len()..].into()).collect();
         rights.grants = copies.annotations.with(|copy| {
             let granted = copy.under(ANNOTATIONS).filter_map(|item| {
-                let permissions: Vec<_> = item.decode::<Grants>().ok()?.of(role).collect();
+                let grants = item.decode::<Grants>().ok()?;
+                let permissions =
+                    Vec::from_iter(BTreeSet::from_iter(principal.roles().flat_map(|role| grants.of(role))));
                 (!permissions.is_empty()).then(|| (subject_at(&item.key), permissions))
             });
             granted.collect()
@@ -272,7 +293,7 @@ impl AccessControl {
 
 impl Authenticator {
     /// The refusal, which says what would be enough.
-    pub(crate) fn forbid(&self, caller: &Caller, permission: Permission, resource: &Resource) -> BrokerError {
+    pub(crate) fn forbid(&self, role: Option<&str>, permission: Permission, resource: &Resource) -> BrokerError {
         let lack = match (permission, resource.tenant()) {
             (Permission::Lookup, _) => format!("may neither produce nor consume in {resource}"),
             (Permission::Produce, _) => format!("may not produce in {resource}"),
@@ -283,7 +304,7 @@ impl Authenticator {
             (Permission::Node, _) => "is no broker of this cluster".into(),
             _ => "is no superuser".into(),
         };
-        let who = caller.role().map_or("the caller".into(), |role| format!("role {role:?}"));
+        let who = role.map_or("the caller".into(), |role| format!("role {role:?}"));
         self.refuse(Reason::Forbidden, format!("{who} {lack}"))
     }
 }

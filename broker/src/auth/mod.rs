@@ -2,19 +2,25 @@
 
 mod authentication;
 mod authorization;
+mod caller;
 mod keys;
+mod oidc;
 mod passwords;
+mod session;
 pub mod tokens;
 
 use std::fmt;
-use std::sync::Arc;
 
 use geminga_wire::{NamespaceName, TopicName};
 
+pub(crate) use self::authentication::Reason;
 pub use self::authentication::{Authentication, Authenticator};
-pub(crate) use self::authentication::{Credentials, Reason, Session};
 pub(crate) use self::authorization::AccessControl;
+pub(crate) use self::caller::{Actor, Caller};
 pub use self::keys::{KeyError, KeySource};
+pub(crate) use self::oidc::Oidc;
+pub use self::oidc::OidcSettings;
+pub(crate) use self::session::{Credentials, Presented, Session};
 
 const ROLE_BYTES_MAX: usize = 255;
 
@@ -22,49 +28,6 @@ const ROLE_BYTES_MAX: usize = 255;
 pub fn check_role(role: &str) -> Result<(), &'static str> {
     let is_fit = (1..=ROLE_BYTES_MAX).contains(&role.len()) && !role.contains(char::is_control);
     if is_fit { Ok(()) } else { Err("a role takes 1 to 255 bytes, and has no control characters") }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Caller {
-    /// Not asked who they are, and so allowed only what is public.
-    #[default]
-    Unknown,
-    /// Authentication is off.
-    Unchecked,
-    /// Another broker of this cluster.
-    Node,
-    Role(Arc<str>),
-}
-
-impl Caller {
-    pub(crate) fn role(&self) -> Option<&str> {
-        if let Self::Role(role) = self { Some(role) } else { None }
-    }
-}
-
-/// Who opens or joins a transaction.
-#[derive(Clone, Debug)]
-pub(crate) struct Actor {
-    role: Option<Arc<str>>,
-    is_superuser: bool,
-}
-
-impl Actor {
-    pub(crate) fn new(caller: &Caller, authenticator: &Authenticator) -> Self {
-        Self {
-            role: caller.role().map(Into::into),
-            is_superuser: authenticator.entitles(caller, Permission::Superuser),
-        }
-    }
-
-    pub(crate) fn role(&self) -> Option<&str> {
-        self.role.as_deref()
-    }
-
-    /// `owner` has opened the transaction.
-    pub(crate) fn may_touch(&self, owner: &Option<String>) -> bool {
-        self.is_superuser || (owner.is_some() && self.role() == owner.as_deref())
-    }
 }
 
 /// What a route or a command asks of its caller. A superuser has all but [`Permission::Node`], and a tenant's admin has

@@ -5,6 +5,7 @@ use geminga_wire::clock::Millis;
 use jsonwebtoken::Algorithm::{ES256, ES384, EdDSA, HS256, HS384, HS512, PS256, PS384, PS512, RS256, RS384, RS512};
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use x509_parser::oid_registry::{OID_KEY_TYPE_EC_PUBLIC_KEY, OID_PKCS1_RSAENCRYPTION, OID_SIG_ED25519};
 use x509_parser::pem::Pem;
@@ -89,7 +90,7 @@ impl Checker {
         Some(Self::new(key, algorithms, audience))
     }
 
-    fn new(key: DecodingKey, algorithms: &[Algorithm], audience: Option<&str>) -> Self {
+    pub(super) fn new(key: DecodingKey, algorithms: &[Algorithm], audience: Option<&str>) -> Self {
         let mut rules = Validation::new(algorithms[0]);
         rules.algorithms = algorithms.into();
         rules.validate_exp = false;
@@ -115,10 +116,15 @@ impl Checker {
         Err(refusal)
     }
 
+    /// Expiry is left to the caller.
+    pub(super) fn claims<T: DeserializeOwned>(&self, token: &[u8]) -> jsonwebtoken::errors::Result<T> {
+        jsonwebtoken::decode(token, &self.key, &self.rules).map(|read| read.claims)
+    }
+
     /// `None` for a token of another kind of key.
     fn check(&self, token: &[u8]) -> Option<Result<TokenIdentity, &'static str>> {
-        let error = match jsonwebtoken::decode::<Claims<f64>>(token, &self.key, &self.rules) {
-            Ok(read) => return Some(Ok((read.claims.sub, read.claims.exp.map(|exp| (exp * 1000.0) as Millis)))),
+        let error = match self.claims::<Claims<f64>>(token) {
+            Ok(claims) => return Some(Ok((claims.sub, claims.exp.map(|exp| (exp * 1000.0) as Millis)))),
             Err(error) => error,
         };
         Some(Err(match error.kind() {

@@ -42,10 +42,10 @@ pub(crate) struct Reservations {
 }
 
 impl Reservations {
-    /// Whether the role is kept from that subscription, or with `None`, from any.
-    pub(crate) fn exclude(&self, role: &str, subscription: Option<&str>) -> bool {
+    /// Whether one who has the roles that `has` accepts is kept from that subscription, or with `None`, from any.
+    pub(crate) fn exclude(&self, has: impl Fn(&str) -> bool, subscription: Option<&str>) -> bool {
         let mut concerned = self.reserved.iter().filter(|(name, _)| subscription.is_none_or(|one| one == *name));
-        concerned.any(|(_, roles)| roles.names.iter().all(|name| name != role))
+        concerned.any(|(_, roles)| !roles.names.iter().any(|name| has(name)))
     }
 }
 

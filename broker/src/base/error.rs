@@ -25,6 +25,9 @@ pub enum BrokerError {
     NoConsumer(u64),
     #[error("{0}")]
     Unauthenticated(String),
+    /// The credentials were good once.
+    #[error("{0}")]
+    Expired(String),
     #[error("{0}")]
     Forbidden(String),
     /// It exists already, or is not empty.
@@ -157,7 +160,7 @@ impl BrokerError {
         match self {
             Self::Name(_) => ServerError::InvalidTopicName,
             Self::NoTenant(_) | Self::NoNamespace(_) | Self::NoTopic(_) => ServerError::TopicNotFound,
-            Self::Unauthenticated(_) => ServerError::Authentication,
+            Self::Unauthenticated(_) | Self::Expired(_) => ServerError::Authentication,
             Self::Forbidden(_) => ServerError::Authorization,
             Self::NoSubscription(_) => ServerError::SubscriptionNotFound,
             Self::NoConsumer(_) => ServerError::ConsumerNotFound,
@@ -210,7 +213,7 @@ impl BrokerError {
             | Self::Terminated
             | Self::Policy(_)
             | Self::Quota(_) => 412,
-            Self::Unauthenticated(_) => 401,
+            Self::Unauthenticated(_) | Self::Expired(_) => 401,
             Self::Forbidden(_) => 403,
             Self::NotAllowed(_) => 405,
             Self::NoCluster(_) | Self::NoSchema(_) | Self::NoTransaction(_) | Self::TransactionAborted(_) => 404,

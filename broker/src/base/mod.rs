@@ -8,7 +8,7 @@ pub(crate) mod keys;
 mod scheduling;
 mod tenant;
 
-pub use self::addresses::Addresses;
+pub use self::addresses::{Addresses, NamedListener};
 pub(crate) use self::counters::Traffic;
 pub use self::error::BrokerError;
 pub(crate) use self::scheduling::{SchedulerSignals, Walk, start_tenant_walk, start_walk};

@@ -15,6 +15,7 @@ use geminga_wire::{Backoff, NamespaceName, TopicName};
 
 use super::policies::describe;
 use super::{Catalog, PolicyEditor, ReplicationEditor, Tenants, change_tombstones};
+use crate::auth::Actor;
 use crate::base::annotations::Annotations;
 use crate::base::keys::{bundles_prefix, headcount_key, partitioned_prefix, tenant_key, volatile_prefix};
 use crate::base::{BrokerError, SchedulerSignals, start_walk};
@@ -62,7 +63,7 @@ impl Namespaces {
         policies: &[PolicyChange],
         clusters: &BTreeSet<String>,
         annotations: &Annotations,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<(), BrokerError> {
         let ((tenant, tenant_revision), subject) =
             (self.tenants.get(name.tenant()).await?, Subject::Namespace(name.clone()));
@@ -86,13 +87,13 @@ impl Namespaces {
             txn = self.replication.check_replication(name.tenant(), clusters, txn).await?;
             rules = rules.with_remotes(self.replication.remotes_among(clusters), self.context.now());
         }
-        let txn = rules.change_by(self.policies.author(role).as_ref(), self.policies.rank_of(role), policies)?.and(txn);
+        let txn = rules.change_by(self.policies.author(actor).as_ref(), actor.rank(), policies)?.and(txn);
         let mut txn = txn.put(annotations_prefix(name), annotations);
         let (policies, grants) =
             (policies.iter().copied().map(describe), Annotations::default().grant_changes(annotations));
         for (action, changes) in [("policy_changed", policies.collect()), ("grant_changed", grants)] {
             if !changes.is_empty() {
-                txn = self.catalog.audited(txn, action, name.as_str(), role, changes.join("; "));
+                txn = self.catalog.audited(txn, action, name.as_str(), actor.role(), changes.join("; "));
             }
         }
         match self.context.metadata().commit(txn.guard(tenant_key(name.tenant()), tenant_revision)).await {

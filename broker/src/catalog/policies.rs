@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use geminga_ledger::Context;
 use geminga_ledger::keys::due_key;
-use geminga_ledger::policy::{Rank, Rules, Subject};
+use geminga_ledger::policy::{Rules, Subject};
 use geminga_ledger::records::LogRef;
 use geminga_metadata::{Error, Txn, WriteMode};
 use geminga_wire::TopicName;
 use geminga_wire::admin::{Author, OffloadThreshold, Policy, PolicyChange};
 
 use super::{ATTEMPTS_MAX, Catalog, format, recall};
-use crate::auth::{AccessControl, Caller, Permission};
+use crate::auth::Actor;
 use crate::base::{BrokerError, SchedulerSignals, start_walk};
 use crate::config::BrokerConfig;
 
@@ -35,7 +35,6 @@ pub(super) fn describe(change: PolicyChange) -> String {
 pub(crate) struct PolicyEditor {
     config: Arc<BrokerConfig>,
     context: Arc<Context>,
-    access: Arc<AccessControl>,
     catalog: Arc<Catalog>,
     signals: Arc<SchedulerSignals>,
     listener: Arc<dyn PolicyListener>,
@@ -45,19 +44,18 @@ impl PolicyEditor {
     pub(crate) fn new(
         config: Arc<BrokerConfig>,
         context: Arc<Context>,
-        access: Arc<AccessControl>,
         catalog: Arc<Catalog>,
         signals: Arc<SchedulerSignals>,
         listener: Arc<dyn PolicyListener>,
     ) -> Self {
-        Self { config, context, access, catalog, signals, listener }
+        Self { config, context, catalog, signals, listener }
     }
 
     /// Stores the change that `choose` makes of the current rules. Topics that nobody has open hear of it too.
     pub(crate) async fn change<E: From<BrokerError>>(
         &self,
         subject: &Subject,
-        role: Option<&str>,
+        actor: &Actor,
         choose: impl Fn(&Rules) -> Result<PolicyChange, E>,
     ) -> Result<(), E> {
         for _ in 0..ATTEMPTS_MAX {
@@ -65,7 +63,7 @@ impl PolicyEditor {
             // Afterwards, so that a rollback which is noticed in between makes the change fail.
             self.await_recall(subject).await?;
             let change = choose(&rules)?;
-            match self.store_policy(subject, &rules, change, role).await {
+            match self.store_policy(subject, &rules, change, actor).await {
                 Err(BrokerError::Metadata(Error::Conflict)) => {}
                 outcome => return Ok(outcome?),
             }
@@ -92,35 +90,28 @@ impl PolicyEditor {
         &self,
         subject: &Subject,
         changes: &[PolicyChange],
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<(), BrokerError> {
         let plan = || async {
             let txn = self.catalog.current_rules(subject).await?.change_by(
-                self.author(role).as_ref(),
-                self.rank_of(role),
+                self.author(actor).as_ref(),
+                actor.rank(),
                 changes,
             )?;
             let txn =
                 self.schedule_topics(txn, subject, changes.iter().any(|change| change.kind().wakes_topics())).await?;
             let detail = Vec::from_iter(changes.iter().copied().map(describe)).join("; ");
-            Ok::<_, BrokerError>((self.catalog.audited(txn, "policy_changed", subject.scope(), role, detail), ()))
+            Ok::<_, BrokerError>((
+                self.catalog.audited(txn, "policy_changed", subject.scope(), actor.role(), detail),
+                (),
+            ))
         };
         self.context.metadata().update(WriteMode::Commit, ATTEMPTS_MAX, plan).await?;
         self.spread_policy(subject).await
     }
 
-    pub(crate) fn author(&self, role: Option<&str>) -> Option<Author> {
-        role.map(|role| Author { role: role.into(), at: self.context.now() })
-    }
-
-    /// Of a caller who may change policies. Only with authentication off has such a caller no role.
-    pub(crate) fn rank_of(&self, role: Option<&str>) -> Rank {
-        let caller = role.map_or(Caller::Unchecked, |role| Caller::Role(role.into()));
-        if self.access.authenticator().entitles(&caller, Permission::Superuser) {
-            Rank::Superuser
-        } else {
-            Rank::TenantAdmin
-        }
+    pub(crate) fn author(&self, actor: &Actor) -> Option<Author> {
+        actor.role().map(|role| Author { role: role.into(), at: self.context.now() })
     }
 
     /// The transaction that makes a valid change.
@@ -129,7 +120,7 @@ impl PolicyEditor {
         subject: &Subject,
         rules: &Rules,
         change: PolicyChange,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Txn, BrokerError> {
         if let Subject::Topic(topic) = subject
             && topic.as_partition().is_some()
@@ -137,7 +128,7 @@ impl PolicyEditor {
             return Err(no_partition_policies(topic));
         }
         self.check_enforceable(change)?;
-        Ok(rules.change_by(self.author(role).as_ref(), self.rank_of(role), &[change])?)
+        Ok(rules.change_by(self.author(actor).as_ref(), actor.rank(), &[change])?)
     }
 
     /// Refuses what this broker's settings would keep from working.
@@ -164,16 +155,16 @@ impl PolicyEditor {
         subject: &Subject,
         rules: &Rules,
         change: PolicyChange,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<(), BrokerError> {
-        let txn = self.check_change(subject, rules, change, role)?;
-        if rules.is_unchanged_by(self.rank_of(role), change) {
+        let txn = self.check_change(subject, rules, change, actor)?;
+        if rules.is_unchanged_by(actor.rank(), change) {
             return Ok(());
         }
         let txn = self.schedule_topics(txn, subject, change.kind().wakes_topics()).await?;
-        let txn = self.catalog.audited(txn, "policy_changed", subject.scope(), role, describe(change));
+        let txn = self.catalog.audited(txn, "policy_changed", subject.scope(), actor.role(), describe(change));
         self.context.metadata().commit(txn).await?;
-        tracing::info!(%subject, role, "{}", describe(change));
+        tracing::info!(%subject, role = actor.role(), "{}", describe(change));
         self.spread_policy(subject).await
     }
 

@@ -9,6 +9,7 @@ use geminga_metadata::{Error, Txn};
 use geminga_wire::NamespaceName;
 
 use super::{ATTEMPTS_MAX, Catalog, Clusters, PolicyEditor, Tenants};
+use crate::auth::Actor;
 use crate::base::keys::{cluster_key, tenant_key};
 use crate::base::{BrokerError, start_walk};
 use crate::config::BrokerConfig;
@@ -81,7 +82,7 @@ impl ReplicationEditor {
         &self,
         namespace: &NamespaceName,
         clusters: &BTreeSet<String>,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<(), BrokerError> {
         let subject = Subject::Namespace(namespace.clone());
         for _ in 0..ATTEMPTS_MAX {
@@ -95,14 +96,14 @@ impl ReplicationEditor {
                 txn,
                 "policy_changed",
                 subject.scope(),
-                role,
+                actor.role(),
                 format!("set the clusters: {clusters:?}"),
             );
             match self.context.metadata().commit(start_walk(txn.and(guards), &subject)).await {
                 Err(Error::Conflict) => continue,
                 outcome => outcome?,
             };
-            tracing::info!(%namespace, role, ?clusters, "set the clusters");
+            tracing::info!(%namespace, role = actor.role(), ?clusters, "set the clusters");
             return self.policies.spread_policy(&subject).await;
         }
         Err(BrokerError::Contended)
@@ -113,7 +114,7 @@ impl ReplicationEditor {
         &self,
         subject: &Subject,
         clusters: Option<&BTreeSet<String>>,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<(), BrokerError> {
         let none = BTreeSet::new();
         let names = clusters.unwrap_or(&none);
@@ -137,14 +138,14 @@ impl ReplicationEditor {
                 txn,
                 "policy_changed",
                 subject.scope(),
-                role,
+                actor.role(),
                 format!("set the clusters: {names:?}"),
             );
             match self.context.metadata().commit(self.policies.schedule_topics(txn, subject, true).await?).await {
                 Err(Error::Conflict) => continue,
                 outcome => outcome?,
             };
-            tracing::info!(%subject, role, ?clusters, "set the clusters");
+            tracing::info!(%subject, role = actor.role(), ?clusters, "set the clusters");
             return self.policies.spread_policy(subject).await;
         }
         Err(BrokerError::Contended)

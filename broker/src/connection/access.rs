@@ -20,14 +20,16 @@ use geminga_wire::{FrameError, Outbox};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::{Attachment, consumers, producers};
-use crate::auth::{AccessControl, Caller, Credentials, Permission, Reason, Resource, Session};
+use super::{Attachment, consumers, layouts, producers};
+use crate::auth::{AccessControl, Caller, Credentials, Permission, Presented, Reason, Resource, Session};
 use crate::base::BrokerError;
 use crate::topic::NO_REQUEST;
 
 /// What tells a stock client to fetch its credentials anew.
 const REFRESH: &[u8] = b"PulsarAuthRefresh";
-const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);
+/// With the time to close the connection, it is under 10 s.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(9);
+const CHALLENGES_APART: Duration = Duration::from_secs(1);
 /// The wall clock can jump, so expiry is looked at this often at least.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -40,6 +42,8 @@ pub(super) struct ClientAuth {
     can_refresh: bool,
     /// It has been challenged, and must answer by then.
     answer_by: Option<Instant>,
+    /// Its answer was of no use yet, and it is asked again then.
+    challenge_at: Option<Instant>,
     next_look: Option<Instant>,
     /// In a set, which costs the connection's loop nothing until one fires. Empty where authentication is off.
     alarms: FuturesUnordered<BoxFuture<'static, Alarm>>,
@@ -59,6 +63,17 @@ fn credentials(method: Option<&str>, data: Option<Bytes>) -> Credentials {
     }
 }
 
+pub(super) fn presented_in(connect: &Connect) -> Presented {
+    let forwarded = connect.original_auth_data.clone().filter(|data| !data.is_empty());
+    Presented {
+        credentials: credentials(connect.auth_method_name.as_deref(), connect.auth_data.clone()),
+        original_role: connect.original_principal.clone(),
+        original_credentials: forwarded
+            .map(|data| credentials(connect.original_auth_method.as_deref(), Some(data.into())))
+            .unwrap_or_default(),
+    }
+}
+
 /// Refuses the connection as a whole.
 pub(super) fn dismissal(error: &BrokerError) -> commands::Error {
     commands::Error { request_id: NO_REQUEST, error: error.code().into(), message: error.to_string() }
@@ -70,11 +85,14 @@ impl ClientAuth {
         connect: &Connect,
         security: Security,
     ) -> Result<Self, BrokerError> {
-        let (authenticator, method) = (access.authenticator(), connect.auth_method_name.clone());
         // Before the keys are used, so that no reload is missed.
-        let reloads = authenticator.reloads();
-        let given = credentials(method.as_deref(), connect.auth_data.clone());
-        let session = authenticator.authenticate(given, &security).await?;
+        let reloads = access.authenticator().reloads();
+        let session = access.authenticator().identify(presented_in(connect), &security).await?;
+        // A proxy passes challenges on to its client, whose certificate the proxy's own must not stand in for.
+        let (method, security) = match session.is_proxied() {
+            true => (connect.original_auth_method.clone(), Security::Plain),
+            false => (connect.auth_method_name.clone(), security),
+        };
         let can_refresh = connect.feature_flags.as_ref().is_some_and(|flags| flags.supports_auth_refresh());
         let mut auth = Self {
             access: access.clone(),
@@ -83,14 +101,11 @@ impl ClientAuth {
             method,
             can_refresh,
             answer_by: None,
+            challenge_at: None,
             next_look: None,
             alarms: FuturesUnordered::new(),
         };
         if *auth.session.caller() != Caller::Unchecked {
-            // To pass over it would lend a proxy's rights to all its users.
-            if !connect.original_principal().is_empty() {
-                return Err(authenticator.refuse(Reason::Forbidden, "no role may act for another, as a proxy does"));
-            }
             auth.listen(access.changes(), Alarm::Grants);
             auth.listen(reloads, Alarm::Keys);
             auth.set_timer();
@@ -117,7 +132,8 @@ impl ClientAuth {
 
     /// A timer that fires sooner sets the next one.
     fn set_timer(&mut self) {
-        let due = self.answer_by.or(self.time_left().map(|left| Instant::now() + left.min(EXPIRY_INTERVAL)));
+        let asked = self.answer_by.into_iter().chain(self.challenge_at).min();
+        let due = asked.or(self.time_left().map(|left| Instant::now() + left.min(EXPIRY_INTERVAL)));
         if let Some(due) = due.filter(|due| self.next_look.is_none_or(|next| *due < next)) {
             self.next_look = Some(due);
             self.alarms.push(tokio::time::sleep_until(due).map(move |()| Alarm::Time(due)).boxed());
@@ -133,6 +149,7 @@ fn permissions_for(command: &Command) -> Option<(&'static [Permission], &str)> {
         PartitionedMetadata(request) => (&[Permission::Lookup], &request.topic),
         GetTopicsOfNamespace(request) => (&[Permission::Lookup], &request.namespace),
         WatchTopicList(request) => (&[Permission::Lookup], &request.namespace),
+        WatchLayout(request) => (&[Permission::Lookup], &request.topic),
         GetSchema(request) => (&[Permission::Lookup], &request.topic),
         GetOrCreateSchema(request) => (&[Permission::Produce], &request.topic),
         // It says which of another cluster's messages are here already.
@@ -146,8 +163,13 @@ fn permissions_for(command: &Command) -> Option<(&'static [Permission], &str)> {
         Send(_) | CloseProducer(_) | Flow(_) | Ack(_) | Redeliver(_) | GapSeen(_) | Seek(_) | GetLastMessageId(_)
         | ConsumerStats(_) | Unsubscribe(_) | CloseConsumer(_) => return None,
         Ping(_) | Pong(_) | AuthResponse(_) | CloseWatcher(_) => return None,
+        CloseLayout(_) | CloseNamespace(_) | CloseCoordinators(_) | LeaveGroup(_) => return None,
+        // These are refused, whoever asks.
+        JoinGroup(_) | WatchNamespace(_) => return None,
         // Any role may open a transaction. The grants are checked for each topic that is added to it.
-        ConnectCoordinator(_) | NewTxn(_) | AddPartition(_) | AddSubscription(_) | EndTxn(_) => return None,
+        WatchCoordinators(_) | ConnectCoordinator(_) | NewTxn(_) | AddPartition(_) | AddSubscription(_) | EndTxn(_) => {
+            return None;
+        }
         // These are served to nobody.
         Connect(_)
         | Connected(_)
@@ -166,6 +188,10 @@ fn permissions_for(command: &Command) -> Option<(&'static [Permission], &str)> {
         | GetTopicsOfNamespaceResponse(_)
         | WatchTopicListSuccess(_)
         | TopicListUpdate(_)
+        | LayoutUpdate(_)
+        | JoinGroupResponse(_)
+        | NamespaceUpdate(_)
+        | CoordinatorsUpdate(_)
         | GetSchemaResponse(_)
         | AuthChallenge(_)
         | AckResponse(_)
@@ -217,6 +243,7 @@ fn refusal_of(command: &Command, why: &BrokerError) -> Command {
             schema_version: None,
         }
         .into(),
+        Command::WatchLayout(request) => layouts::refusal(request.watcher_id, why).into(),
         Command::GetTopicsOfNamespace(request) => plain(request.request_id),
         Command::WatchTopicList(request) => plain(request.request_id),
         Command::Producer(request) => plain(request.request_id),
@@ -276,17 +303,14 @@ impl ClientAuth {
             }
             Alarm::Keys(reloads) => {
                 self.listen(reloads, Alarm::Keys);
-                if !self.access.authenticator().upholds(&self.session) {
-                    self.session.expire();
-                }
+                self.access.authenticator().review(&mut self.session);
             }
             Alarm::Time(due) => drop(self.next_look.take_if(|next| *next == due)),
         }
         let has_lapsed = self.time_left() == Some(Duration::ZERO);
         match self.answer_by {
-            None if has_lapsed && self.can_refresh => {
-                let challenge = AuthData { auth_method_name: self.method.clone(), auth_data: Some(REFRESH.into()) };
-                outbox.send(AuthChallenge { challenge: Some(challenge) });
+            None if has_lapsed && self.can_refresh && self.session.is_renewable() => {
+                self.challenge_at = Some(Instant::now());
                 self.answer_by = Some(Instant::now() + REFRESH_TIMEOUT.min(keep_alive));
             }
             deadline if has_lapsed && deadline.is_none_or(|deadline| deadline <= Instant::now()) => {
@@ -294,6 +318,10 @@ impl ClientAuth {
                 return Err(dismiss(outbox, &self.access.authenticator().refuse(Reason::Expired, why)));
             }
             _ => {}
+        }
+        if self.challenge_at.take_if(|at| *at <= Instant::now()).is_some() {
+            let challenge = AuthData { auth_method_name: self.method.clone(), auth_data: Some(REFRESH.into()) };
+            outbox.send(AuthChallenge { challenge: Some(challenge) });
         }
         self.set_timer();
         Ok(())
@@ -306,18 +334,31 @@ impl ClientAuth {
     ) -> Result<(), FrameError> {
         let (authenticator, response) = (self.access.authenticator(), response.unwrap_or_default());
         let given = credentials(self.method.as_deref(), response.auth_data);
+        let is_same = self.session.rests_on(&given);
         match authenticator.authenticate(given, &self.security).await {
-            Ok(session) if session.caller() == self.session.caller() => {
-                self.session = session;
-                self.answer_by = None;
-                self.set_timer();
-                Ok(())
+            Ok(session) if session.caller().role() != self.session.caller().role() => {
+                return Err(dismiss(
+                    outbox,
+                    &authenticator.refuse(Reason::Invalid, "a connection cannot change its role"),
+                ));
             }
-            Ok(_) => {
-                Err(dismiss(outbox, &authenticator.refuse(Reason::Invalid, "a connection cannot change its role")))
+            // Its producers and consumers were admitted with more rights. It connects again, and is judged anew.
+            Ok(session) if !session.caller().keeps_groups_of(self.session.caller()) => return Err(FrameError::Closed),
+            Ok(session) => {
+                self.session.renew(session);
+                (self.answer_by, self.challenge_at) = (None, None);
             }
-            Err(error) => Err(dismiss(outbox, &error)),
+            // Clients answer from a cache, which some renew only once all of a token's time has passed.
+            Err(error)
+                if self.answer_by.is_some()
+                    && (is_same || matches!(error, BrokerError::Expired(_) | BrokerError::NotReady(_))) =>
+            {
+                self.challenge_at = Some(Instant::now() + CHALLENGES_APART);
+            }
+            Err(error) => return Err(dismiss(outbox, &error)),
         }
+        self.set_timer();
+        Ok(())
     }
 }
 

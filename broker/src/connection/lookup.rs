@@ -6,47 +6,50 @@ use geminga_wire::pulsar::commands::{
 };
 
 use super::Connection;
-use crate::base::{BrokerError, names_coordinators};
+use crate::base::names_coordinators;
 use crate::ownership::Location;
 
 impl Connection {
     pub(super) fn look_up(&mut self, request: Lookup) {
         let (services, request_id) = (self.services.clone(), request.request_id);
+        // A listener is an address of one broker, which its clients can reach.
+        let is_proxied = self.stays_on_one_address() && request.advertised_listener_name().is_empty();
         let located = async move {
-            if !request.advertised_listener_name().is_empty() {
-                // Clients would retry ServiceNotReady until they time out.
-                return Err(BrokerError::NotAllowed(format!(
-                    "there is no listener named {:?}",
-                    request.advertised_listener_name()
-                )));
-            }
+            let (listener, own) = (request.advertised_listener_name(), &services.config.addresses);
+            let here = own.urls(listener)?;
             match request.topic.parse()? {
                 // Every broker coordinates transactions.
-                topic if names_coordinators(&topic) => Ok(None),
-                topic => services.topics.locate(&topic, request.authoritative()).await.map(Some),
+                topic if names_coordinators(&topic) => Ok((here, true)),
+                topic => match services.topics.locate(&topic, request.authoritative()).await? {
+                    Location::Here(_) => Ok((here, true)),
+                    Location::Elsewhere(owner) => Ok((owner.urls(listener)?, false)),
+                },
             }
         };
         self.start(located, move |connection, located| {
-            let (config, mut response) =
-                (&connection.services.config, LookupResponse { request_id, ..LookupResponse::default() });
-            let (kind, addresses) = match &located {
-                Ok(None | Some(Location::Here(_))) => (LookupType::Connect, Some(&config.addresses)),
-                Ok(Some(Location::Elsewhere(addresses))) => (LookupType::Redirect, Some(addresses)),
-                Err(error) => {
-                    response.error = Some(error.code().into());
-                    response.message = Some(error.to_string());
-                    (LookupType::Failed, None)
-                }
+            let is_geminga = connection.peer.is_geminga();
+            let response = match located {
+                Ok((urls, is_here)) => LookupResponse {
+                    // Java and C++ would follow a redirect past the balancer.
+                    response: Some(
+                        if is_here || is_proxied { LookupType::Connect } else { LookupType::Redirect }.into(),
+                    ),
+                    broker_service_url: urls.tcp,
+                    broker_service_url_tls: urls.tls,
+                    broker_service_url_quic: urls.quic.filter(|_| is_geminga),
+                    authoritative: Some(true),
+                    proxy_through_service_url: Some(is_proxied),
+                    is_here: (is_geminga && is_proxied && is_here).then_some(true),
+                    ..LookupResponse::default()
+                },
+                Err(error) => LookupResponse {
+                    response: Some(LookupType::Failed.into()),
+                    error: Some(error.code().into()),
+                    message: Some(error.to_string()),
+                    ..LookupResponse::default()
+                },
             };
-            response.set_response(kind);
-            if let Some(addresses) = addresses {
-                response.broker_service_url = Some(addresses.tcp_url());
-                response.broker_service_url_tls = addresses.tls_url();
-                response.broker_service_url_quic = connection.peer.is_geminga().then(|| addresses.quic_url());
-                response.authoritative = Some(true);
-                response.proxy_through_service_url = Some(config.is_standalone);
-            }
-            connection.peer.outbox().send(response);
+            connection.peer.outbox().send(LookupResponse { request_id, ..response });
         });
     }
 

@@ -1,18 +1,20 @@
 //! One client's connection, in Pulsar's binary protocol.
 
 mod access;
+mod arrival;
 mod budget;
 mod consumers;
 mod heartbeat;
+mod layouts;
 mod lookup;
 mod pacer;
 mod producers;
+mod relay;
 mod schemas;
 mod server;
 mod transactions;
 mod watchers;
 
-use crate::auth::Actor;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -20,14 +22,17 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use geminga_wire::pulsar::commands::{self, Connected, FeatureFlags, Ping, Pong};
+use geminga_wire::pulsar::commands::{self, Connected, FeatureFlags, Ping, Pong, Success};
 use geminga_wire::pulsar::{self, Command, KeyValue, PROTOCOL_VERSION};
 use geminga_wire::{FrameError, FrameReader, Limit, Outbox, Task, TopicName};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use self::access::{Alarm, ClientAuth, end_revoked};
+use self::arrival::Entrance;
+pub(crate) use self::arrival::{Arrival, Visitor};
 use self::budget::Accounts;
 use self::pacer::Pacer;
+pub(crate) use self::relay::{RELAY_PROTOCOL, RELAY_ROUTE};
 use self::server::ProducerNames;
 pub(crate) use self::server::{ClientServer, ClientServices};
 use crate::base::BrokerError;
@@ -59,11 +64,14 @@ struct Connection {
     services: Arc<ClientServices>,
     names: Arc<ProducerNames>,
     peer: Arc<Peer>,
+    entrance: Entrance,
     auth: ClientAuth,
     producers: BTreeMap<u64, Attachment>,
     consumers: BTreeMap<u64, Attachment>,
     /// `None` while one is being made.
     watchers: BTreeMap<u64, Option<Task>>,
+    /// The same, for those that watch one topic's partitions.
+    layouts: BTreeMap<u64, Option<Task>>,
     requests: FuturesUnordered<BoxFuture<'static, Completion>>,
     /// Consecutive sends of one producer, which go to its topic together.
     gathered: Vec<PendingSend>,
@@ -80,7 +88,7 @@ impl Connection {
         services: Arc<ClientServices>,
         names: Arc<ProducerNames>,
         outbox: Outbox,
-        address: std::net::SocketAddr,
+        (address, entrance): (std::net::SocketAddr, Entrance),
         connect: commands::Connect,
         auth: ClientAuth,
     ) -> Self {
@@ -91,22 +99,26 @@ impl Connection {
             max_message_size: Some(services.config.message_bytes_max as i32),
             feature_flags: Some(FeatureFlags {
                 supports_topic_watchers: Some(true),
+                supports_scalable_topics: Some(true),
+                supports_tc_metadata_discovery: Some(true),
                 supports_get_partitioned_metadata_without_auto_creation: Some(true),
                 supports_geminga: is_geminga.then_some(true),
                 ..FeatureFlags::default()
             }),
         });
         let client_version = connect.client_version.chars().take(CLIENT_VERSION_CHARS_MAX).collect();
-        let actor = Actor::new(&auth.caller(), services.access.authenticator());
+        let actor = services.access.authenticator().actor(&auth.caller());
         Self {
             accounts: Accounts::new(services.context.memory()),
             services,
             names,
             peer: Arc::new(Peer::new(outbox, address, client_version, is_geminga, actor)),
+            entrance,
             auth,
             producers: BTreeMap::new(),
             consumers: BTreeMap::new(),
             watchers: BTreeMap::new(),
+            layouts: BTreeMap::new(),
             requests: FuturesUnordered::new(),
             gathered: Vec::new(),
             pacers: BTreeMap::new(),
@@ -127,8 +139,10 @@ impl Connection {
                 }
             }
         });
-        let _heart = (self.peer.is_geminga() && !self.services.config.is_standalone)
-            .then(|| Task::spawn(heartbeat::beat(self.services.ownership.clone(), outbox.clone())));
+        let is_remote = !self.services.config.is_standalone && self.entrance != Entrance::Local;
+        let _heart = (self.peer.is_geminga() && is_remote).then(|| {
+            Task::spawn(heartbeat::beat(self.services.ownership.clone(), outbox.clone(), !self.stays_on_one_address()))
+        });
         let mut checks = tokio::time::interval_at(Instant::now() + 2 * interval, 2 * interval);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut has_heard, accounts, mut evicted) = (false, self.accounts.clone(), std::pin::pin!(outbox.evicted()));
@@ -171,15 +185,22 @@ impl Connection {
         }
     }
 
-    async fn handle(&mut self, command: Command, payload: Bytes) -> Result<(), FrameError> {
+    async fn handle(&mut self, mut command: Command, payload: Bytes) -> Result<(), FrameError> {
         if let Command::Send(send) = command {
             return self.gather_send(send, payload).await;
         }
         self.pass_on_sends().await?;
+        layouts::rename_topic(&mut command);
         if !self.auth.permits(&command, self.peer.outbox()).await {
             return Ok(());
         }
-        if matches!(command, Command::GetTopicsOfNamespace(_) | Command::WatchTopicList(_) | Command::GetSchema(_)) {
+        if matches!(
+            command,
+            Command::GetTopicsOfNamespace(_)
+                | Command::WatchTopicList(_)
+                | Command::WatchLayout(_)
+                | Command::GetSchema(_)
+        ) {
             self.command_bytes += LARGE_ANSWER_BYTES / DECODED_BYTES_PER_BYTE;
         }
         match command {
@@ -191,6 +212,15 @@ impl Connection {
             Command::GetTopicsOfNamespace(request) => self.list_topics(request),
             Command::WatchTopicList(request) => self.watch_topics(request),
             Command::CloseWatcher(request) => self.close_watcher(request),
+            Command::WatchLayout(request) => layouts::watch(self, request),
+            Command::CloseLayout(request) => drop(self.layouts.remove(&request.watcher_id)),
+            Command::JoinGroup(request) => self.peer.outbox().send(layouts::refuse_group(&request)),
+            Command::LeaveGroup(request) => self.peer.outbox().send(Success { request_id: request.request_id }),
+            Command::WatchNamespace(request) => self.peer.outbox().send(layouts::refuse_namespace(&request)),
+            Command::WatchCoordinators(request) => {
+                self.peer.outbox().send(layouts::name_coordinators(&self.services, &request))
+            }
+            Command::CloseNamespace(_) | Command::CloseCoordinators(_) => {}
             Command::Producer(request) => match self.check_for_schema(&request).await {
                 Ok(()) => self.add_producer(request),
                 Err(error) => self.refuse(request.request_id, &error),
@@ -225,6 +255,11 @@ impl Connection {
             }
         }
         Ok(())
+    }
+
+    /// Whether the client is to reach every broker through the address that it has dialled.
+    fn stays_on_one_address(&self) -> bool {
+        self.services.config.is_standalone || self.services.config.is_single_address || self.entrance != Entrance::Port
     }
 
     fn handle_alarm(&mut self, alarm: Alarm) -> Result<(), FrameError> {
@@ -274,6 +309,7 @@ impl Connection {
         let _ = self.pass_on_sends().await;
         self.pacers.clear();
         self.watchers.clear();
+        self.layouts.clear();
         // Those still being made leave by themselves, once they find that they are no longer listed.
         for attachment in std::mem::take(&mut self.producers).into_values() {
             producers::leave(attachment, None).await;

@@ -1,27 +1,34 @@
 //! Accepts clients' connections, and takes each through its handshake.
 
-use crate::transactions::Coordinator;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use geminga_ledger::Context;
+use geminga_wire::pulsar::commands::Connect;
 use geminga_wire::pulsar::{Command, FRAME_PADDING_BYTES};
-use geminga_wire::transport::{Listener, Stream};
+use geminga_wire::transport::{Listener, Stream, WriteHalf};
 use geminga_wire::{FrameError, FrameReader, Limit, Outbox, pulsar};
+use tokio::io::AsyncWriteExt;
 
 use super::access::{ClientAuth, dismissal};
 use super::budget::{Admission, ConnectionSlot};
-use super::{Connection, HANDSHAKE_BYTES_MAX};
+use super::relay::{self, RELAYED, Relay};
+use super::{Arrival, Connection, Entrance, HANDSHAKE_BYTES_MAX, Visitor};
 use crate::auth::AccessControl;
+use crate::base::BrokerError;
 use crate::catalog::Catalog;
 use crate::config::BrokerConfig;
 use crate::ownership::Ownership;
 use crate::schemas::SchemaRegistry;
 use crate::topic::TopicRegistry;
+use crate::transactions::Coordinator;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+/// In each direction of a connection within this process.
+const PIPE_BYTES: usize = 16 << 10;
 
 /// The services that a connection calls.
 pub(crate) struct ClientServices {
@@ -91,6 +98,8 @@ pub(crate) struct ClientServer {
 impl ClientServer {
     /// `run_id` is one that no other broker or run has had.
     pub(crate) fn new(services: ClientServices, run_id: u64) -> Self {
+        metrics::describe_gauge!(RELAYED, "Connections of clients that this broker passes on to another");
+        metrics::gauge!(RELAYED).increment(0);
         let names = ProducerNames { prefix: format!("{}-{run_id}", services.config.cluster_name), given: 0.into() };
         Self {
             admission: Admission::new(services.config.connections_max),
@@ -99,13 +108,44 @@ impl ClientServer {
         }
     }
 
+    pub(crate) fn services(&self) -> &ClientServices {
+        &self.services
+    }
+
+    /// One that no other producer in the cluster gets.
+    pub(crate) fn new_producer_name(&self) -> String {
+        self.names.generate()
+    }
+
     /// Serves every connection of `listener`.
     pub(crate) async fn serve(&self, mut listener: Listener) {
         while let Some(stream) = listener.accept().await {
-            match self.admission.admit(self.services.context.memory(), &stream.security) {
-                Ok(slot) => drop(geminga_wire::spawn(serve(self.services.clone(), self.names.clone(), stream, slot))),
-                Err(reason) => self.admission.turn_away(stream, reason),
+            self.take(stream, Entrance::Port, None);
+        }
+    }
+
+    /// Serves a client that another broker relays.
+    pub(crate) fn serve_relayed(&self, stream: Stream) {
+        self.take(stream, Entrance::Relay, None);
+    }
+
+    /// A connection to this broker that counts as the visitor's own, and so has the same rights and limits.
+    pub(crate) fn connect_as(&self, visitor: &Visitor) -> Stream {
+        let Arrival { peer, security } = &visitor.arrival;
+        let [near, far] = <[_; 2]>::from(tokio::io::duplex(PIPE_BYTES)).map(tokio::io::split).map(|(read, write)| {
+            Stream { read: Box::new(read), write: Box::new(write), peer: *peer, security: security.clone() }
+        });
+        self.take(far, Entrance::Local, Some(visitor.clone()));
+        near
+    }
+
+    fn take(&self, stream: Stream, entrance: Entrance, visitor: Option<Visitor>) {
+        match self.admission.admit(self.services.context.memory(), &stream.security) {
+            Ok(_slot) => {
+                let (services, names) = (self.services.clone(), self.names.clone());
+                geminga_wire::spawn(Newcomer { services, names, entrance, visitor, _slot }.serve(stream));
             }
+            Err(reason) => self.admission.turn_away(stream, reason),
         }
     }
 }
@@ -123,50 +163,89 @@ impl ProducerNames {
     }
 }
 
-async fn serve(
+/// A connection from its first byte until it is served or relayed.
+struct Newcomer {
     services: Arc<ClientServices>,
     names: Arc<ProducerNames>,
-    Stream { read, write, peer: address, security }: Stream,
+    entrance: Entrance,
+    visitor: Option<Visitor>,
     _slot: ConnectionSlot,
-) {
-    let connections = metrics::gauge!("pulsar_active_connections", "cluster" => services.config.cluster_name.clone());
-    connections.increment(1);
-    let outbox = Outbox::within(&services.context.memory().outboxes);
-    let mut writer = geminga_wire::spawn({
-        let outbox = outbox.clone();
-        async move { outbox.write_to(write).await }
-    });
-    let mut frames = FrameReader::new(read, HANDSHAKE_BYTES_MAX).within(&services.context.memory().frames);
-    let ended = match tokio::time::timeout(HANDSHAKE_TIMEOUT, frames.next()).await.map(|frame| pulsar::decode(frame?)) {
-        Ok(Ok((Command::Connect(connect), _))) => {
-            match ClientAuth::authenticate(&services.access, &connect, security).await {
-                Ok(auth) => {
-                    frames.set_limit(services.config.message_bytes_max + FRAME_PADDING_BYTES);
-                    let mut connection = Connection::accept(services, names, outbox.clone(), address, connect, auth);
-                    let Err(ended) = connection.run(frames).await;
-                    outbox.close();
-                    connection.leave_topics().await;
-                    ended
-                }
-                Err(refusal) => {
-                    outbox.send(dismissal(&refusal));
+}
+
+enum Welcome {
+    Here(Box<(Connect, ClientAuth)>),
+    Relayed(Relay),
+}
+
+impl Newcomer {
+    async fn serve(self, Stream { read, mut write, peer, security }: Stream) {
+        let cluster = self.services.config.cluster_name.clone();
+        let connections = metrics::gauge!("pulsar_active_connections", "cluster" => cluster);
+        connections.increment(1);
+        let mut frames = FrameReader::new(read, HANDSHAKE_BYTES_MAX).within(&self.services.context.memory().frames);
+        let greeting = tokio::time::timeout(HANDSHAKE_TIMEOUT, frames.next()).await;
+        let ended = match greeting.map(|frame| pulsar::decode(frame?)) {
+            Ok(Ok((Command::Connect(connect), _))) => match self.welcome(connect, Arrival { peer, security }).await {
+                Ok(Welcome::Here(client)) => self.converse(*client, peer, frames, write).await,
+                Ok(Welcome::Relayed(relay)) => {
+                    relay.run(&self.services, frames.into_rest(), write).await;
                     FrameError::Closed
                 }
+                Err(refusal) => {
+                    let refuse = async {
+                        pulsar::write_command(&mut write, dismissal(&refusal)).await?;
+                        write.shutdown().await
+                    };
+                    let _ = tokio::time::timeout(FLUSH_TIMEOUT, refuse).await;
+                    FrameError::Closed
+                }
+            },
+            Ok(Ok(_)) => FrameError::malformed("the first command must be CONNECT"),
+            Ok(Err(error)) => error,
+            Err(_) => {
+                Limit::HandshakeTime.count_refusal();
+                FrameError::Closed
             }
+        };
+        if ended.count_as_fault() {
+            tracing::warn!(%peer, error = %ended, "closing a client's connection");
         }
-        Ok(Ok(_)) => FrameError::malformed("the first command must be CONNECT"),
-        Ok(Err(error)) => error,
-        Err(_) => {
-            Limit::HandshakeTime.count_refusal();
-            FrameError::Closed
+        connections.decrement(1);
+    }
+
+    async fn welcome(&self, connect: Connect, arrival: Arrival) -> Result<Welcome, BrokerError> {
+        let connect = if let Some(visitor) = &self.visitor { visitor.sign(connect) } else { connect };
+        // Before a relay too, or strangers could tie up connections between brokers.
+        let auth = ClientAuth::authenticate(&self.services.access, &connect, arrival.security.clone()).await?;
+        let target = if self.entrance == Entrance::Relay { None } else { relay::target_of(&self.services, &connect)? };
+        Ok(match target {
+            Some(target) => Welcome::Relayed(Box::pin(Relay::open(&self.services, target, &arrival, connect)).await?),
+            None => Welcome::Here((connect, auth).into()),
+        })
+    }
+
+    async fn converse(
+        &self,
+        (connect, auth): (Connect, ClientAuth),
+        peer: SocketAddr,
+        mut frames: FrameReader,
+        write: WriteHalf,
+    ) -> FrameError {
+        let (services, names) = (self.services.clone(), self.names.clone());
+        let outbox = Outbox::within(&services.context.memory().outboxes);
+        let mut writer = geminga_wire::spawn({
+            let outbox = outbox.clone();
+            async move { outbox.write_to(write).await }
+        });
+        frames.set_limit(services.config.message_bytes_max + FRAME_PADDING_BYTES);
+        let mut connection = Connection::accept(services, names, outbox.clone(), (peer, self.entrance), connect, auth);
+        let Err(ended) = connection.run(frames).await;
+        outbox.close();
+        connection.leave_topics().await;
+        drop(connection);
+        if tokio::time::timeout(FLUSH_TIMEOUT, &mut writer).await.is_err() {
+            writer.abort();
         }
-    };
-    if ended.count_as_fault() {
-        tracing::warn!(peer = %address, error = %ended, "closing a client's connection");
+        ended
     }
-    outbox.close();
-    if tokio::time::timeout(FLUSH_TIMEOUT, &mut writer).await.is_err() {
-        writer.abort();
-    }
-    connections.decrement(1);
 }

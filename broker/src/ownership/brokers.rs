@@ -67,6 +67,14 @@ impl Ownership {
         self.records().into_values().map(|record| record.addresses).collect()
     }
 
+    /// Resolves once no live broker has that admin address. One that hangs loses its lease, but closes no connection.
+    pub(crate) async fn until_gone(&self, admin_address: &str) {
+        let mut changes = self.broker_changes();
+        while self.live_brokers().iter().any(|broker| broker.http == admin_address) {
+            let _ = changes.recv().await;
+        }
+    }
+
     /// The live brokers, by id. It asks nobody, so it answers while metadata is unreachable.
     pub(crate) fn broker_statuses(&self, context: &Context) -> Vec<BrokerStatus> {
         let (reports, mut bundles) = (self.reports(), BTreeMap::<String, u64>::new());

@@ -92,7 +92,7 @@ impl Remote {
             let is_proxied = answer.proxy_through_service_url();
             connection = match is_proxied {
                 false => self.connect(scheme, &owner()?).await?,
-                true if connection.is_geminga => connection,
+                true if answer.is_here() => connection,
                 true => self.connect_through(scheme, first, Some(owner()?)).await?,
             };
             if answer.response() == LookupType::Connect {

@@ -9,6 +9,7 @@ use geminga_wire::NamespaceName;
 use geminga_wire::admin::{Level, NamespaceAction, PolicyChange, PolicyKind, Preview, TopicAction, TopicPreview};
 
 use super::{TopicRouter, requests};
+use crate::auth::Actor;
 use crate::base::BrokerError;
 use crate::catalog::format::audit_topic;
 use crate::catalog::{Catalog, Namespaces, PolicyEditor, ReplicationEditor, not_empty};
@@ -39,10 +40,10 @@ impl NamespaceAdmin {
         &self,
         subject: &Subject,
         change: PolicyChange,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Preview, BrokerError> {
         self.policies.await_recall(subject).await?;
-        drop(self.policies.check_change(subject, &self.catalog.current_rules(subject).await?, change, role)?);
+        drop(self.policies.check_change(subject, &self.catalog.current_rules(subject).await?, change, actor)?);
         let level = subject.level();
         let mut previews = self.router.ask_all(subject, requests::PreviewPolicy { level, change }).await?;
         let is_pause = change.kind() == PolicyKind::DeletionPaused;
@@ -61,7 +62,7 @@ impl NamespaceAdmin {
         name: &NamespaceName,
         action: NamespaceAction,
         is_dry_run: bool,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Preview, BrokerError> {
         let subject = Subject::Namespace(name.clone());
         if matches!(action, NamespaceAction::Delete { .. }) {
@@ -69,21 +70,21 @@ impl NamespaceAdmin {
         }
         let (request, force) = match action {
             NamespaceAction::ClearBacklog { subscription } => {
-                (requests::Act::new(TopicAction::ClearBacklog { subscription }, is_dry_run, role), None)
+                (requests::Act::new(TopicAction::ClearBacklog { subscription }, is_dry_run, actor.role()), None)
             }
             NamespaceAction::SetClusters { clusters } => {
-                return self.span_clusters(name, clusters.into_iter().collect(), is_dry_run, role).await;
+                return self.span_clusters(name, clusters.into_iter().collect(), is_dry_run, actor).await;
             }
             NamespaceAction::Delete { force: false } if self.catalog.has_topics(name).await? => {
                 return Err(not_empty(name));
             }
             NamespaceAction::Delete { force } => {
-                (requests::Act::new(TopicAction::Delete { force }, true, role), Some(force))
+                (requests::Act::new(TopicAction::Delete { force }, true, actor.role()), Some(force))
             }
         };
         let preview = self.router.ask_all(&subject, request).await?.into_iter().collect();
         if let Some(force) = force.filter(|_| !is_dry_run) {
-            self.namespaces.delete(name, force, role).await?;
+            self.namespaces.delete(name, force, actor.role()).await?;
         }
         Ok(preview)
     }
@@ -93,7 +94,7 @@ impl NamespaceAdmin {
         name: &NamespaceName,
         clusters: BTreeSet<String>,
         is_dry_run: bool,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Preview, BrokerError> {
         let (subject, mut previews) = (Subject::Namespace(name.clone()), Vec::<TopicPreview>::new());
         let rules = self.catalog.current_rules(&subject).await?;
@@ -105,7 +106,7 @@ impl NamespaceAdmin {
                 .await?;
         }
         if !is_dry_run {
-            self.replication.set_replication(name, &clusters, role).await?;
+            self.replication.set_replication(name, &clusters, actor).await?;
         }
         Ok(previews.into_iter().collect())
     }

@@ -13,6 +13,7 @@ use geminga_wire::admin::{AuditRecord, Policy, PolicyChange, Recovered};
 use geminga_wire::stable_hash;
 
 use super::check_new_name;
+use crate::auth::Actor;
 use crate::base::BrokerError;
 use crate::base::keys::{partitioned_key, presence_key};
 use crate::catalog::{ATTEMPTS_MAX, Catalog, Partitioning, PolicyEditor, exists_already};
@@ -36,12 +37,7 @@ impl Restorer {
     }
 
     /// A plain topic appears whole or not at all. Of a partitioned one, the same call copies the partitions that are left.
-    pub(crate) async fn restore(
-        &self,
-        source: &TopicName,
-        to: &str,
-        role: Option<&str>,
-    ) -> Result<Recovered, BrokerError> {
+    pub(crate) async fn restore(&self, source: &TopicName, to: &str, actor: &Actor) -> Result<Recovered, BrokerError> {
         let (metadata, new) = (self.context.metadata(), check_new_name(source, to)?);
         self.catalog.current_rules(&Subject::Topic(source.clone())).await?;
         let (count, unnamed) = (self.catalog.partition_count(source).await?, unnamed_logs(metadata).await?);
@@ -69,7 +65,7 @@ impl Restorer {
             } else if count > 0 {
                 let begin = || async {
                     Ok::<_, BrokerError>((
-                        self.found(source, &new, count, role).await?.put(partitioned_key(&new), &filling),
+                        self.found(source, &new, count, actor).await?.put(partitioned_key(&new), &filling),
                         (),
                     ))
                 };
@@ -79,7 +75,7 @@ impl Restorer {
         let mut recovered = Recovered { topics: vec![new.to_string()], ..Recovered::default() };
         for (hidden, from, to) in parts {
             if count == 0 || !self.catalog.has_topic(&to).await? {
-                let Amount { messages, bytes, .. } = self.copy(hidden, &from, &to, role).await?;
+                let Amount { messages, bytes, .. } = self.copy(hidden, &from, &to, actor).await?;
                 recovered.messages += messages;
                 recovered.bytes += bytes;
             }
@@ -116,13 +112,13 @@ impl Restorer {
         source: &TopicName,
         new: &TopicName,
         partitions: u32,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Txn, BrokerError> {
         let (guards, rules) =
             (self.free_name(new).await?, self.catalog.fresh_rules(&Subject::Topic(new.clone())).await?);
         let room = self.catalog.headroom(new, partitions.max(1)).await?.txn.clone();
         let pause = [PolicyChange::Set(Policy::DeletionPaused(true))];
-        let txn = rules.change_by(self.policies.author(role).as_ref(), self.policies.rank_of(role), &pause)?;
+        let txn = rules.change_by(self.policies.author(actor).as_ref(), actor.rank(), &pause)?;
         let schemas =
             copy_schemas(self.context.metadata(), &schemas_prefix(&source.whole()), &schemas_prefix(new), &guards)
                 .await?;
@@ -134,7 +130,7 @@ impl Restorer {
         hidden: Hidden,
         from: &TopicName,
         to: &TopicName,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Amount, BrokerError> {
         let lease = self.ownership.current_lease().ok_or(Error::LeaseEnded)?;
         let rules = self.catalog.fresh_rules(&Subject::Topic(from.clone())).await?;
@@ -142,7 +138,7 @@ impl Restorer {
         let of_namespace = self.catalog.rules(&Subject::Namespace(to.namespace().clone()))?;
         // Only a superuser's pause outranks these.
         let mut caps = of_namespace.own().retention.into_iter().chain(rules.applied().tenant_cap).filter(|it| it.hard);
-        if let Some(cap) = caps.find(|cap| draft.exceeds(*cap) && self.policies.rank_of(role) < Rank::Superuser) {
+        if let Some(cap) = caps.find(|cap| draft.exceeds(*cap) && actor.rank() < Rank::Superuser) {
             return Err(BrokerError::Precondition(format!(
                 "the hard retention of its namespace or tenant, {cap}, would take from the copy at once; raise that \
                  first, or ask a superuser"
@@ -153,7 +149,7 @@ impl Restorer {
             time: self.context.now(),
             action: "topic_restored".into(),
             scope: from.path().into(),
-            role: role.map(String::from),
+            role: actor.role().map(String::from),
             detail: format!("to {to}"),
             messages: amount.messages,
             bytes: amount.bytes,
@@ -164,7 +160,7 @@ impl Restorer {
                 Some((whole, revision)) if whole.filled_from.is_some() => {
                     Txn::default().guard(partitioned_key(&to.whole()), revision)
                 }
-                None if to.as_partition().is_none() => self.found(from, to, 0, role).await?,
+                None if to.as_partition().is_none() => self.found(from, to, 0, actor).await?,
                 _ => break,
             };
             match draft.name(self.catalog.with_record(txn, &record)).await {

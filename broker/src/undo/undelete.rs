@@ -16,6 +16,7 @@ use geminga_wire::{NamespaceName, TopicName};
 
 use super::tombstones::{Found, not_deleted};
 use super::{TOPICS_AT_ONCE, Tombstones, check_new_name};
+use crate::auth::Actor;
 use crate::base::keys::{partitioned_key, presence_key, tenant_key};
 use crate::base::{BrokerError, TenantRecord};
 use crate::catalog::{ATTEMPTS_MAX, Catalog, Partitioning, PolicyEditor};
@@ -53,10 +54,10 @@ impl Undeleter {
     }
 
     /// Returns a guard on the tenant.
-    async fn check_owner(&self, one: &Found, tenant: &str, role: Option<&str>) -> Result<Txn, BrokerError> {
+    async fn check_owner(&self, one: &Found, tenant: &str, actor: &Actor) -> Result<Txn, BrokerError> {
         let found = self.context.metadata().read::<TenantRecord>(&tenant_key(tenant)).await?;
         let (record, revision) = found.ok_or_else(|| BrokerError::NoTenant(tenant.into()))?;
-        if !one.is_open_to(self.policies.rank_of(role), &record) {
+        if !one.is_open_to(actor.rank(), &record) {
             return Err(BrokerError::Forbidden(format!("it belonged to an earlier tenant {tenant}; ask a superuser")));
         }
         Ok(Txn::default().guard(tenant_key(tenant), revision))
@@ -66,7 +67,7 @@ impl Undeleter {
         &self,
         name: &TopicName,
         request: &Undelete,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Recovered, BrokerError> {
         let (subject, new) =
             (Subject::Topic(name.clone()), check_new_name(name, request.new_name.as_deref().unwrap_or(name.as_str()))?);
@@ -74,7 +75,7 @@ impl Undeleter {
         // A deletion that was cut short, or that a legal hold has stopped.
         let marked = self.catalog.partitioning(name).await?.filter(|(record, _)| record.order.is_some());
         if marked.is_some() && request.id.is_none() && new == *name {
-            return self.stop_deletion(name, &all, role).await;
+            return self.stop_deletion(name, &all, actor).await;
         }
         let is_meant = |one: &&Found| one.subject == subject && request.id.is_none_or(|id| id == one.tombstone.id);
         let one = choose(all.iter().filter(is_meant).filter(|one| !self.tombstones.has_expired(one)))
@@ -84,7 +85,7 @@ impl Undeleter {
                 "it was deleted with the other partitions; undelete {whole}"
             )));
         }
-        drop(self.check_owner(one, name.namespace().tenant(), role).await?);
+        drop(self.check_owner(one, name.namespace().tenant(), actor).await?);
         let (old_rules, new_rules) =
             (self.catalog.fresh_rules(&subject).await?, self.catalog.fresh_rules(&Subject::Topic(new.clone())).await?);
         if let Some(hold) =
@@ -95,7 +96,7 @@ impl Undeleter {
                 DeletionBar::Held(hold.clone())
             )));
         }
-        self.bring_back(one, &new, &all, role).await
+        self.bring_back(one, &new, &all, actor).await
     }
 
     async fn bring_back(
@@ -103,10 +104,10 @@ impl Undeleter {
         one: &Found,
         name: &TopicName,
         all: &[Found],
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Recovered, BrokerError> {
         if one.tombstone.kind() == TombstoneKind::Log {
-            return self.name_log(one, name, role).await;
+            return self.name_log(one, name, actor).await;
         }
         let (metadata, tombstone) = (self.context.metadata(), &one.tombstone);
         let filling = Partitioning::filling(tombstone.partitions, tombstone.id);
@@ -128,7 +129,7 @@ impl Undeleter {
             Ok((txn.put(partitioned_key(name), &filling).replace(tombstone.key()?, revision, &marked), ()))
         };
         metadata.update(WriteMode::Commit, ATTEMPTS_MAX, begin).await?;
-        let recovered = self.name_partitions(name, all.iter().filter(|part| one.contains(part)), role).await?;
+        let recovered = self.name_partitions(name, all.iter().filter(|part| one.contains(part)), actor).await?;
         let finish = || async {
             let Some((_, revision)) = metadata.read::<Tombstone>(&tombstone.key()?).await? else {
                 return Ok((Txn::default(), ()));
@@ -141,7 +142,7 @@ impl Undeleter {
                 &Partitioning::of(tombstone.partitions),
             );
             let detail = format!("with its partitions, from {}", tombstone.name);
-            Ok::<_, BrokerError>((self.catalog.audited(txn, "topic_undeleted", name.path(), role, detail), ()))
+            Ok::<_, BrokerError>((self.catalog.audited(txn, "topic_undeleted", name.path(), actor.role(), detail), ()))
         };
         metadata.update(WriteMode::Commit, ATTEMPTS_MAX, finish).await?;
         Ok(recovered)
@@ -151,20 +152,15 @@ impl Undeleter {
         &self,
         name: &TopicName,
         parts: impl Iterator<Item = &'a Found>,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Recovered, BrokerError> {
         let named = parts.filter_map(|part| Some((part, name.partition(part.tombstone.partition_of_whole()?.1))));
-        let work = Vec::from_iter(named.map(|(part, name)| async move { self.name_log(part, &name, role).await }));
+        let work = Vec::from_iter(named.map(|(part, name)| async move { self.name_log(part, &name, actor).await }));
         let parts = stream::iter(work).buffer_unordered(TOPICS_AT_ONCE).try_collect().await?;
         Ok(Recovered { topics: vec![name.to_string()], ..sum(parts) })
     }
 
-    async fn stop_deletion(
-        &self,
-        name: &TopicName,
-        all: &[Found],
-        role: Option<&str>,
-    ) -> Result<Recovered, BrokerError> {
+    async fn stop_deletion(&self, name: &TopicName, all: &[Found], actor: &Actor) -> Result<Recovered, BrokerError> {
         let Some((record, revision)) = self.catalog.partitioning(name).await? else {
             return Err(BrokerError::Contended);
         };
@@ -172,12 +168,18 @@ impl Undeleter {
             Some(part.tombstone.order) == record.order
                 && part.tombstone.partition_of_whole().is_some_and(|(of, _)| of == *name)
         };
-        let recovered = self.name_partitions(name, all.iter().filter(is_part), role).await?;
+        let recovered = self.name_partitions(name, all.iter().filter(is_part), actor).await?;
         let txn = Txn::default().replace(partitioned_key(name), revision, &Partitioning::of(record.count));
         let txn = txn.delete_prefix(kept_prefix(record.tombstone));
         self.context
             .metadata()
-            .commit(self.catalog.audited(txn, "topic_undeleted", name.path(), role, "its deletion is stopped".into()))
+            .commit(self.catalog.audited(
+                txn,
+                "topic_undeleted",
+                name.path(),
+                actor.role(),
+                "its deletion is stopped".into(),
+            ))
             .await?;
         Ok(recovered)
     }
@@ -208,7 +210,7 @@ impl Undeleter {
         }
     }
 
-    async fn name_log(&self, one: &Found, name: &TopicName, role: Option<&str>) -> Result<Recovered, BrokerError> {
+    async fn name_log(&self, one: &Found, name: &TopicName, actor: &Actor) -> Result<Recovered, BrokerError> {
         let (metadata, tombstone) = (self.context.metadata(), &one.tombstone);
         let Tombstone { messages, bytes, .. } = *tombstone;
         let plan = || async {
@@ -220,7 +222,7 @@ impl Undeleter {
                 time: self.context.now(),
                 action: "topic_undeleted".into(),
                 scope: name.path().into(),
-                role: role.map(String::from),
+                role: actor.role().map(String::from),
                 detail: format!("from {}", tombstone.name),
                 messages,
                 bytes,
@@ -229,7 +231,7 @@ impl Undeleter {
             Ok::<_, BrokerError>((self.catalog.with_record(txn, &record), ()))
         };
         metadata.update(WriteMode::Commit, ATTEMPTS_MAX, plan).await?;
-        tracing::info!(topic = %name, role, "undeleted the topic");
+        tracing::info!(topic = %name, role = actor.role(), "undeleted the topic");
         self.policies.spread_policy(&Subject::Topic(name.clone())).await?;
         Ok(Recovered { topics: vec![name.to_string()], messages, bytes })
     }
@@ -239,18 +241,18 @@ impl Undeleter {
         &self,
         name: &NamespaceName,
         id: Option<u64>,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<Recovered, BrokerError> {
         let (metadata, subject) = (self.context.metadata(), Subject::Namespace(name.clone()));
         let (_, order) =
-            metadata.update(WriteMode::Commit, ATTEMPTS_MAX, || self.begin_namespace(name, id, role)).await?;
+            metadata.update(WriteMode::Commit, ATTEMPTS_MAX, || self.begin_namespace(name, id, actor)).await?;
         self.policies.spread_policy(&subject).await?;
         let all = self.tombstones.in_namespace(name).await?;
         let is_part = |one: &&Found| one.tombstone.order.id == order && one.subject != subject;
         let mut work = Vec::new();
         for one in all.iter().filter(is_part).filter(|one| one.tombstone.partition_of_whole().is_none()) {
             let (Subject::Topic(topic), all) = (&one.subject, &all) else { continue };
-            work.push(async move { self.bring_back(one, topic, all, role).await });
+            work.push(async move { self.bring_back(one, topic, all, actor).await });
         }
         let mut parts: Vec<_> = stream::iter(work).buffer_unordered(TOPICS_AT_ONCE).try_collect().await?;
         // The deletion had not come to these topics' own records.
@@ -260,9 +262,9 @@ impl Undeleter {
             let is_own =
                 |part: &&Found| is_part(part) && part.tombstone.partition_of_whole().is_some_and(|(of, _)| of == topic);
             match self.catalog.partitioning(&topic).await?.and_then(|(record, _)| record.order) {
-                Some(marked) if marked.id == order => parts.push(self.stop_deletion(&topic, &all, role).await?),
+                Some(marked) if marked.id == order => parts.push(self.stop_deletion(&topic, &all, actor).await?),
                 _ if all.iter().any(|part| is_own(&part)) => {
-                    parts.push(self.name_partitions(&topic, all.iter().filter(is_own), role).await?)
+                    parts.push(self.name_partitions(&topic, all.iter().filter(is_own), actor).await?)
                 }
                 _ => {}
             }
@@ -272,7 +274,7 @@ impl Undeleter {
             let mut txn = Txn::default().replace(subject.key(), revision, &record.unmarked());
             txn = txn.delete(geminga_ledger::keys::tombstone_key(name, order)).delete_prefix(kept_prefix(order));
             Ok::<_, BrokerError>((
-                self.catalog.audited(txn, "namespace_undeleted", name.as_str(), role, String::new()),
+                self.catalog.audited(txn, "namespace_undeleted", name.as_str(), actor.role(), String::new()),
                 (),
             ))
         };
@@ -288,7 +290,7 @@ impl Undeleter {
         &self,
         name: &NamespaceName,
         id: Option<u64>,
-        role: Option<&str>,
+        actor: &Actor,
     ) -> Result<(Txn, u64), BrokerError> {
         let (metadata, subject) = (self.context.metadata(), Subject::Namespace(name.clone()));
         if let Some((record, revision)) = metadata.read::<PolicyRecord>(&subject.key()).await? {
@@ -300,7 +302,7 @@ impl Undeleter {
         let is_meant = |one: &&Found| one.subject == subject && id.is_none_or(|id| id == one.tombstone.id);
         let one = choose(all.iter().filter(is_meant).filter(|one| !self.tombstones.has_expired(one)))
             .ok_or_else(|| not_deleted(&subject))?;
-        let guards = self.check_owner(one, name.tenant(), role).await?.guard(subject.key(), ABSENT);
+        let guards = self.check_owner(one, name.tenant(), actor).await?.guard(subject.key(), ABSENT);
         let record: PolicyRecord = one.tombstone.kept_policies(metadata).await?.ok_or(Error::Conflict)?.decode()?;
         let marked = Tombstone { undeleting_as: Some(name.to_string()), ..one.tombstone.clone() };
         let txn = one

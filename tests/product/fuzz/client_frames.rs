@@ -253,6 +253,8 @@ pub fn run(input: &[u8]) {
         let context = Context::start(metadata.clone(), connector, Arc::new(SystemClock), config).await.unwrap();
         let config = BrokerConfig {
             http_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            is_single_address: false,
             id: "broker".into(),
             cluster_name: "fuzz".into(),
             addresses: Addresses::default(),

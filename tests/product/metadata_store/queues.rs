@@ -100,6 +100,8 @@ impl World {
             metrics_topics: 0,
             transactions: Default::default(),
             http_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            is_single_address: false,
             http_dialer: Arc::new(TcpDialer::default()),
             plain_dialer: Arc::new(TcpDialer::default()),
             authenticator: Arc::default(),

@@ -45,6 +45,7 @@ const EXERCISED: &[&str] = &[
     "gaps told to consumers",
     "gaps told to readers",
     "takeovers",
+    "relayed connections",
     "recoveries",
     "rolls",
     "fence moves",

@@ -105,10 +105,11 @@ async fn start_bookie(process: Arc<Process>) -> anyhow::Result<()> {
 }
 
 async fn start_broker(process: Arc<Process>) -> anyhow::Result<()> {
-    let (machine, network, sender) = (process.machine, &world().network, process.clone());
-    let clients = network.listen(&process, CLIENT_PORT, move |stream| taps::watch_deliveries(&sender, stream));
-    let http = network.listen(&process, HTTP_PORT, identity);
-    serve_broker(&process, context_on(machine).await?, CLUSTER, [clients, http]).await
+    let listeners = [CLIENT_PORT, HTTP_PORT].map(|port| {
+        let sender = process.clone();
+        world().network.listen(&process, port, move |stream| taps::watch_deliveries(&sender, port, stream))
+    });
+    serve_broker(&process, context_on(process.machine).await?, CLUSTER, listeners).await
 }
 
 pub async fn context_on(machine: &'static Machine) -> anyhow::Result<Arc<Context>> {
@@ -146,8 +147,10 @@ async fn serve_broker(
     let config = BrokerConfig {
         id: machine.name.into(),
         cluster_name: cluster.into(),
-        addresses: Addresses { tcp: address(CLIENT_PORT), tls: None, http: address(HTTP_PORT) },
+        addresses: Addresses { tcp: address(CLIENT_PORT), tls: None, http: address(HTTP_PORT), listeners: Vec::new() },
         is_standalone: false,
+        is_single_address: world().plan.is_single_address,
+        allowed_origins: Vec::new(),
         default_copies: 1,
         message_bytes_max: world().plan.message_bytes_max,
         connections_max: 10_000,
@@ -177,6 +180,11 @@ async fn serve_http(mut listener: Listener, routes: axum::Router) {
     while let Some(stream) = listener.accept().await {
         let (io, service) =
             (TokioIo::new(tokio::io::join(stream.read, stream.write)), TowerToHyperService::new(routes.clone()));
-        spawn(hyper::server::conn::http1::Builder::new().auto_date_header(false).serve_connection(io, service));
+        spawn(
+            hyper::server::conn::http1::Builder::new()
+                .auto_date_header(false)
+                .serve_connection(io, service)
+                .with_upgrades(),
+        );
     }
 }

@@ -17,6 +17,8 @@ use crate::operator::Action;
 #[derive(Debug)]
 pub struct Plan {
     pub brokers: usize,
+    /// Clients and operators stay with the broker that they dial, which relays.
+    pub is_single_address: bool,
     pub bookies: usize,
     pub racks: Option<u64>,
     /// Brokers and bookies then say so, and none can vouch for another's clock.
@@ -255,6 +257,7 @@ impl Plan {
                 false => subset(Fault::ALL),
             },
             actions: if is_peaceful { Vec::new() } else { subset(Action::ALL) },
+            is_single_address: one_in(3),
         }
     }
 

@@ -11,10 +11,12 @@ use geminga_bookie::{BookieProtocol, Operation};
 use geminga_metadata::{Metadata, MetadataProtocol, Operation as Write};
 use geminga_wire::cluster::{Protocol, Reply, RpcClient, RpcMessage, Service};
 use geminga_wire::pulsar::{self, Command};
-use geminga_wire::transport::{Stream, TcpDialer, WriteHalf};
-use tokio::io::AsyncWrite;
+use geminga_wire::transport::{ReadHalf, Stream, TcpDialer, WriteHalf, host_of};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::machine::{Machine, Process};
+use crate::nodes::HTTP_PORT;
 use crate::trace;
 use crate::world::world;
 
@@ -135,24 +137,86 @@ pub async fn watch_metadata(metadata: Metadata) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Shows the oracle each entry as it leaves the broker, before queues and delays blur when that was.
-pub fn watch_deliveries(broker: &Arc<Process>, stream: Stream) -> Stream {
+/// Shows the oracle each entry as it leaves its topic's owner, before queues, relays and delays blur when that was.
+pub fn watch_deliveries(broker: &Arc<Process>, port: u16, stream: Stream) -> Stream {
+    let greeting = Arc::<Mutex<Vec<u8>>>::default();
+    let (read, broker) = (Box::new(Greeting { inner: stream.read, heard: greeting.clone() }), broker.clone());
+    let state = if port == HTTP_PORT { Carries::Http } else { Carries::Unknown(greeting) };
     Stream {
-        write: Box::new(Deliveries { broker: broker.clone(), inner: stream.write, written: BytesMut::new() }),
+        read,
+        write: Box::new(Deliveries { broker, inner: stream.write, written: BytesMut::new(), state }),
         ..stream
     }
+}
+
+/// Keeps the first bytes that come in.
+struct Greeting {
+    inner: ReadHalf,
+    heard: Arc<Mutex<Vec<u8>>>,
+}
+
+impl AsyncRead for Greeting {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = into.filled().len();
+        ready!(Pin::new(&mut self.inner).poll_read(context, into))?;
+        let mut heard = self.heard.lock();
+        if heard.len() < 1024 {
+            heard.extend_from_slice(&into.filled()[before..]);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+enum Carries {
+    /// Its CONNECT will tell.
+    Unknown(Arc<Mutex<Vec<u8>>>),
+    /// Until it turns out to be a relay.
+    Http,
+    OwnFrames,
+    Other,
 }
 
 struct Deliveries {
     broker: Arc<Process>,
     inner: WriteHalf,
     written: BytesMut,
+    state: Carries,
+}
+
+impl Deliveries {
+    fn has_own_frames(&mut self) -> bool {
+        const UPGRADED: &[u8] = b"HTTP/1.1 101";
+        match &self.state {
+            Carries::Unknown(greeting) => {
+                let first = pulsar::decode(greeting.lock().iter().skip(4).copied().collect());
+                let target = if let Ok((Command::Connect(it), _)) = first { it.proxy_to_broker_url } else { None };
+                let is_own = target.is_none_or(|target| host_of(&target) == self.broker.machine.name);
+                self.state = if is_own { Carries::OwnFrames } else { Carries::Other };
+            }
+            Carries::Http if !self.written.iter().zip(UPGRADED).all(|(one, other)| one == other) => {
+                self.state = Carries::Other
+            }
+            Carries::Http => {
+                if let Some(end) = self.written.windows(4).position(|bytes| bytes == b"\r\n\r\n") {
+                    self.written.advance(end + 4);
+                    self.state = Carries::OwnFrames;
+                    trace::count("relayed connections");
+                }
+            }
+            Carries::OwnFrames => {}
+            Carries::Other => self.written.clear(),
+        }
+        matches!(self.state, Carries::OwnFrames)
+    }
 }
 
 impl AsyncWrite for Deliveries {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let count = ready!(Pin::new(&mut self.inner).poll_write(context, bytes))?;
         self.written.extend_from_slice(&bytes[..count]);
+        if !self.has_own_frames() {
+            return Poll::Ready(Ok(count));
+        }
         let is_informed =
             !self.broker.has_just_resumed() && self.broker.machine.state.lock().deluded_until < trace::now();
         while self

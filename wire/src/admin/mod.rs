@@ -159,6 +159,9 @@ pub struct Caller {
     pub role: Option<String>,
     /// Whether it may do everything.
     pub superuser: bool,
+    /// The groups that its identity provider names, whose rights it has too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<String>,
     /// The name of the cluster that has answered.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cluster: String,
@@ -172,6 +175,22 @@ pub struct Caller {
     pub admin_of: Vec<String>,
     /// What it is granted, by namespace or topic.
     pub grants: std::collections::BTreeMap<String, Vec<Permission>>,
+}
+
+/// How people sign in to a cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct SignOn {
+    /// The OpenID Connect provider.
+    pub issuer: String,
+    /// Its public client for the console and the command line.
+    pub client_id: String,
+    /// What a token must be meant for.
+    pub audience: String,
+    /// The scopes to ask for, parted by blanks.
+    pub scope: String,
+    /// Where a browser signs in, once the broker has heard from the provider.
+    pub authorization_endpoint: Option<String>,
 }
 
 /// The broker that serves a topic.

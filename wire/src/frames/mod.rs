@@ -84,6 +84,11 @@ impl FrameReader {
         self.limit = limit;
     }
 
+    /// All that follows the frames that were taken.
+    pub fn into_rest(self) -> ReadHalf {
+        Box::new(AsyncReadExt::chain(io::Cursor::new(self.buffer.to_vec()), self.stream))
+    }
+
     /// Cancel-safe.
     pub async fn next(&mut self) -> Result<Bytes, FrameError> {
         loop {

@@ -25,6 +25,14 @@ pub enum HandshakeError {
     NoBroker,
 }
 
+/// For a connection that has no outbox yet.
+pub async fn write_command(write: &mut WriteHalf, command: impl Into<Command>) -> std::io::Result<()> {
+    let mut frame = bytes::BytesMut::new();
+    super::write_head(&mut frame, &command.into(), 0);
+    write.write_all(&frame).await?;
+    write.flush().await
+}
+
 /// Sends `connect`, with the protocol's version and Geminga's flag added, and reads the answer.
 pub async fn handshake(
     frames: &mut FrameReader,
@@ -34,11 +42,8 @@ pub async fn handshake(
 ) -> Result<Greeting, HandshakeError> {
     connect.protocol_version = Some(PROTOCOL_VERSION);
     connect.feature_flags.get_or_insert_default().supports_geminga = Some(true);
-    let mut frame = bytes::BytesMut::new();
-    super::write_head(&mut frame, &connect.into(), 0);
     let exchange = async {
-        write.write_all(&frame).await?;
-        write.flush().await?;
+        write_command(write, connect).await?;
         frames.next().await.and_then(decode)
     };
     match tokio::time::timeout(timeout, exchange).await {

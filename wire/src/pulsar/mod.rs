@@ -14,7 +14,7 @@ pub mod replica;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 pub use compression::Compression;
 pub use envelope::Command;
-pub use handshake::{Greeting, HandshakeError, handshake};
+pub use handshake::{Greeting, HandshakeError, handshake, write_command};
 pub use metadata::{KeyValue, MessageIdData, MessageMetadata, RoutingMetadata, SingleMessageMetadata};
 pub use payload::{Payload, PayloadError, next_in_batch, push_to_batch};
 

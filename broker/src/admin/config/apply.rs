@@ -12,6 +12,7 @@ use geminga_wire::{NamespaceName, TopicName};
 
 use super::diff::{Diff, Step};
 use crate::admin::AdminServices;
+use crate::auth::Actor;
 use crate::base::BrokerError;
 use crate::base::annotations::{Annotations, Permissions, SubscriptionRoles};
 use crate::catalog::format;
@@ -82,10 +83,10 @@ impl<'a> Changes<'a> {
     }
 }
 
-pub(super) async fn plan(services: &AdminServices, diff: &Diff, role: Option<&str>) -> Result<ConfigPlan, BrokerError> {
+pub(super) async fn plan(services: &AdminServices, diff: &Diff, actor: &Actor) -> Result<ConfigPlan, BrokerError> {
     let (changes, mut problems, mut previews) = (Changes::of(diff), diff.problems.clone(), Vec::<TopicPreview>::new());
     for (path, step) in &diff.steps {
-        match check(services, &changes, step, role).await {
+        match check(services, &changes, step, actor).await {
             Ok(lost) => previews.extend(lost),
             Err(error) if error.status() < 500 => {
                 problems.push(Problem { path: path.clone(), reason: error.to_string() })
@@ -120,7 +121,7 @@ async fn check(
     services: &AdminServices,
     changes: &Changes<'_>,
     step: &Step,
-    role: Option<&str>,
+    actor: &Actor,
 ) -> Result<Vec<TopicPreview>, BrokerError> {
     let (catalog, own) = (&services.catalog, &services.config.cluster_name);
     let refuse = |reason: String| Err(BrokerError::invalid(reason));
@@ -161,8 +162,8 @@ async fn check(
             TenantLimitsRecord::default().with(*change, None)?;
             format::require(&catalog.rules(&Subject::Cluster)?, "a tenant's budget or maximum retention")?;
         }
-        Step::DeleteTopic(name) => return delete_topic(services, name, true, role).await,
-        Step::DeleteNamespace(name) => return delete_namespace(services, name, true, role).await,
+        Step::DeleteTopic(name) => return delete_topic(services, name, true, actor).await,
+        Step::DeleteNamespace(name) => return delete_namespace(services, name, true, actor).await,
         Step::DeleteTenant(name) => {
             if let Some(hold) = catalog.first_hold(&format!("{name}\n")) {
                 return Err(geminga_ledger::DeletionBar::Held(hold).into());
@@ -189,18 +190,18 @@ async fn delete_topic(
     services: &AdminServices,
     name: &TopicName,
     is_dry_run: bool,
-    role: Option<&str>,
+    actor: &Actor,
 ) -> Result<Vec<TopicPreview>, BrokerError> {
-    Ok(services.topic_admin.act(name, TopicAction::Delete { force: true }, is_dry_run, role).await?.topics)
+    Ok(services.topic_admin.act(name, TopicAction::Delete { force: true }, is_dry_run, actor.role()).await?.topics)
 }
 
 async fn delete_namespace(
     services: &AdminServices,
     name: &NamespaceName,
     is_dry_run: bool,
-    role: Option<&str>,
+    actor: &Actor,
 ) -> Result<Vec<TopicPreview>, BrokerError> {
-    Ok(services.namespace_admin.act(name, NamespaceAction::Delete { force: true }, is_dry_run, role).await?.topics)
+    Ok(services.namespace_admin.act(name, NamespaceAction::Delete { force: true }, is_dry_run, actor).await?.topics)
 }
 
 fn grant(annotations: &mut Annotations, grants: &Permissions, reserved: &SubscriptionRoles) {
@@ -211,32 +212,28 @@ fn grant(annotations: &mut Annotations, grants: &Permissions, reserved: &Subscri
 }
 
 /// First what is made, then policies, then the rest, and deletions last. A failure leaves what the same call goes on from.
-pub(super) async fn carry_out(services: &AdminServices, diff: &Diff, role: Option<&str>) -> Result<(), BrokerError> {
+pub(super) async fn carry_out(services: &AdminServices, diff: &Diff, actor: &Actor) -> Result<(), BrokerError> {
     let is_making =
         |step: &Step| matches!(step, Step::StoreTenant { .. } | Step::CreateNamespace(_) | Step::ShapeTopic { .. });
     let is_deleting =
         |step: &Step| matches!(step, Step::DeleteTopic(_) | Step::DeleteNamespace(_) | Step::DeleteTenant(_));
     let steps = || diff.steps.iter().map(|(_, step)| step);
     for step in steps().filter(|step| is_making(step)) {
-        take(services, step, role).await?;
+        take(services, step, actor).await?;
     }
-    change_policies(services, &Changes::of(diff), role).await?;
+    change_policies(services, &Changes::of(diff), actor).await?;
     let rest = Vec::from_iter(
         steps().filter(|step| !is_making(step) && !is_deleting(step)).chain(steps().filter(|step| is_deleting(step))),
     );
     for step in rest {
-        take(services, step, role).await?;
+        take(services, step, actor).await?;
     }
     Ok(())
 }
 
 /// In an order in which no topic is ever under a value that is neither its old nor its new one, so that nothing goes
 /// that the preview has not shown. What keeps messages comes before what moves cursors.
-async fn change_policies(
-    services: &AdminServices,
-    changes: &Changes<'_>,
-    role: Option<&str>,
-) -> Result<(), BrokerError> {
+async fn change_policies(services: &AdminServices, changes: &Changes<'_>, actor: &Actor) -> Result<(), BrokerError> {
     let phase_of = |kind| match kind {
         PolicyKind::UndoWindow => 0,
         PolicyKind::Retention | PolicyKind::SizeQuota | PolicyKind::AgeQuota => 1,
@@ -253,19 +250,19 @@ async fn change_policies(
     }
     let mut clashing = Vec::new();
     for (subject, group) in groups.into_values() {
-        match services.policies.change_together(subject, &group, role).await {
+        match services.policies.change_together(subject, &group, actor).await {
             // With a value that is yet to be changed.
             Err(BrokerError::Policy(_)) => clashing.push((subject, group)),
             outcome => outcome?,
         }
     }
     for (subject, group) in clashing.into_iter().rev() {
-        services.policies.change_together(subject, &group, role).await?;
+        services.policies.change_together(subject, &group, actor).await?;
     }
     Ok(())
 }
 
-async fn take(services: &AdminServices, step: &Step, role: Option<&str>) -> Result<(), BrokerError> {
+async fn take(services: &AdminServices, step: &Step, actor: &Actor) -> Result<(), BrokerError> {
     match step {
         Step::StoreTenant { name, admin_roles, allowed_clusters } => {
             let revision = services.tenants.get(name).await.map_or(ABSENT, |(_, revision)| revision);
@@ -275,10 +272,10 @@ async fn take(services: &AdminServices, step: &Step, role: Option<&str>) -> Resu
                 allowed_clusters.iter().cloned().collect()
             };
             let tenant = Tenant { admin_roles: admin_roles.iter().cloned().collect(), allowed_clusters: clusters };
-            services.tenants.store(name, tenant, revision, role).await
+            services.tenants.store(name, tenant, revision, actor.role()).await
         }
         Step::CreateNamespace(name) => {
-            services.namespaces.create(name, &[], &BTreeSet::new(), &Annotations::default(), role).await
+            services.namespaces.create(name, &[], &BTreeSet::new(), &Annotations::default(), actor).await
         }
         Step::ShapeTopic { name, partitions: 0, .. } => services.catalog.create_topic(name).await,
         Step::ShapeTopic { name, partitions, is_new: true } => {
@@ -287,17 +284,17 @@ async fn take(services: &AdminServices, step: &Step, role: Option<&str>) -> Resu
         Step::ShapeTopic { name, partitions, .. } => services.topic_admin.grow(name, (*partitions).into()).await,
         Step::Policy(..) => Ok(()),
         Step::Clusters(Subject::Namespace(name), clusters) => {
-            services.replication.set_replication(name, clusters, role).await
+            services.replication.set_replication(name, clusters, actor).await
         }
         Step::Clusters(topic, clusters) => {
-            services.replication.set_topic_replication(topic, Some(clusters).filter(|all| !all.is_empty()), role).await
+            services.replication.set_topic_replication(topic, Some(clusters).filter(|all| !all.is_empty()), actor).await
         }
         Step::Grants(subject, grants, reserved) => {
-            services.annotations.change(subject, role, |it| grant(it, grants, reserved)).await
+            services.annotations.change(subject, actor.role(), |it| grant(it, grants, reserved)).await
         }
-        Step::Limit(tenant, change) => services.tenant_limits.change(tenant, *change, role).await,
-        Step::DeleteTopic(name) => delete_topic(services, name, false, role).await.map(drop),
-        Step::DeleteNamespace(name) => delete_namespace(services, name, false, role).await.map(drop),
-        Step::DeleteTenant(name) => services.tenants.delete(name, role).await,
+        Step::Limit(tenant, change) => services.tenant_limits.change(tenant, *change, actor.role()).await,
+        Step::DeleteTopic(name) => delete_topic(services, name, false, actor).await.map(drop),
+        Step::DeleteNamespace(name) => delete_namespace(services, name, false, actor).await.map(drop),
+        Step::DeleteTenant(name) => services.tenants.delete(name, actor.role()).await,
     }
 }

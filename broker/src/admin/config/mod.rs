@@ -39,12 +39,12 @@ async fn apply(State(services): Services, params: Params, Body(body): Body<Value
         &services.config.cluster_name,
         params.flag("prune")?,
     );
-    let plan = apply::plan(&services, &diff, params.role()).await?;
+    let plan = apply::plan(&services, &diff, params.actor()).await?;
     if !params.flag("dry_run")? {
         if let Some(Problem { path, reason }) = plan.problems.first() {
             return Err(BrokerError::WithStatus { status: 422, reason: format!("{}: {reason}", path.join(".")) }.into());
         }
-        apply::carry_out(&services, &diff, params.role()).await?;
+        apply::carry_out(&services, &diff, params.actor()).await?;
     }
     Ok(Json(plan))
 }

@@ -77,6 +77,9 @@ pub struct LookupResponse {
     pub proxy_through_service_url: Option<bool>,
     #[prost(string, optional, tag = 1000)]
     pub broker_service_url_quic: Option<String>,
+    /// The broker that is named is the one that answers, so this connection will do.
+    #[prost(bool, optional, tag = 1001)]
+    pub is_here: Option<bool>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -5,12 +5,14 @@
 
 mod consuming;
 mod discovery;
+mod layouts;
 mod producing;
 mod session;
 mod transactions;
 
 pub use consuming::*;
 pub use discovery::*;
+pub use layouts::*;
 pub use producing::*;
 pub use session::*;
 pub use transactions::*;

@@ -45,6 +45,10 @@ pub struct FeatureFlags {
     /// A replicator's messages say where they stand in their own cluster.
     #[prost(bool, optional, tag = 6)]
     pub supports_repl_dedup_by_lid_and_eid: Option<bool>,
+    #[prost(bool, optional, tag = 8)]
+    pub supports_scalable_topics: Option<bool>,
+    #[prost(bool, optional, tag = 9)]
+    pub supports_tc_metadata_discovery: Option<bool>,
     #[prost(bool, optional, tag = 1000)]
     pub supports_geminga: Option<bool>,
 }
@@ -65,6 +69,11 @@ pub struct Connect {
     /// The role on whose behalf a proxy connects.
     #[prost(string, optional, tag = 7)]
     pub original_principal: Option<String>,
+    /// That role's own credentials, if the proxy passes them on.
+    #[prost(string, optional, tag = 8)]
+    pub original_auth_data: Option<String>,
+    #[prost(string, optional, tag = 9)]
+    pub original_auth_method: Option<String>,
     #[prost(message, optional, tag = 10)]
     pub feature_flags: Option<FeatureFlags>,
 }
