@@ -21,6 +21,10 @@ def helm(*arguments: object, values: Json | None = None) -> str:
     return run(os.environ["HELM"], *arguments, *given, env=env, stdin=json.dumps(values))
 
 
+def make_secrets(*arguments: object) -> str:
+    return run(HELM_DIRECTORY / "make-secrets", *arguments, env={"PATH": f"{ROOT}/usr/bin:{os.environ['PATH']}"})
+
+
 class Release:
     def __init__(self, kubelet: Kubelet, namespace: str, values: Json) -> None:
         self.kubelet, self.api, self.namespace = kubelet, kubelet.api, namespace
@@ -33,14 +37,11 @@ class Release:
         self.authority = self.keys / "certs/ca.pem"
 
         self.api.create(f"{CORE}/namespaces", namespace, {"pod-security.kubernetes.io/enforce": "restricted"})
-        for secret in self.make_secrets(self.host).split("---\n")[1:]:
+        self.secrets = make_secrets("--new", self.keys, namespace, NAME, self.host)
+        for secret in self.secrets.split("---\n")[1:]:
             self.api.open("POST", f"{self.path}/secrets", secret, "yaml").close()
         signer = ["tokens", "create", "--private-key", self.keys / "token-private.key"]
         self.token = run(os.environ["GEMINGA"], *signer, "--subject", "admin").strip()
-
-    def make_secrets(self, *hosts: str) -> str:
-        path = {"PATH": f"{os.environ['PATH']}:{ROOT}/usr/bin"}
-        return run(HELM_DIRECTORY / "make-secrets", self.keys, self.namespace, NAME, *hosts, env=path)
 
     def helm(self, *arguments: object, values: Json | None = None) -> str:
         return helm(*arguments, "--namespace", self.namespace, "--timeout", "2m", values=values)

@@ -3,8 +3,8 @@
 import pytest
 
 from prometheus import scrape
-from release import CHART, NAME, Release
-from support import HELM_DIRECTORY, CommandFailed, run, until
+from release import CHART, NAME, Release, make_secrets
+from support import CommandFailed, until
 from traffic import Topic
 
 
@@ -31,15 +31,12 @@ def test_it_serves_only_those_who_have_a_token(release, topic):
     assert "geminga_memory_limit_bytes 1073741824" in scrape(release)["geminga-standalone-0"]
 
 
-def test_the_keys_are_made_once_and_for_one_release(release):
-    def kept():
-        return {file: file.read_bytes() for file in release.keys.glob("**/*.*") if file.suffix != ".token"}
-
-    before = kept()
-    release.make_secrets()
-    assert kept() == before
-    with pytest.raises(CommandFailed, match="holds the keys of single/geminga"):
-        run(HELM_DIRECTORY / "make-secrets", release.keys, "other", NAME)
+def test_keys_are_made_only_on_request_and_never_replaced(release):
+    with pytest.raises(CommandFailed, match="exists"):
+        make_secrets("--new", release.keys, release.namespace, NAME)
+    with pytest.raises(CommandFailed, match="holds no keys"):
+        make_secrets(release.keys.with_name("mistyped"))
+    assert make_secrets(release.keys) == release.secrets
 
 
 def test_an_upgrade_that_forgets_the_values_or_changes_the_mode_is_refused(release):

@@ -3,7 +3,7 @@
 {{/* They have no version, since selectors and volume claims can never change. It takes (list $ ROLE). */}}
 {{- define "geminga.labels" -}}
 app.kubernetes.io/name: geminga
-app.kubernetes.io/instance: {{ (first .).Release.Name }}
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ index . 1 }}
 {{- end }}
 

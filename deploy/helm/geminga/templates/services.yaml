@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ quote .Release.Name }}
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "geminga.labels" (list . "clients") | nindent 4 }}
   {{- with .Values.service.annotations }}
