@@ -19,5 +19,6 @@ look() {
 
 # The ids of the bookies that meet an awk condition.
 those() {
-  echo "$list" | awk -v replicas="$REPLICAS" "NF { stays = \$2 < replicas + 0; state = \$3; up = \$4 == \"up\"; if ($1) print \$1 }"
+  echo "$list" | awk -v replicas="$REPLICAS" "
+    NF { stays = \$2 < replicas + 0; state = \$3; up = \$4 == \"up\"; if ($1) print \$1 }"
 }
