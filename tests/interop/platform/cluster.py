@@ -39,6 +39,7 @@ class Cluster:
         Process("cluster", *within, GEMINGA, *command.split()).await_word("Try:")
         nodes = json.loads(Path("data/cluster.json").read_text())["nodes"]
         self.brokers = [node for node in nodes if node["role"] == "broker"]
+        self.bookies = [node for node in nodes if node["role"] == "bookie"]
 
     def admin(self, command: str) -> Any:
         return json.loads(run(GEMINGA, *command.split(), *self.operator, "--json") or "null")
@@ -57,6 +58,10 @@ class Cluster:
 
     def kill(self, broker: int) -> None:
         os.kill(self.brokers[broker]["pid"], signal.SIGKILL)
+
+    def signal_bookies(self, number: signal.Signals) -> None:
+        for node in self.bookies:
+            os.kill(node["pid"], number)
 
     def revive(self, broker: int) -> None:
         node = self.brokers[broker]

@@ -1,7 +1,7 @@
 """Clients know one address, that of a plain TCP balancer, and cannot reach any broker."""
 
+import signal
 import socket
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,9 +53,12 @@ def test_traffic_outlives_owners_and_relays(site: Site) -> None:
     cluster, traffic = site.cluster, Traffic(site.settings, rate=100)
 
     def kill(what: str, broker: int) -> float:
-        busy_until = time.monotonic() + 1
-        traffic.flow(lambda: time.monotonic() > busy_until)
+        # What waits at the bookies is stored without a receipt, so the clients will send it again.
+        cluster.signal_bookies(signal.SIGSTOP)
+        enough = traffic.count + 20
+        traffic.flow(lambda: traffic.count == enough)
         cluster.kill(broker)
+        cluster.signal_bookies(signal.SIGCONT)
         waits = traffic.flow_until_delivered()
         print(f"seconds until traffic resumed after kill -9 of {what}: {waits}")
         cluster.revive(broker)
