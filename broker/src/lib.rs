@@ -18,7 +18,8 @@
 //! - `transactions`: opens and ends transactions, and removes their records
 //! - `background`: the scheduler, deletions, repairs, backups and the search after a restore
 //! - `monitoring`: metrics and health probes
-//! - `connection`: Pulsar's binary protocol
+//! - `connection`: Pulsar's binary protocol, and its relay to other brokers
+//! - `web`: WebSocket and REST, as clients of that protocol
 //! - `admin`: the HTTP API and the console
 //! - `rebuild`: makes metadata anew from what the bookies have
 //! - `broker`: builds, starts and stops all of these
@@ -43,6 +44,7 @@ mod schemas;
 mod topic;
 mod transactions;
 mod undo;
+mod web;
 
 pub use admin::{guard_metrics, list_routes};
 pub use auth::{Authentication, Authenticator, KeyError, KeySource, OidcSettings, check_role, tokens};

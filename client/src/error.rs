@@ -95,7 +95,9 @@ impl Error {
         Self { code: Some(code), ..Self::new(kind, reason) }
     }
 
-    pub(crate) fn code(&self) -> Option<ServerError> {
+    /// The broker's own, if it refused.
+    #[doc(hidden)]
+    pub fn code(&self) -> Option<ServerError> {
         self.code
     }
 

@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::{Position, TopicName};
 
+pub(crate) const BATCH_MESSAGES_MAX: u32 = 1 << 20;
 /// Pulsar's -1:-1.
 const NOWHERE: Position = Position { segment: u64::MAX, entry: u64::MAX };
 
@@ -20,6 +21,11 @@ impl Origin {
         let mut hasher = DefaultHasher::new();
         topic.as_str().hash(&mut hasher);
         Self { name_hash: hasher.finish(), partition: topic.as_partition().map(|(_, index)| index) }
+    }
+
+    /// Whether this names no topic, and could mean `known`.
+    pub(crate) fn may_mean(&self, known: &Self) -> bool {
+        self.name_hash == 0 && self.partition.is_none_or(|index| Some(index) == known.partition)
     }
 
     /// The id of a whole entry.
@@ -69,6 +75,28 @@ impl MessageId {
     /// `-1:-1`.
     pub fn is_duplicate(&self) -> bool {
         self.position == NOWHERE
+    }
+
+    /// As Pulsar's protocol has it.
+    #[doc(hidden)]
+    pub fn to_wire(&self) -> MessageIdData {
+        MessageIdData {
+            partition: self.partition().map(|index| index as i32),
+            batch_index: self.batch_index().map(|index| index as i32),
+            batch_size: Some(self.batch.map_or(0, |(_, size)| size as i32)),
+            ..self.position.into()
+        }
+    }
+
+    /// `None` unless it names a message. A batch of unknown size is taken to be as large as a batch can be, so that
+    /// the id never stands for its neighbours.
+    #[doc(hidden)]
+    pub fn from_wire(id: &MessageIdData) -> Option<Self> {
+        let count = |field: Option<i32>| field.and_then(|number| u32::try_from(number).ok());
+        let size = count(id.batch_size).filter(|size| (1..=BATCH_MESSAGES_MAX).contains(size));
+        let batch = count(id.batch_index).map(|index| (index, size.unwrap_or(BATCH_MESSAGES_MAX)));
+        let origin = Origin { name_hash: 0, partition: count(id.partition) };
+        Some(Self { batch, ..origin.id(id.position()?) }).filter(|_| batch.is_none_or(|(index, size)| index < size))
     }
 
     pub(crate) fn ends_entry(&self) -> bool {

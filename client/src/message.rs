@@ -4,6 +4,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use geminga_wire::clock::{Clock, SystemClock};
 use geminga_wire::pulsar::KeyValue;
+use geminga_wire::pulsar::replica::LOCAL_ONLY;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ErrorKind, Gap, MessageId, Result, TransactionId};
@@ -28,20 +29,22 @@ pub struct OutgoingMessage {
     pub(crate) event_time: Option<u64>,
     pub(crate) deliver_at: Option<u64>,
     pub(crate) sequence_id: Option<u64>,
-    pub(crate) foreign_keys: Option<Box<ForeignKeys>>,
+    pub(crate) extras: Option<Box<Extras>>,
     pub(crate) transaction: Option<TransactionId>,
 }
 
-/// The forms of key that only other clients set, which a dead letter keeps.
+/// What keeps a message out of batches. Only other clients set these forms of key, which a dead letter keeps.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ForeignKeys {
+pub(crate) struct Extras {
     pub(crate) ordering_key: Option<Bytes>,
     pub(crate) is_base64: Option<bool>,
+    pub(crate) clusters: Vec<String>,
 }
 
-impl ForeignKeys {
+impl Extras {
     pub(crate) fn of(ordering_key: Option<Bytes>, is_base64: Option<bool>) -> Option<Box<Self>> {
-        (ordering_key.is_some() || is_base64 == Some(true)).then(|| Box::new(Self { ordering_key, is_base64 }))
+        (ordering_key.is_some() || is_base64 == Some(true))
+            .then(|| Box::new(Self { ordering_key, is_base64, clusters: Vec::new() }))
     }
 }
 
@@ -82,6 +85,14 @@ impl OutgoingMessage {
     /// Like [`OutgoingMessage::deliver_at`], counted from this call.
     pub fn deliver_after(self, delay: Duration) -> Self {
         self.deliver_at(SystemClock.now().saturating_add(delay.as_millis().try_into().unwrap_or(u64::MAX)))
+    }
+
+    /// Replicates it to these of its topic's clusters alone. With none, it stays in the cluster that it is sent to.
+    pub fn replicate_to(mut self, clusters: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let clusters = Vec::from_iter(clusters.into_iter().map(Into::into));
+        self.extras.get_or_insert_default().clusters =
+            if clusters.is_empty() { vec![LOCAL_ONLY.into()] } else { clusters };
+        self
     }
 
     /// Numbers it, in place of the producer. The ids must rise, and stay below 2⁶³ - 1. Number all of a producer's

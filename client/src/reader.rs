@@ -30,6 +30,11 @@ impl ReaderBuilder {
         Self(Settings { start, ..self.0 })
     }
 
+    /// The name that stats show.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self(Settings { name: Some(name.into()), ..self.0 })
+    }
+
     /// How many messages are fetched ahead from each partition: 1,000 by default. The last batch may go beyond it.
     pub fn prefetch(self, messages: u32) -> Self {
         Self(Settings { prefetch: messages.clamp(1, 1 << 30), ..self.0 })
@@ -76,6 +81,11 @@ impl Reader {
     /// The next message, or word of the messages that were deleted before it.
     pub async fn next_event(&mut self) -> Option<Result<Event>> {
         std::future::poll_fn(|context| self.receiver.poll_event(context)).await
+    }
+
+    /// Whether the topic is terminated and read to its end, or the reader has failed for good.
+    pub fn has_ended(&self) -> bool {
+        self.receiver.has_ended()
     }
 
     /// Goes on from `start`. A message's id moves only its own partition.

@@ -210,8 +210,8 @@ async fn decommissioning_and_rebalancing_move_single_copies_too() {
     let (broker, mut owner) = (cluster.broker().await, cluster.open().await);
     owner.publish_through(410).await;
     assert!(!bookies::can_stop(&broker, "bookie-0", &[]).await.unwrap().can_stop);
-    bookies::act(&broker, "bookie-0", BookieAction::Decommission).await.unwrap();
-    assert!(bookies::act(&broker, "bookie-1", BookieAction::Decommission).await.is_err());
+    bookies::act(&broker, "bookie-0", BookieAction::Decommission, &[]).await.unwrap();
+    assert!(bookies::act(&broker, "bookie-1", BookieAction::Decommission, &[]).await.is_err());
     tend(&cluster, &mut owner, 5 * SECOND).await;
     assert_eq!(census::take(&broker).await.unwrap().bookies[0].state, BookieState::Decommissioned);
     assert_eq!(
@@ -219,7 +219,7 @@ async fn decommissioning_and_rebalancing_move_single_copies_too() {
         (0, true)
     );
 
-    bookies::act(&broker, "bookie-0", BookieAction::Recommission).await.unwrap();
+    bookies::act(&broker, "bookie-0", BookieAction::Recommission, &[]).await.unwrap();
     let plan = rebalance::run(&broker, true).await.unwrap();
     assert_eq!(rebalance::run(&broker, false).await.unwrap(), plan);
     tend(&cluster, &mut owner, 5 * SECOND).await;
@@ -244,7 +244,7 @@ async fn orphans_go_only_on_proof() {
         retired.kill();
         owner.delete_through(45).await;
         sleep(SECOND).await;
-        bookies::act(&broker, "bookie-0", BookieAction::Retire).await.unwrap();
+        bookies::act(&broker, "bookie-0", BookieAction::Retire, &[]).await.unwrap();
         tend(&cluster, &mut owner, 3 * SECOND).await;
         assert_eq!(cluster.segments().await.len(), 1);
 

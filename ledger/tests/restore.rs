@@ -68,12 +68,12 @@ async fn a_copy_that_has_moved_is_not_taken_for_a_deleted_one() {
         .await;
         let (broker, mut owner) = (cluster.broker().await, cluster.open().await);
         let spare = format!("bookie-{copies}");
-        bookies::act(&broker, &spare, BookieAction::Decommission).await.unwrap();
+        bookies::act(&broker, &spare, BookieAction::Decommission, &[]).await.unwrap();
         owner.run_for(SECOND).await;
         owner.publish_through(50).await;
-        bookies::act(&broker, &spare, BookieAction::Recommission).await.unwrap();
+        bookies::act(&broker, &spare, BookieAction::Recommission, &[]).await.unwrap();
         let backup = back_up(&cluster).await;
-        bookies::act(&broker, "bookie-0", BookieAction::Decommission).await.unwrap();
+        bookies::act(&broker, "bookie-0", BookieAction::Decommission, &[]).await.unwrap();
         tend(&cluster, &mut owner, 5 * SECOND).await;
         assert_eq!(cluster.nodes[0].client().usage().await.unwrap().segments, []);
         drop(owner);

@@ -26,7 +26,7 @@ pub enum ContextCommand {
         #[arg(long)]
         url: Option<String>,
         #[command(flatten)]
-        credentials: Credentials,
+        credentials: Box<Credentials>,
         #[command(flatten)]
         output: Output,
     },

@@ -37,7 +37,7 @@ pub enum MetadataCommand {
         #[command(flatten)]
         store: StoreOptions,
         #[command(flatten)]
-        options: AdminOptions,
+        options: Box<AdminOptions>,
     },
     /// List the backups that brokers have written to their --backup-url
     Backups(AdminOptions),

@@ -125,6 +125,12 @@ async fn a_bookie_is_decommissioned_and_a_rebalance_fills_it_again() {
     assert!(server.refusal("bookies retire bookie-0").contains("is running"));
     assert!(server.run("bookies can-stop bookie-0 --wait").contains("can be stopped"));
 
+    // A namespace without a segment needs its bookies too.
+    server.run("namespaces create public/wide");
+    server.run("namespaces set-persistence public/wide -e 3 -w 3 -a 3");
+    assert!(server.refusal("bookies decommission bookie-0").contains("public/wide needs 3 bookies"));
+    server.run("namespaces delete public/wide");
+
     assert!(server.run("bookies decommission bookie-0").contains("holds nothing any more"));
     assert_eq!(server.segment_files(server.bookie(0)).len(), 0);
     assert_eq!(server.json("bookies list")[0]["state"], "decommissioned");
@@ -187,4 +193,13 @@ async fn a_topic_whose_bookies_are_gone_goes_on_only_once_the_loss_is_accepted()
     let event = soon(reader.next_event()).await.unwrap().unwrap();
     assert!(matches!(event, Event::Gap(gap) if (gap.cause, gap.messages) == (Cause::Lost, None)));
     assert_eq!(numbers(&mut reader, 2).await, [10, 11]);
+}
+
+#[tokio::test]
+async fn can_stop_knows_of_a_bookie_that_has_only_just_hung() {
+    let server = Server::replicated("--bookies 3").await;
+    server.publish("t", 0..3, 12).await;
+    server.run("bookies can-stop bookie-0 --wait");
+    server.freeze(server.bookie(1));
+    assert!(server.refusal("bookies can-stop bookie-0").contains("could not be written"));
 }

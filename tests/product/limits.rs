@@ -11,13 +11,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-async fn metric(server: &Server, series: &str) -> f64 {
-    let page = server.http("GET", "/metrics", "").await.1;
-    page.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).expect(series)
-}
-
 async fn refusals(server: &Server, limit: &str) -> u64 {
-    metric(server, &format!("geminga_limit_refusals_total{{limit=\"{limit}\"}}")).await as u64
+    server.metric(&format!("geminga_limit_refusals_total{{limit=\"{limit}\"}}")).await as u64
 }
 
 #[track_caller]
@@ -199,7 +194,7 @@ async fn stalled_consumers_are_closed_once_memory_is_scarce_and_lose_nothing() {
     drop(stalled);
     let again = server.client().await.consumer("t", "s0").initial_position(InitialPosition::Earliest);
     eventually("the shares are given back", async || {
-        let used = async |share| metric(&server, &format!("geminga_memory_used_bytes{{share=\"{share}\"}}")).await;
+        let used = async |share| server.metric(&format!("geminga_memory_used_bytes{{share=\"{share}\"}}")).await;
         used("outboxes").await + used("reads").await + used("sends").await + used("requests").await == 0.0
     })
     .await;
@@ -222,7 +217,7 @@ async fn a_small_message_does_not_keep_its_padded_frame_in_memory() {
         raw.outbox.push(|sink| sink.share(&frame));
         assert!(matches!(raw.hear().await, Some(Command::SendReceipt(_))));
     }
-    assert!(metric(&server, "process_resident_memory_bytes").await < 256e6);
+    assert!(server.metric("process_resident_memory_bytes").await < 256e6);
 }
 
 #[tokio::test]

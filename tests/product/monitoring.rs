@@ -68,7 +68,10 @@ fn metric_names_in(file: &std::path::Path) -> BTreeSet<String> {
 #[tokio::test]
 async fn the_docs_list_exactly_what_is_exported_and_rules_and_dashboard_use_nothing_else() {
     let backups = scratch();
-    let server = Server::cluster(&format!("--bookies 1 --backup-url file://{}", backups.path().display())).await;
+    let issuer =
+        format!("--oidc-issuer http://{}:1 --oidc-audience mq --anonymous-role all --superuser all", own_host());
+    let server =
+        Server::cluster(&format!("--bookies 1 {issuer} --backup-url file://{}", backups.path().display())).await;
     server.run("tenants set-storage-budget public --size 1G");
     server.run("namespaces set-backlog-quota public/default --limit 1M --policy producer_exception");
     crate::replication::link(&server, "standalone", &[("west", String::new())]);

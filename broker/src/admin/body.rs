@@ -12,9 +12,11 @@ use geminga_wire::admin::Failure;
 use geminga_wire::memory::{Charge, Share};
 use geminga_wire::units::format_size;
 
+use super::is_web;
 use super::native::BASE;
 
 const BODY_BYTES_MAX: usize = 2 << 20;
+const MESSAGES_BYTES_MAX: usize = 8 << 20;
 /// Bodies that are not small take turns at this much memory.
 const BODIES_BYTES_MAX: usize = 16 << 20;
 const SMALL_BODY_BYTES: usize = 16 << 10;
@@ -52,15 +54,20 @@ pub(crate) fn body_memory() -> Share {
 
 /// Only for a caller who has been admitted, or strangers could keep `bodies` taken.
 pub(super) async fn read_whole(path: &str, body: Body, bodies: &Share) -> Result<(Bytes, Option<Charge>), BodyError> {
-    // That document declares a whole cluster.
-    let limit = if path.strip_prefix(BASE) == Some("/config") { BODIES_BYTES_MAX } else { BODY_BYTES_MAX };
+    let limit = match path.strip_prefix(BASE) {
+        // That document declares a whole cluster.
+        Some("/config") => BODIES_BYTES_MAX,
+        _ if is_web(path) => MESSAGES_BYTES_MAX,
+        _ => BODY_BYTES_MAX,
+    };
     let size = body.size_hint().exact().map_or(limit, |size| size as usize);
     if size > limit {
         return Err(BodyError::TooLarge(limit));
     }
     let read = async {
-        let memory = if size > SMALL_BODY_BYTES { Some(bodies.take(size).await) } else { None };
+        let mut memory = if size > SMALL_BODY_BYTES { Some(bodies.take(size).await) } else { None };
         let whole = axum::body::to_bytes(body, limit).await.map_err(|_| BodyError::TooLarge(limit))?;
+        memory.iter_mut().for_each(|memory| memory.set(whole.len()));
         Ok((whole, memory))
     };
     tokio::time::timeout(READ_TIMEOUT, read).await.unwrap_or(Err(BodyError::TooSlow))

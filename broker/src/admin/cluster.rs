@@ -92,7 +92,7 @@ async fn rebalance(State(services): Services, params: Params) -> Outcome<Json<Re
 
 async fn act_on_bookie(State(services): Services, params: Params, Body(action): Body<BookieAction>) -> Outcome {
     params.refuse_dry_run()?;
-    bookies::act(&services.context, params.text("bookie"), action).await?;
+    bookies::act(&services.context, params.text("bookie"), action, &services.catalog.persistence_in_force()).await?;
     Ok(Done)
 }
 

@@ -1,20 +1,21 @@
 //! Keeps other sites' pages away from the admin port.
 //!
 //! A browser lends a page its place in the network and its client certificate, whoever wrote the page. So what a
-//! browser sends must come from this origin. Other clients send none of the headers that are judged here.
+//! browser sends must come from this origin or, for WebSocket and REST, from a listed one. Other clients send none of
+//! the headers that are judged here.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue, Method, Uri, header};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use geminga_wire::transport::Security;
 
 use super::guard::security_of;
-use super::{AdminServices, ApiError, console};
+use super::{AdminServices, ApiError, console, is_web};
 use crate::base::BrokerError;
 
 /// No other origin's page can add a header without a preflight, which is never granted.
@@ -32,13 +33,19 @@ pub(super) struct Sites {
     is_open: bool,
     /// The names that this broker answers to, besides addresses and `localhost`.
     names: Vec<String>,
+    allowed_origins: Vec<String>,
 }
 
 pub(super) async fn guard(State(sites): State<Arc<Sites>>, request: Request, next: Next) -> Response {
     // These hold no data, and a link from anywhere may lead to them.
     let is_page = matches!(*request.method(), Method::GET | Method::HEAD) && console::is_file(request.uri().path());
     let is_tls = *security_of(request.extensions()) != Security::Plain;
-    let mut response = match sites.judge(request.headers(), is_tls) {
+    let is_web = is_web(request.uri().path());
+    let is_listed = |origin: &&HeaderValue| is_web && sites.allowed_origins.iter().any(|listed| *origin == listed);
+    if let Some(origin) = request.headers().get(header::ORIGIN).filter(is_listed).cloned() {
+        return serve_other_origin(origin, request, next).await;
+    }
+    let mut response = match sites.judge(request.headers(), is_tls, is_web) {
         Err(reason) if !is_page => ApiError::from(BrokerError::WithStatus { status: 403, reason }).into_response(),
         _ => next.run(request).await,
     };
@@ -55,15 +62,32 @@ pub(super) async fn guard(State(sites): State<Arc<Sites>>, request: Request, nex
     response
 }
 
+async fn serve_other_origin(origin: HeaderValue, request: Request, next: Next) -> Response {
+    let preflight = [
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "POST"),
+        (header::ACCESS_CONTROL_ALLOW_HEADERS, "authorization, content-type"),
+        (header::ACCESS_CONTROL_MAX_AGE, "600"),
+    ];
+    let response = match *request.method() {
+        Method::OPTIONS => (StatusCode::NO_CONTENT, preflight).into_response(),
+        _ => next.run(request).await,
+    };
+    ([(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)], [(header::VARY, "origin")], response).into_response()
+}
+
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-/// A page can leave out `Referer` and in some browsers change `User-Agent`, but it cannot drop `Accept-Language`.
 fn is_from_browser(headers: &HeaderMap) -> bool {
+    headers.contains_key(header::ORIGIN) || is_browser_beyond_origin(headers)
+}
+
+/// A page can leave out `Referer` and in some browsers change `User-Agent`, but it cannot drop `Accept-Language`.
+fn is_browser_beyond_origin(headers: &HeaderMap) -> bool {
     // Node.js imitates a browser's fetch, and differs in sending a mode without a site.
     let is_imitation = headers.contains_key("sec-fetch-mode");
-    [header::ORIGIN.as_str(), header::REFERER.as_str(), FETCH_SITE].iter().any(|name| headers.contains_key(*name))
+    [header::REFERER.as_str(), FETCH_SITE].iter().any(|name| headers.contains_key(*name))
         || headers.contains_key(header::ACCEPT_LANGUAGE) && !is_imitation
         || text(headers, "user-agent").is_some_and(|agent| agent.starts_with("Mozilla/") && agent.contains("Gecko"))
 }
@@ -72,10 +96,14 @@ impl Sites {
     pub(super) fn of(services: &AdminServices) -> Self {
         let addresses = services.config.http_hosts.iter().chain([&services.config.addresses.http]);
         let names = addresses.filter_map(|address| Some(address.parse::<Authority>().ok()?.host().into())).collect();
-        Self { is_open: services.access.authenticator().admits_strangers(), names }
+        Self {
+            is_open: services.access.authenticator().admits_strangers(),
+            names,
+            allowed_origins: services.config.allowed_origins.clone(),
+        }
     }
 
-    fn judge(&self, headers: &HeaderMap, is_tls: bool) -> Result<(), String> {
+    fn judge(&self, headers: &HeaderMap, is_tls: bool, is_web: bool) -> Result<(), String> {
         if !is_from_browser(headers) {
             return Ok(());
         }
@@ -90,14 +118,18 @@ impl Sites {
             }
             (None, None) => true,
         };
-        if !is_own {
+        if !is_own && is_web {
+            return Err("another site's page may use WebSocket and REST only if --allowed-origin lists it".into());
+        } else if !is_own {
             return Err("another site's page may not use the admin API".into());
         }
         // Whoever owns a DNS name can point it here, which makes its pages this origin's. Not over TLS, though.
         let is_proxied_tls = text(headers, FETCH_SITE) == Some("same-origin")
             && page.flatten().is_some_and(|page| page.scheme_str() == Some("https"));
+        // Some WebSocket libraries name the server as their origin.
+        let is_library = is_web && !is_browser_beyond_origin(headers);
         match host.as_ref().map(Authority::host) {
-            _ if !self.is_open || is_tls || is_proxied_tls => Ok(()),
+            _ if !self.is_open || is_tls || is_proxied_tls || is_library => Ok(()),
             Some(name) if self.answers_to(name) => Ok(()),
             name => Err(format!(
                 "this broker serves callers without credentials, so browsers may use only names that it knows; \
@@ -122,7 +154,9 @@ mod tests {
     fn passes(is_open: bool, lines: &str) -> bool {
         let pairs = lines.split("; ").map(|line| line.split_once(": ").unwrap());
         let headers = pairs.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        Sites { is_open, names: vec!["mq.test".into()] }.judge(&headers, false).is_ok()
+        Sites { is_open, names: vec!["mq.test".into()], allowed_origins: Vec::new() }
+            .judge(&headers, false, false)
+            .is_ok()
     }
 
     #[test]

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::guard::security_of;
 use super::native::BASE;
-use super::{AdminServices, ApiError, LOOKUP, Outcome, PULSAR};
+use super::{AdminServices, ApiError, LOOKUP, Outcome, PULSAR, WEB};
 use crate::auth::{Actor, Caller, Permission, Resource};
 use crate::base::BrokerError;
 use crate::catalog::name_a_partition;
@@ -147,7 +147,7 @@ impl Params {
 
     pub(super) fn domain(&self) -> &'static str {
         let mut rests =
-            [PULSAR, LOOKUP, BASE, RELAY_PATH].into_iter().filter_map(|base| self.path().strip_prefix(base));
+            [PULSAR, LOOKUP, BASE, RELAY_PATH].into_iter().chain(WEB).filter_map(|base| self.path().strip_prefix(base));
         if rests.any(|rest| rest.starts_with("/non-persistent/")) { "non-persistent" } else { "persistent" }
     }
 

@@ -1,8 +1,9 @@
 //! Stands before every route: finds out who calls, and lets them through only with what the route needs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use axum::extract::{FromRequestParts, Request, State};
+use axum::extract::{FromRequestParts, Query, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::http::{Extensions, HeaderName};
@@ -19,10 +20,11 @@ use super::extract::Params;
 use super::native::BASE;
 use super::redirects::{Forwarded, Repeat};
 use super::routes::{Permission, get};
-use super::{AdminServices, Outcome, PULSAR, Routes, Services};
+use super::web::Expiry;
+use super::{AdminServices, Outcome, PULSAR, Routes, Services, is_web};
 use crate::auth::{Authenticator, Credentials, Presented, Reason, Resource};
 use crate::catalog::reserved_tenant;
-use crate::connection::Arrival;
+use crate::connection::{Arrival, Visitor};
 
 /// The role on whose behalf a proxy calls.
 pub(super) const ORIGINAL_ROLE: HeaderName = HeaderName::from_static("x-original-principal");
@@ -69,11 +71,17 @@ fn credentials_in(request: &Parts) -> Credentials {
         (scheme, pair) if scheme.eq_ignore_ascii_case("basic") => {
             Credentials::Basic(BASE64_STANDARD.decode(pair.trim()).unwrap_or_default().into())
         }
+        // A browser can set no header on a WebSocket.
+        _ if request.uri.path().starts_with("/ws/") => {
+            let query = Query::<BTreeMap<String, String>>::try_from_uri(&request.uri);
+            let token = query.ok().and_then(|Query(mut query)| query.remove("token"));
+            token.map_or(Credentials::None, |token| Credentials::Token(token.into()))
+        }
         _ => Credentials::None,
     }
 }
 
-pub(super) fn presented_in(request: &Parts) -> Presented {
+fn presented_in(request: &Parts) -> Presented {
     let original_role = request.headers.get(ORIGINAL_ROLE).map(|role| String::from_utf8_lossy(role.as_bytes()).into());
     Presented { credentials: credentials_in(request), original_role, ..Presented::default() }
 }
@@ -92,10 +100,16 @@ pub(super) async fn guard(
         adopt_forwarded(&mut parts);
     }
     refuse_plain_text(&services, &parts.extensions)?;
-    let caller = authenticator.identify(presented_in(&parts), security_of(&parts.extensions)).await?.caller().clone();
+    let (presented, is_web) = (presented_in(&parts), is_web(parts.uri.path()));
+    let session = authenticator.identify(presented.clone(), security_of(&parts.extensions)).await?;
+    let caller = session.caller().clone();
+    if is_web {
+        parts.extensions.insert(Visitor { arrival: arrival_of(&parts), presented });
+        parts.extensions.insert(Expiry(session.expires_at()));
+    }
     parts.extensions.insert(authenticator.actor(&caller));
     parts.extensions.insert(caller.clone());
-    let only_looks = parts.method.is_safe() && authenticator.lets_look(&caller, permission);
+    let only_looks = parts.method.is_safe() && !is_web && authenticator.lets_look(&caller, permission);
     if !only_looks && !authenticator.entitles(&caller, permission) {
         Params::from_request_parts(&mut parts, &()).await?.require(&services, permission).await?;
     }
@@ -110,10 +124,14 @@ pub(super) async fn guard(
             params.refuse_any_dry_run()?;
         }
     }
-    let (body, _memory) = match super::body::read_whole(uri.path(), body, &services.bodies).await {
+    let bodies = if is_web { &services.message_bodies } else { &services.bodies };
+    let (body, _memory) = match super::body::read_whole(uri.path(), body, bodies).await {
         Ok(read) => read,
         Err(error) => return Ok(error.into_response()),
     };
+    if is_web {
+        return Ok(next.run(Request::from_parts(parts, body.into())).await);
+    }
     let repeat = Repeat::of(&services, &parts, &body, permission);
     let response = repeat.settle(&services, next.run(Request::from_parts(parts, body.into())).await).await?;
     let is_change =

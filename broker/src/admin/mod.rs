@@ -32,10 +32,11 @@ mod tenant_limits;
 mod topics;
 mod transactions;
 mod undo;
+mod web;
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{StatusCode, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Redirect, Response};
@@ -51,6 +52,12 @@ use crate::monitoring::Host;
 
 const PULSAR: &str = "/admin/v2";
 const LOOKUP: &str = "/lookup/v2/topic";
+/// Where applications send and get messages.
+const WEB: [&str; 4] = ["/ws/v2/producer", "/ws/v2/consumer", "/ws/v2/reader", "/topics"];
+
+fn is_web(path: &str) -> bool {
+    WEB.iter().any(|base| path.starts_with(base))
+}
 
 type Services = State<Arc<AdminServices>>;
 type Outcome<T = Done> = Result<T, ApiError>;
@@ -91,6 +98,7 @@ fn all_routes() -> Routes {
         .merge(probes::routes())
         .merge(redirects::routes())
         .merge(sign_on::routes())
+        .merge(web::routes())
 }
 
 /// Every method and path that the router serves.
@@ -106,6 +114,8 @@ pub(crate) fn router(services: Arc<AdminServices>, host: Arc<dyn Host>) -> Route
     all_routes()
         .into_router()
         .fallback(move |uri| async move { ApiError::from(unknown(uri).await) })
+        // The guard has its own limits.
+        .layer(DefaultBodyLimit::disable())
         .layer(Extension(services.clone()))
         .layer(Extension(host))
         .layer(middleware::from_fn(finish_regardless))

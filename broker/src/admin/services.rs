@@ -21,6 +21,7 @@ use crate::schemas::SchemaRegistry;
 use crate::topic::TopicRegistry;
 use crate::transactions::Coordinator;
 use crate::undo::{Restorer, Tombstones, Undeleter};
+use crate::web::{Publisher, SocketPlace};
 
 /// The services that routes call.
 pub(crate) struct AdminServices {
@@ -55,6 +56,9 @@ pub(crate) struct AdminServices {
     pub(super) monitor: Monitor,
     /// From [`body_memory`].
     pub(super) bodies: Share,
+    /// The same for REST produce, whose requests may wait for their topics.
+    pub(super) message_bodies: Share,
+    pub(super) publisher: Publisher,
 }
 
 impl AdminServices {
@@ -67,6 +71,7 @@ impl AdminServices {
         router: Arc<TopicRouter>,
         backups: &Arc<Backups>,
     ) -> Self {
+        SocketPlace::register();
         let shared = clients.services();
         let (config, context, access) = (shared.config(), shared.context(), shared.access());
         let (ownership, catalog, schemas, topics) =
@@ -141,6 +146,8 @@ impl AdminServices {
                 backups.clone(),
             ),
             bodies: body_memory(),
+            message_bodies: body_memory(),
+            publisher: Publisher::new(clients.clone()),
             config: config.clone(),
             context: context.clone(),
             access: access.clone(),

@@ -91,7 +91,7 @@ async fn overrule(
 async fn abort_as_pulsar(State(services): Services, params: Params) -> Outcome {
     params.refuse_any_dry_run()?;
     let actor = params.actor();
-    services.transactions.overrule(&actor, id_in(&params)?, transaction::Outcome::Aborted, false).await?;
+    services.transactions.overrule(actor, id_in(&params)?, transaction::Outcome::Aborted, false).await?;
     Ok(Done)
 }
 

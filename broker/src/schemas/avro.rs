@@ -10,7 +10,7 @@ const NAME_BYTES_MAX: usize = 512;
 const NESTING_MAX: usize = 42;
 const PRIMITIVES: [&str; 8] = ["null", "boolean", "int", "long", "float", "double", "bytes", "string"];
 /// Stands for the lack of a namespace, so that no name inherits one a second time.
-const NO_NAMESPACE: &str = "_";
+pub(super) const NO_NAMESPACE: &str = "_";
 /// Where a field keeps its default. The parser would refuse one of the wrong type, which stock clients do send.
 pub(super) const FALLBACK: &str = "fallback";
 /// Where a field or a named type keeps its aliases. The parser would copy the whole type for each.

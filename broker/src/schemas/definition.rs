@@ -6,7 +6,11 @@ use bytes::{Buf, BufMut, Bytes};
 use geminga_wire::pulsar::{KeyValue, commands};
 use prost::Message;
 use serde::Deserialize;
+use serde_json::json;
 use serde_json::value::RawValue;
+
+const PAIR_ENCODING: &str = "kv.encoding.type";
+const SEPARATED: &str = "SEPARATED";
 
 /// Pulsar's types, each at its number on the wire.
 const KINDS: [&str; 23] = [
@@ -82,7 +86,28 @@ impl Definition {
                 data.put_slice(half.as_bytes());
             }
         }
-        Ok(Self { kind: number_of(kind)?, data: data.into(), properties })
+        Self::new(kind, data.into(), properties)
+    }
+
+    pub(crate) fn new(kind: &str, data: Bytes, properties: BTreeMap<String, String>) -> Result<Self, String> {
+        Ok(Self { kind: number_of(kind)?, data, properties })
+    }
+
+    /// A KEY_VALUE schema whose keys are the messages' own. Each half comes with its name.
+    pub(crate) fn pair(halves: [(String, Self); 2]) -> Result<Self, String> {
+        let (mut data, mut properties) = (Vec::new(), BTreeMap::from([(PAIR_ENCODING.into(), SEPARATED.into())]));
+        for (side, (name, half)) in ["key", "value"].into_iter().zip(halves) {
+            data.put_u32(half.data.len() as u32);
+            data.put_slice(&half.data);
+            let kind = if half.kind() == "NONE" { "BYTES" } else { half.kind() };
+            let own = [("name", name), ("type", kind.into()), ("properties", json!(half.properties).to_string())];
+            properties.extend(own.map(|(field, value)| (format!("{side}.schema.{field}"), value)));
+        }
+        Self::new("KEY_VALUE", data.into(), properties)
+    }
+
+    pub(super) fn has_separate_key(&self) -> bool {
+        self.properties.get(PAIR_ENCODING).is_some_and(|encoding| encoding == SEPARATED)
     }
 
     pub(crate) fn text(&self) -> String {
@@ -117,7 +142,7 @@ impl Definition {
 }
 
 /// Keeps the order of attributes, since the bytes of a KEY_VALUE schema are what it is known by.
-fn without_spaces(json: &str) -> String {
+pub(super) fn without_spaces(json: &str) -> String {
     let (mut is_quoted, mut is_escaped) = (false, false);
     let is_kept = |letter: &char| {
         is_quoted ^= *letter == '"' && !is_escaped;

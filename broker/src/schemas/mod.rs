@@ -1,6 +1,7 @@
 //! The schema registry. It lives in metadata alone, so any broker serves any topic's schemas.
 
 mod avro;
+mod avro_json;
 mod clients;
 mod definition;
 mod protobuf;
@@ -8,6 +9,7 @@ mod resolution;
 mod shape;
 #[cfg(test)]
 mod tests;
+mod text;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -25,6 +27,7 @@ use tokio::sync::Semaphore;
 use self::avro::Remarks;
 pub(crate) use self::definition::Definition;
 use self::shape::Shape;
+pub(crate) use self::text::Encoded;
 use crate::base::BrokerError;
 use crate::catalog::Catalog;
 use crate::config::BrokerConfig;
@@ -158,6 +161,20 @@ impl SchemaRegistry {
         let permit = SLOTS.acquire().await;
         let outcome = self.config.runner.run(move || (catch_unwind(AssertUnwindSafe(work)), permit).0).await;
         outcome.map_err(|_| BrokerError::InvalidSchema("it could not be examined".into()))
+    }
+
+    /// Each key and value, which are text, as `definition` stores them. It fails if any does not fit.
+    pub(crate) async fn encode(
+        &self,
+        definition: &Definition,
+        texts: Vec<(Option<String>, String)>,
+    ) -> Result<Vec<Encoded>, BrokerError> {
+        let (shape, has_separate_key) = (self.shape_of(definition).await?, definition.has_separate_key());
+        let encode = move |(number, (key, value))| {
+            let unfit = |why| BrokerError::invalid(format!("message {number} does not fit the schema: {why}"));
+            text::encode_message(&shape, has_separate_key, key, value).map_err(unfit)
+        };
+        self.run_blocking(move || (1..).zip(texts).map(encode).collect()).await?
     }
 
     async fn shape_of(&self, definition: &Definition) -> Result<Arc<Shape>, BrokerError> {

@@ -58,7 +58,7 @@ fn ill_typed(field: &RecordField) -> String {
     format!("the default of {:?} is not of its type", field.name)
 }
 
-type Named<'a> = HashMap<&'a Name, &'a Schema>;
+pub(super) type Named<'a> = HashMap<&'a Name, &'a Schema>;
 
 /// It keeps a list in place of the stack, since references can chain far deeper than JSON may nest.
 #[derive(Default)]
@@ -226,7 +226,7 @@ fn is_plain_value_of(schema: &Schema, value: &Value) -> bool {
     }
 }
 
-fn named_types(root: &Schema) -> Named<'_> {
+pub(super) fn named_types(root: &Schema) -> Named<'_> {
     let (mut named, mut pending) = (Named::new(), vec![root]);
     while let Some(schema) = pending.pop() {
         match schema {
@@ -242,7 +242,7 @@ fn named_types(root: &Schema) -> Named<'_> {
     named
 }
 
-fn follow<'a>(named: &Named<'a>, schema: &'a Schema) -> &'a Schema {
+pub(super) fn follow<'a>(named: &Named<'a>, schema: &'a Schema) -> &'a Schema {
     if let Schema::Ref { name } = schema { named.get(name).unwrap_or(&schema) } else { schema }
 }
 

@@ -13,14 +13,14 @@ const PAIR_DEPTH_MAX: usize = 8;
 
 /// A definition that is valid.
 pub(super) struct Shape {
-    kind: &'static str,
+    pub(super) kind: &'static str,
     /// Definitions of one type with the same identity are one version.
     identity: Bytes,
-    structure: Structure,
+    pub(super) structure: Structure,
     pub(super) remarks: Remarks,
 }
 
-enum Structure {
+pub(super) enum Structure {
     Opaque,
     Avro(Box<Schema>),
     /// The root message's name.

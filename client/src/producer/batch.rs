@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
 
 use super::Receipt;
-use crate::message::ForeignKeys;
+use crate::message::Extras;
 use crate::{MessageId, OutgoingMessage, Result, TransactionId};
 
 const MESSAGES_MAX: u32 = 4096;
@@ -23,7 +23,8 @@ pub(super) type Outcome = Shared<oneshot::Receiver<Result<MessageId>>>;
 /// No less than the message takes in an entry, apart from a few bytes of framing.
 pub(super) fn size_of(message: &OutgoingMessage) -> usize {
     let properties = message.properties.iter().map(|property| property.key.len() + property.value.len() + 16);
-    message.payload.len() + message.key.as_ref().map_or(0, String::len) + properties.sum::<usize>()
+    let clusters = message.extras.iter().flat_map(|extras| &extras.clusters).map(|name| name.len() + 8);
+    message.payload.len() + message.key.as_ref().map_or(0, String::len) + properties.chain(clusters).sum::<usize>()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -137,8 +138,8 @@ impl Batch {
             Content::Sealed(..) | Content::Chunks(..) => return,
             Content::Single(message) => {
                 let message = std::mem::take(message);
-                let ForeignKeys { ordering_key, is_base64 } =
-                    message.foreign_keys.map(|keys| *keys).unwrap_or_default();
+                let Extras { ordering_key, is_base64, clusters } = message.extras.map(|it| *it).unwrap_or_default();
+                metadata.replicate_to = clusters;
                 metadata.ordering_key = ordering_key;
                 metadata.partition_key_b64_encoded = is_base64;
                 metadata.properties = message.properties;

@@ -172,7 +172,7 @@ impl Driver {
                 biased;
                 word = attached.inbox().recv() => match word.map(|(command, _)| command) {
                     Some(Command::SendReceipt(receipt)) if Some(receipt.sequence_id) == first => self.confirm(receipt),
-                    Some(Command::SendError(error)) if Some(error.sequence_id) == first && is_refusal(error.error()) => {
+                    Some(Command::SendError(error)) if Some(error.sequence_id) == first && error.error().is_final_for_send() => {
                         let has_more_answers = self.in_flight[0].frames().is_some_and(|(_, rest)| rest.len() > 1);
                         let error = Error::refused(error.error(), &error.message);
                         self.finish_first(Err(if self.in_doubt > 0 { unknown(&error) } else { error }));
@@ -282,16 +282,4 @@ impl Driver {
             queued_at(&self.in_flight).or_else(|| queued_at(&self.core.queues.lock().partitions[self.index].batches));
         oldest.zip(self.core.settings.send_timeout).is_some_and(|(queued_at, timeout)| queued_at.elapsed() >= timeout)
     }
-}
-
-/// After any other error, the send may yet be stored.
-fn is_refusal(error: ServerError) -> bool {
-    matches!(
-        error,
-        ServerError::NotAllowed
-            | ServerError::TopicTerminated
-            | ServerError::ProducerFenced
-            | ServerError::TransactionNotFound
-            | ServerError::InvalidTxnStatus
-    )
 }

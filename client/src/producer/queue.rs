@@ -65,6 +65,7 @@ impl Queues {
             (Some(key), _) => Some(settings.key_hash.of(key) as usize % count),
             // A repeat has to meet its original.
             (None, Some(id)) => Some((id % count as u64) as usize),
+            (None, None) if settings.single_partition => Some(self.turn),
             // A transaction costs less with fewer partitions.
             (None, None) => {
                 message.transaction.map(|id| (stable_hash(&[&id.number.to_le_bytes()]) % count as u64) as usize)
@@ -92,7 +93,7 @@ impl Queue {
     /// Brokers delay, route and deduplicate whole entries. So a possible repeat would take the rest of a batch with it.
     fn may_batch(&self, message: &OutgoingMessage) -> bool {
         message.deliver_at.is_none()
-            && message.foreign_keys.is_none()
+            && message.extras.is_none()
             && message.sequence_id.is_none_or(|id| id >= self.next_sequence)
     }
 

@@ -4,7 +4,7 @@ use geminga_wire::pulsar::{self, commands, keys};
 
 use crate::{Client, Producer, Result};
 
-/// How a producer compresses each entry. Consumers read these, and zlib and Snappy too.
+/// How a producer compresses each entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Compression {
@@ -15,6 +15,10 @@ pub enum Compression {
     Lz4,
     /// Small.
     Zstd,
+    /// For consumers that read nothing newer.
+    Zlib,
+    /// About as fast as LZ4.
+    Snappy,
 }
 
 impl Compression {
@@ -23,6 +27,8 @@ impl Compression {
             Self::None => pulsar::Compression::None,
             Self::Lz4 => pulsar::Compression::Lz4,
             Self::Zstd => pulsar::Compression::Zstd,
+            Self::Zlib => pulsar::Compression::Zlib,
+            Self::Snappy => pulsar::Compression::Snappy,
         }
     }
 }
@@ -67,10 +73,7 @@ pub enum KeyHash {
 impl KeyHash {
     pub(super) fn of(self, key: &str) -> u32 {
         match self {
-            Self::JavaString => {
-                key.encode_utf16().fold(0u32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()))
-                    & i32::MAX as u32
-            }
+            Self::JavaString => keys::java_hash(key),
             Self::Murmur3 => keys::murmur3(key.as_bytes()),
         }
     }
@@ -89,6 +92,7 @@ pub struct ProducerBuilder {
     pub(super) compression: Compression,
     pub(super) access_mode: AccessMode,
     pub(super) key_hash: KeyHash,
+    pub(super) single_partition: bool,
     pub(super) send_timeout: Option<Duration>,
     pub(crate) initial_subscription: Option<String>,
 }
@@ -112,6 +116,7 @@ impl ProducerBuilder {
             compression: Compression::None,
             access_mode: AccessMode::Shared,
             key_hash: KeyHash::JavaString,
+            single_partition: false,
             send_timeout: Some(Duration::from_secs(30)),
             initial_subscription: None,
         }
@@ -158,6 +163,12 @@ impl ProducerBuilder {
     /// Java's by default.
     pub fn key_hash(self, key_hash: KeyHash) -> Self {
         Self { key_hash, ..self }
+    }
+
+    /// Sends all messages without a key to one partition, which is chosen at random, so that they keep their order. Off
+    /// by default.
+    pub fn single_partition(self, single_partition: bool) -> Self {
+        Self { single_partition, ..self }
     }
 
     /// How long a message may go without a receipt, across reconnections: 30 s by default, and `None` for ever.

@@ -5,10 +5,9 @@ use geminga_wire::admin::Cause;
 use geminga_wire::pulsar::commands::GapNotice;
 use geminga_wire::pulsar::{Compression, MessageMetadata, Payload, next_in_batch};
 
-use crate::message::ForeignKeys;
+use crate::id::BATCH_MESSAGES_MAX;
+use crate::message::Extras;
 use crate::{Error, Gap, Message, MessageId, OutgoingMessage, Result};
-
-const BATCH_MESSAGES_MAX: i32 = 1 << 20;
 
 /// One entry, or what several chunks make up.
 pub(super) struct Entry {
@@ -33,7 +32,7 @@ impl Entry {
     }
 
     fn batch_size(&self) -> Option<u32> {
-        self.metadata.num_messages_in_batch.map(|size| size.clamp(1, BATCH_MESSAGES_MAX) as u32)
+        self.metadata.num_messages_in_batch.map(|size| size.clamp(1, BATCH_MESSAGES_MAX as i32) as u32)
     }
 
     /// What the broker took for it.
@@ -65,9 +64,8 @@ impl Entry {
         let message = |id, content| Message { id, content, publish_time, topic: topic.clone() };
         let Some(size) = self.batch_size() else {
             let MessageMetadata { partition_key: key, properties, event_time, ordering_key, .. } = self.metadata;
-            let foreign_keys = ForeignKeys::of(ordering_key, self.metadata.partition_key_b64_encoded);
-            let content =
-                OutgoingMessage { key, properties, event_time, foreign_keys, ..OutgoingMessage::new(content) };
+            let extras = Extras::of(ordering_key, self.metadata.partition_key_b64_encoded);
+            let content = OutgoingMessage { key, properties, event_time, extras, ..OutgoingMessage::new(content) };
             return Ok(Unpacked { messages: vec![message(id, content)], ..unpacked });
         };
         unpacked.messages.reserve((size as usize).min(content.len() / 4));
@@ -84,7 +82,7 @@ impl Entry {
                     key: single.partition_key,
                     properties: single.properties,
                     event_time: single.event_time,
-                    foreign_keys: ForeignKeys::of(single.ordering_key, single.partition_key_b64_encoded),
+                    extras: Extras::of(single.ordering_key, single.partition_key_b64_encoded),
                     deliver_at: None,
                     sequence_id: None,
                     transaction: None,

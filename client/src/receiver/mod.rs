@@ -132,6 +132,10 @@ impl Receiver {
         self.core.state.lock().poll_event(context, &self.core.settings)
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.core.state.lock().has_ended(&self.core.settings)
+    }
+
     pub(crate) fn ack(&self, mut id: MessageId) {
         match self.core.state.lock().partition_of(&mut id) {
             Some(partition) => partition.ack(&id),

@@ -63,8 +63,9 @@ impl State {
 
     /// The partition that an id from the application belongs to.
     pub(super) fn partition_of(&mut self, id: &mut MessageId) -> Option<&mut PartitionState> {
-        if id.origin == Origin::default() && self.partitions.len() == 1 {
-            id.origin = *self.partitions.keys().next()?;
+        if !self.partitions.contains_key(&id.origin) {
+            let mut meant = self.partitions.keys().filter(|known| id.origin.may_mean(known));
+            id.origin = *meant.next().filter(|_| meant.next().is_none())?;
         }
         self.partitions.get_mut(&id.origin).filter(|_| !id.is_duplicate())
     }
@@ -125,13 +126,17 @@ impl State {
         }
     }
 
+    pub(super) fn has_ended(&self, settings: &Settings) -> bool {
+        self.queue.is_empty() && settings.topics.pattern.is_none() && self.partitions.values().all(|it| it.has_ended)
+    }
+
     pub(super) fn poll_event(&mut self, context: &mut Context<'_>, settings: &Settings) -> Poll<Option<Result<Event>>> {
         loop {
             if let Some(id) = self.held_nack.filter(|id| !self.is_next_of_entry(id)) {
                 self.nack(id, settings);
             }
             let Some(item) = self.queue.pop_front() else {
-                if settings.topics.pattern.is_none() && self.partitions.values().all(|partition| partition.has_ended) {
+                if self.has_ended(settings) {
                     return Poll::Ready(None);
                 }
                 self.waker = Some(context.waker().clone());

@@ -120,6 +120,19 @@ impl BookiePool {
         self.shared.bookie_view.lock().clone()
     }
 
+    /// Waits until each bookie that counts as answering has been asked again.
+    pub(crate) async fn probe_afresh(&self) {
+        let (began, mut probes) = (Instant::now(), self.shared.probed.subscribe());
+        let is_stale =
+            |member: &Member| member.prober.is_some() && member.reading.is_some_and(|it| it.asked_at < began);
+        let all_asked = async {
+            while self.shared.members.lock().values().any(is_stale) {
+                let _ = probes.changed().await;
+            }
+        };
+        let _ = tokio::time::timeout(2 * PROBE_TIMEOUT + PROBE_INTERVAL, all_asked).await;
+    }
+
     /// Rises whenever a bookie comes, goes, or changes its health.
     pub fn changes(&self) -> u64 {
         self.shared.changes.load(Ordering::Relaxed)

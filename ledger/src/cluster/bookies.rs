@@ -75,12 +75,24 @@ async fn without(context: &Context, id: &str) -> Result<(BookieInfo, BookieView,
     Ok((info, bookie_view, impact))
 }
 
+/// Why a policy that can be met `now` could not be met `then`.
+fn unwritable(now: &BookieView, then: &BookieView, in_force: &[(Subject, Persistence)]) -> Option<String> {
+    let (subject, quorum) = in_force.iter().find(|(_, it)| now.place(it, 0).is_ok() && then.place(it, 0).is_err())?;
+    let writable = then.0.values().filter(|info| info.takes_copies()).count();
+    Some(format!(
+        "{subject} needs {}, and could not be written with {writable}",
+        counted(quorum.ack_quorum.into(), "bookie")
+    ))
+}
+
 /// `in_force` has each persistence that new segments may be given, with whose it is.
 pub async fn can_stop(
     context: &Context,
     name: &str,
     in_force: &[(Subject, Persistence)],
 ) -> Result<StopVerdict, BookieOrderError> {
+    // Another may have died since it was last asked.
+    context.bookies().probe_afresh().await;
     // A script knows a machine by its name, also after its disk was replaced.
     let now = context.bookies().bookie_view();
     let has_the_name = |id: &&String| {
@@ -96,15 +108,7 @@ pub async fn can_stop(
         reasons
             .push(format!("{} would be short of a second copy as well; wait for repair", counted(weakened, "segment")));
     }
-    let writable = bookie_view.0.values().filter(|info| info.takes_copies()).count();
-    let is_stopped =
-        |(_, quorum): &&(Subject, Persistence)| now.place(quorum, 0).is_ok() && bookie_view.place(quorum, 0).is_err();
-    if let Some((subject, quorum)) = in_force.iter().find(is_stopped) {
-        reasons.push(format!(
-            "{subject} needs {}, and could not be written with {writable}",
-            counted(quorum.ack_quorum.into(), "bookie")
-        ));
-    }
+    reasons.extend(unwritable(&now, &bookie_view, in_force));
     let newcomers = bookie_view
         .0
         .keys()
@@ -115,7 +119,13 @@ pub async fn can_stop(
     Ok(StopVerdict { can_stop: reasons.is_empty(), reasons })
 }
 
-pub async fn act(context: &Context, id: &str, action: BookieAction) -> Result<(), BookieOrderError> {
+/// `in_force` is as for [`can_stop`].
+pub async fn act(
+    context: &Context,
+    id: &str,
+    action: BookieAction,
+    in_force: &[(Subject, Persistence)],
+) -> Result<(), BookieOrderError> {
     let (info, bookie_view, impact) = without(context, id).await?;
     let refuse = |reason: String| Err(BookieOrderError::Refused(reason));
     let others = bookie_view
@@ -132,7 +142,10 @@ pub async fn act(context: &Context, id: &str, action: BookieAction) -> Result<()
             let needed = counted(copies as u64, "other bookie");
             return refuse(format!("its segments need {needed}, and the cluster has {others}; add one first"));
         }
-        BookieAction::Decommission => BookieLifecycle::Leaving,
+        BookieAction::Decommission => match unwritable(&context.bookies().bookie_view(), &bookie_view, in_force) {
+            Some(reason) => return refuse(format!("{reason}; add one first, or lower its persistence")),
+            None => BookieLifecycle::Leaving,
+        },
         BookieAction::Recommission => BookieLifecycle::Serving,
         _ if info.answers() => {
             return refuse(format!("bookie {id} is running; decommission it, or stop it first"));

@@ -181,3 +181,28 @@ async fn a_call_that_began_in_tls_follows_no_redirect_out_of_it() {
     assert!(outcome.unwrap_err().to_string().contains("is not followed"));
     assert!(futures_util::FutureExt::now_or_never(plain.accept()).is_none());
 }
+
+#[tokio::test]
+async fn a_relay_carries_the_callers_certificate_to_the_owner() {
+    let (keys, clients) = (Keys::new(), Authority::new("clients"));
+    let flags = format!(
+        "--tls-only --tls-port 6751 {} --tls-client-ca {}",
+        keys.flags(),
+        keys.write("clients.pem", &clients.pem)
+    );
+    let server = Server::cluster(&format!("--bookies 1 --brokers 2 --single-address {flags}")).await;
+    let (trusted, [chain, key]) = (Authority::of_cluster(&server).pem, clients.sign(named("root", &[])));
+    for (number, offset) in [0, 10].into_iter().enumerate() {
+        for url in [
+            format!("pulsar+ssl://{}:{}", server.host, 6751 + offset),
+            format!("pulsar+quic://{}:{}", server.host, 6750 + offset),
+        ] {
+            let client = Client::builder(&url).tls_ca(&*trusted).client_certificate(&*chain, &*key);
+            let producer = client.connect().await.unwrap().producer("t").create().await.unwrap();
+            soon(producer.send("x").await.unwrap()).await.unwrap();
+        }
+        let admin = Admin::builder(&format!("https://{}:{}", server.host, 8180 + offset)).tls_ca(&*trusted);
+        let stats = admin.client_certificate(&*chain, &*key).build().unwrap().stats("t").await.unwrap();
+        assert_eq!(stats.msg_in_counter, 2 * (number as u64 + 1));
+    }
+}

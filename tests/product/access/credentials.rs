@@ -122,9 +122,13 @@ async fn an_expired_token_is_renewed_on_the_same_connection_or_ends_it() {
             assert_eq!(challenge.challenge.unwrap().auth_data(), b"PulsarAuthRefresh");
         }
         if let Some(token) = token {
+            let is_expired = token == expired;
             let response = Some(AuthData { auth_method_name: Some("token".into()), auth_data: Some(token.into()) });
             line.outbox.send(AuthResponse { response, ..Default::default() });
-            line.outbox.send(commands::Ping {});
+            match is_expired {
+                true => assert!(matches!(line.next().await, Some(Command::AuthChallenge(_)))),
+                false => line.outbox.send(commands::Ping {}),
+            }
         }
         match line.next().await {
             Some(Command::Error(refusal)) => {
@@ -151,7 +155,7 @@ async fn an_expired_token_is_renewed_on_the_same_connection_or_ends_it() {
     let goes_on = tokio::join!(
         answer(Some(keys.token("root")), true),
         answer(Some(keys.token("other")), true),
-        answer(Some(expired), true),
+        answer(Some(expired.clone()), true),
         answer(None, true),
         answer(None, false),
         with_sdk,

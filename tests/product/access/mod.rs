@@ -4,9 +4,13 @@ mod certificates;
 mod credentials;
 mod grants;
 mod plaintext;
+mod provider;
+mod proxies;
 mod renewal;
+mod sign_on;
 mod table;
 mod transactions;
+mod web;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,6 +21,7 @@ use geminga_broker::tokens::{Signer, new_secret};
 use geminga_client::admin::{Permission, Scope};
 use geminga_client::{Admin, Client, ErrorKind};
 use geminga_test_support::harness::*;
+use geminga_wire::clock::{Clock, SystemClock};
 use geminga_wire::cluster::key_files::create_private;
 use geminga_wire::http::{self, HttpError, Method};
 use geminga_wire::pulsar::commands::{self, ServerError};
@@ -82,6 +87,10 @@ impl Keys {
     }
 }
 
+fn in_seconds(seconds: u64) -> u64 {
+    SystemClock.now() + seconds * 1000
+}
+
 #[track_caller]
 fn assert_refused<T>(outcome: geminga_client::Result<T>) {
     assert_eq!(outcome.err().map(|error| error.kind()), Some(ErrorKind::Unauthorized));
@@ -126,8 +135,8 @@ fn greeting(token: Option<&str>) -> commands::Connect {
 
 impl Line {
     async fn dial(server: &Server) -> Self {
-        let (stream, outbox) =
-            (TcpDialer::default().dial(&format!("{}:6750", server.host)).await.unwrap(), Outbox::default());
+        let stream = TcpDialer::default().dial(&format!("{}:6750", server.host)).await.unwrap();
+        let outbox = Outbox::default();
         let writer = outbox.clone();
         let _writer = Task::spawn(async move { drop(writer.write_to(stream.write).await) });
         Self { frames: FrameReader::new(stream.read, 1 << 20), outbox, _writer }
@@ -144,6 +153,24 @@ impl Line {
             }
             other => panic!("{other:?}"),
         }
+    }
+
+    /// Why a producer is refused, if it is.
+    async fn produce(&mut self, topic: &str) -> Option<ServerError> {
+        let producer_id = fastrand::u64(..);
+        self.outbox.send(commands::Producer { topic: topic.into(), producer_id, ..Default::default() });
+        match self.next().await {
+            Some(Command::ProducerSuccess(_)) => None,
+            Some(Command::Error(refusal)) => Some(refusal.error()),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// Waits for a challenge, and answers it.
+    async fn answer_challenge(&mut self, token: impl FnOnce() -> String) {
+        assert!(matches!(self.next().await, Some(Command::AuthChallenge(_))));
+        let response = commands::AuthData { auth_method_name: Some("token".into()), auth_data: Some(token().into()) };
+        self.outbox.send(commands::AuthResponse { response: Some(response), ..Default::default() });
     }
 
     /// `None` once the broker has hung up.

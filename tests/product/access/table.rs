@@ -112,7 +112,7 @@ async fn every_route_admits_only_whom_its_row_names() {
             ("a forger", &plain, Some(&forged), unless(false, 401)),
             ("a node", &*node, None, unless(who == "node", 403)),
         ];
-        let is_secret = ["/position/", "/entry/", "/examinemessage"].iter().any(|part| path.contains(part))
+        let is_secret = ["/position/", "/entry/", "/examinemessage", "/ws/"].iter().any(|part| path.contains(part))
             || path.ends_with("/metadata/backup");
         let may_look = who == "role" || (method == "GET" && who != "node" && !is_secret);
         callers.push(("a read-only role", &plain, Some(&auditor), unless(may_look, 403)));
@@ -255,6 +255,12 @@ fn row(name: &str, number: u32, role: &str, token: &str) -> (&'static str, Vec<C
             let action = Some(commands::TxnAction::Abort.into());
             direct("role", commands::EndTxn { request_id, action, ..Default::default() }.into())
         }
+        "WatchLayout" => {
+            direct("lookup", commands::WatchLayout { watcher_id: ASKED, topic, create_if_missing: None }.into())
+        }
+        "LeaveGroup" => direct("role", commands::LeaveGroup { request_id }.into()),
+        "CloseLayout" | "JoinGroup" | "WatchNamespace" | "CloseNamespace" | "WatchCoordinators"
+        | "CloseCoordinators" => ("role", vec![Command::Other { number, request_id: Some(ASKED) }], Sign::Nothing),
         "GapSeen" => ("role", vec![commands::GapSeen::default().into()], Sign::Nothing),
         "Ping" => ("role", vec![commands::Ping {}.into()], Sign::Nothing),
         "Pong" => ("role", vec![commands::Pong {}.into()], Sign::Nothing),
@@ -279,6 +285,10 @@ fn row(name: &str, number: u32, role: &str, token: &str) -> (&'static str, Vec<C
         | "GetTopicsOfNamespaceResponse"
         | "WatchTopicListSuccess"
         | "TopicListUpdate"
+        | "LayoutUpdate"
+        | "JoinGroupResponse"
+        | "NamespaceUpdate"
+        | "CoordinatorsUpdate"
         | "GetSchemaResponse"
         | "AuthChallenge"
         | "AckResponse"
@@ -338,6 +348,10 @@ async fn is_carried_out(mut line: Line, commands: Vec<Command>, sign: Sign) -> b
                 let error = error_in(&answer).filter(|error| !not_found.contains(error));
                 assert!(error.is_none_or(|error| error == refusal as i32), "{answer:?}");
                 return error.is_none();
+            }
+            (Sign::Answer(refusal), Command::LayoutUpdate(update)) => {
+                assert!(update.error.is_none_or(|error| error == refusal as i32), "{answer:?}");
+                return update.layout.is_some();
             }
             (Sign::Receipt, Command::SendReceipt(_)) | (Sign::Delivery, Command::Delivery(_)) => return true,
             (_, Command::Pong(_)) => return sign == Sign::Nothing,

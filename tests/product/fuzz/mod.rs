@@ -9,7 +9,7 @@ mod world;
 
 use std::ops::Range;
 
-fn seeds(quick: u64) -> Range<u64> {
+pub fn seeds(quick: u64) -> Range<u64> {
     let Ok(given) = std::env::var("GEMINGA_SEEDS") else { return 0..quick };
     let (first, end) = given.split_once("..").expect("GEMINGA_SEEDS is a range, as in 0..1000");
     first.parse().unwrap()..end.parse().unwrap()

@@ -8,6 +8,7 @@ use geminga_wire::transport::TcpDialer;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+use crate::balancer::Balancer;
 use crate::harness::{Server, eventually};
 
 impl Server {
@@ -51,6 +52,12 @@ impl Server {
         let url = format!("{scheme}://{}:{}", self.host, port.as_str().unwrap());
         let authority = std::fs::read(self.data().join("certs/ca.pem")).unwrap();
         Client::builder(&url).tls_ca(authority).connect().await.unwrap()
+    }
+
+    /// Before the brokers' `url` or `admin_url`.
+    pub async fn balancer(&self, field: &str) -> Balancer {
+        let address = |node| self.field(node, field).split_once("://").unwrap().1.into();
+        Balancer::start(&self.host, self.nodes_of("broker").into_iter().map(address).collect()).await
     }
 
     /// The broker that owns a topic, and another. All must be running.

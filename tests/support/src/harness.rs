@@ -176,6 +176,12 @@ impl Server {
         }
     }
 
+    /// The value of one series, which must be exported.
+    pub async fn metric(&self, series: &str) -> f64 {
+        let page = self.http("GET", "/metrics", "").await.1;
+        page.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).expect(series)
+    }
+
     /// A `geminga` command against this server.
     pub fn command(&self, command: &str) -> Command {
         let mut process = Command::new(&*BINARY);

@@ -1,5 +1,6 @@
 //! What tests and benchmarks share: real servers, a real etcd, a simulated disk, and clients that put them under load.
 
+pub mod balancer;
 mod control;
 mod cost;
 pub mod etcd;

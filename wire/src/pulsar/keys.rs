@@ -18,6 +18,11 @@ pub fn murmur3(key: &[u8]) -> u32 {
     (hash ^ hash >> 16) & i32::MAX as u32
 }
 
+/// Java's `String.hashCode`, less its sign bit.
+pub fn java_hash(key: &str) -> u32 {
+    key.encode_utf16().fold(0u32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into())) & i32::MAX as u32
+}
+
 /// The slot by which a Key_Shared subscription routes an entry. Those without a key spread over all slots.
 pub fn slot_of(metadata: &MessageMetadata) -> u16 {
     let hash = match (&metadata.ordering_key, &metadata.partition_key) {

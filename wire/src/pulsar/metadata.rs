@@ -71,6 +71,9 @@ pub struct MessageMetadata {
     pub properties: Vec<KeyValue>,
     #[prost(string, optional, tag = 6)]
     pub partition_key: Option<String>,
+    /// If there are any, it goes to these clusters alone.
+    #[prost(string, repeated, tag = 7)]
+    pub replicate_to: Vec<String>,
     #[prost(int32, optional, tag = 8)]
     pub compression: Option<i32>,
     #[prost(uint32, optional, tag = 9)]

@@ -8,6 +8,8 @@ use crate::Position;
 
 /// Then the other cluster's name for a replicator's cursor, and `FROM-->TO` for its producer.
 pub const REPLICATOR_PREFIX: &str = "pulsar.repl.";
+/// In place of a cluster's name, for a message that goes to none.
+pub const LOCAL_ONLY: &str = "__local__";
 const ARROW: &str = "-->";
 /// Pulsar's property for `LEDGER:ENTRY` in the cluster that a message comes from.
 const POSITION_PROPERTY: &str = "__MSG_PROP_REPL_SOURCE_POSITION";

@@ -34,6 +34,14 @@ pub enum ServerError {
     ProducerFenced = 25,
 }
 
+impl ServerError {
+    /// After any other error, the send may yet be stored.
+    pub fn is_final_for_send(self) -> bool {
+        use ServerError::*;
+        matches!(self, NotAllowed | TopicTerminated | ProducerFenced | TransactionNotFound | InvalidTxnStatus)
+    }
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct FeatureFlags {
     #[prost(bool, optional, tag = 1)]

@@ -1,0 +1,225 @@
+//! Publishes the messages of one REST request to one topic or partition.
+//!
+//! Unlike a client, it never sends again what may be stored: the caller learns of the doubt, and decides.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use geminga_wire::clock::{Clock, SystemClock};
+use geminga_wire::pulsar::commands::{self, CloseProducer, Connect, Pong, ProducerSuccess, Schema, ServerError};
+use geminga_wire::pulsar::{self, Command, HandshakeError, MessageMetadata, Payload};
+use geminga_wire::{Backoff, FrameReader, Limit, Outbox, Task, TopicName};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout_at};
+
+use super::status_of;
+use crate::base::BrokerError;
+use crate::connection::{ClientServer, ClientServices, Visitor};
+use crate::ownership::Location;
+
+/// It outlasts a takeover.
+const TIMEOUT: Duration = Duration::from_secs(20);
+/// Requests that share a producer's name take turns, but an application may hold that name for good.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_BYTES_MAX: usize = 1 << 20;
+const SPARE_NAMES_MAX: usize = 256;
+
+pub(super) struct Draft {
+    pub(super) metadata: MessageMetadata,
+    pub(super) payload: Vec<u8>,
+    pub(super) sequence_id: Option<u64>,
+}
+
+pub(super) struct Job<'a> {
+    pub(super) visitor: &'a Visitor,
+    pub(super) topic: TopicName,
+    pub(super) name: Option<&'a str>,
+    pub(super) schema: &'a Schema,
+}
+
+#[derive(Default)]
+pub(super) struct Published {
+    pub(super) schema_version: u64,
+    /// Each message's segment and entry, which are -1 for a duplicate, or why it has none.
+    pub(super) outcomes: Vec<Result<(i64, i64), String>>,
+}
+
+pub(crate) struct Publisher {
+    clients: Arc<ClientServer>,
+    /// They are used again, or deduplication would forget real producers to remember these.
+    spare_names: Mutex<Vec<String>>,
+    turn: AtomicU64,
+}
+
+struct Refusal(ServerError, String);
+
+impl From<BrokerError> for Refusal {
+    fn from(error: BrokerError) -> Self {
+        Self(error.code(), error.to_string())
+    }
+}
+
+fn lost() -> Refusal {
+    Refusal(ServerError::ServiceNotReady, "the topic's broker did not answer".into())
+}
+
+impl Publisher {
+    pub(crate) fn new(clients: Arc<ClientServer>) -> Self {
+        Self { clients, spare_names: Mutex::default(), turn: 0.into() }
+    }
+
+    pub(super) fn services(&self) -> &ClientServices {
+        self.clients.services()
+    }
+
+    /// Spreads messages without a key over partitions.
+    pub(super) fn next_turn(&self) -> u64 {
+        self.turn.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// An error means that nothing was sent.
+    pub(super) async fn publish(&self, job: Job<'_>, drafts: Vec<Draft>) -> Result<Published, BrokerError> {
+        let spare =
+            || self.spare_names.lock().pop().unwrap_or_else(|| format!("rest-{}", self.clients.new_producer_name()));
+        let name = job.name.map_or_else(spare, String::from);
+        let (began, mut backoff) = (Instant::now(), Backoff::from_millis(5, 250));
+        let (mut drafts, mut published) = (VecDeque::from(drafts), Published::default());
+        let mut may_be_in_flight = false;
+        while !drafts.is_empty() {
+            let opened = timeout_at(began + TIMEOUT, self.open(&job, &name)).await.unwrap_or_else(|_| Err(lost()));
+            let why = match opened {
+                Ok((mut line, success)) => {
+                    let version = success.schema_version().try_into().map_or(0, u64::from_be_bytes);
+                    published.schema_version = version;
+                    let sent = line.send_all(&success, &mut drafts, &mut published.outcomes);
+                    if let Ok(Some(())) = timeout_at(began + TIMEOUT, sent).await {
+                        continue;
+                    }
+                    may_be_in_flight = true;
+                    "the message may or may not be stored: its topic's broker gave no receipt".into()
+                }
+                Err(Refusal(ServerError::ServiceNotReady, _)) if began.elapsed() < TIMEOUT => {
+                    backoff.wait().await;
+                    continue;
+                }
+                Err(Refusal(ServerError::ProducerBusy, _)) if began.elapsed() < BUSY_TIMEOUT => {
+                    backoff.wait().await;
+                    continue;
+                }
+                Err(Refusal(code, why)) if code == ServerError::TopicTerminated || !published.outcomes.is_empty() => {
+                    why
+                }
+                Err(Refusal(code, reason)) => return Err(BrokerError::WithStatus { status: status_of(code), reason }),
+            };
+            published.outcomes.extend(drafts.drain(..).map(|_| Err(why.clone())));
+        }
+        let mut spare_names = self.spare_names.lock();
+        if job.name.is_none() && !may_be_in_flight && spare_names.len() < SPARE_NAMES_MAX {
+            spare_names.push(name);
+        }
+        Ok(published)
+    }
+
+    async fn open(&self, job: &Job<'_>, name: &str) -> Result<(Line, ProducerSuccess), Refusal> {
+        let owner = match self.services().topics().locate(&job.topic, false).await? {
+            Location::Here(_) => None,
+            Location::Elsewhere(owner) => Some(owner.tcp),
+        };
+        let mut stream = self.clients.connect_as(job.visitor);
+        let mut frames = FrameReader::new(stream.read, ANSWER_BYTES_MAX);
+        let connect =
+            Connect { client_version: "Geminga-REST".into(), proxy_to_broker_url: owner, ..Connect::default() };
+        let greeting = pulsar::handshake(&mut frames, &mut stream.write, connect, TIMEOUT).await;
+        let greeting = greeting.map_err(|error| match error {
+            HandshakeError::Refused(refusal) => Refusal(refusal.error(), refusal.message),
+            _ => lost(),
+        })?;
+        let outbox = Outbox::default();
+        let writer = outbox.clone();
+        let _writer = Task::spawn(async move { drop(writer.write_to(stream.write).await) });
+        let mut line = Line { frames, outbox, message_bytes_max: greeting.message_bytes_max, _writer };
+        line.outbox.send(commands::Producer {
+            topic: job.topic.to_string(),
+            producer_name: Some(name.into()),
+            user_provided_producer_name: Some(job.name.is_some()),
+            schema: Some(job.schema.clone()),
+            ..Default::default()
+        });
+        match line.next().await {
+            Some(Command::ProducerSuccess(success)) => Ok((line, success)),
+            Some(Command::Error(refusal)) => Err(Refusal(refusal.error(), refusal.message)),
+            _ => Err(lost()),
+        }
+    }
+}
+
+/// A connection with one producer.
+struct Line {
+    frames: FrameReader,
+    outbox: Outbox,
+    message_bytes_max: usize,
+    _writer: Task,
+}
+
+impl Line {
+    async fn next(&mut self) -> Option<Command> {
+        loop {
+            match pulsar::decode(self.frames.next().await.ok()?).ok()?.0 {
+                Command::Ping(_) => self.outbox.send(Pong {}),
+                Command::Heartbeat(_) => {}
+                command => return Some(command),
+            }
+        }
+    }
+
+    /// Moves each draft that has its answer to `outcomes`. With `None`, the rest may be stored; else they are not.
+    async fn send_all(
+        &mut self,
+        success: &ProducerSuccess,
+        drafts: &mut VecDeque<Draft>,
+        outcomes: &mut Vec<Result<(i64, i64), String>>,
+    ) -> Option<()> {
+        let last = success.last_sequence_id.max(success.waiting_sequence_id);
+        let (mut next, mut fits) = (last.map_or(0, |last| last.saturating_add(1).max(0) as u64), Vec::new());
+        for draft in drafts.iter() {
+            let sequence_id = draft.sequence_id.unwrap_or(next);
+            let metadata = MessageMetadata {
+                producer_name: success.producer_name.clone(),
+                sequence_id,
+                publish_time: SystemClock.now(),
+                uncompressed_size: Some(draft.payload.len() as u32),
+                schema_version: success.schema_version.clone().filter(|version| !version.is_empty()),
+                ..draft.metadata.clone()
+            };
+            let payload = Payload::encode(&metadata, &draft.payload);
+            fits.push(payload.len() <= self.message_bytes_max);
+            if payload.len() <= self.message_bytes_max {
+                next = next.max(sequence_id + 1);
+                let send = commands::Send { sequence_id, ..Default::default() };
+                self.outbox.push(|sink| sink.frame(&send.into(), &payload));
+            }
+        }
+        for fits in fits {
+            let answer = if fits { Some(self.next().await?) } else { None };
+            outcomes.push(match answer {
+                None => {
+                    Limit::MessageSize.count_refusal();
+                    Err(format!("the message is over the limit of {} bytes", self.message_bytes_max))
+                }
+                Some(Command::SendReceipt(receipt)) => {
+                    receipt.message_id.map(|id| Ok((id.ledger_id as i64, id.entry_id as i64)))?
+                }
+                Some(Command::SendError(error)) if error.error().is_final_for_send() => Err(error.message),
+                Some(Command::CloseProducer(close)) if close.is_drained() => return Some(()),
+                Some(_) => return None,
+            });
+            drafts.pop_front();
+        }
+        // Its name is free once this is answered.
+        self.outbox.send(CloseProducer::default());
+        self.next().await;
+        Some(())
+    }
+}
