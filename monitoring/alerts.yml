@@ -145,6 +145,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.cluster }} has had no backup for {{ $value | humanizeDuration }}"
+      - alert: GemingaIssuerUnreachable
+        expr: |
+          sum by (instance, issuer) (increase(geminga_oidc_key_fetches_total{outcome="failed"}[15m])) > 0
+            unless sum by (instance, issuer) (increase(geminga_oidc_key_fetches_total{outcome="ok"}[15m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot fetch the keys of {{ $labels.issuer }}"
       - alert: GemingaAuditLogLagging
         expr: max by (cluster) (geminga_audit_lag_seconds) > 300
         for: 5m

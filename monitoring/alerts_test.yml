@@ -266,6 +266,20 @@ tests:
           - exp_labels: {severity: warning, cluster: east}
             exp_annotations: {summary: east has had no backup for 2h 10m 0s}
 
+  - name: an issuer that a cannot reach, and that b fails to reach now and then
+    interval: 1m
+    input_series:
+      - {series: 'geminga_oidc_key_fetches_total{instance="a", issuer="id", outcome="ok"}', values: 7x20}
+      - {series: 'geminga_oidc_key_fetches_total{instance="a", issuer="id", outcome="failed"}', values: 0+3x20}
+      - {series: 'geminga_oidc_key_fetches_total{instance="b", issuer="id", outcome="ok"}', values: 0+1x20}
+      - {series: 'geminga_oidc_key_fetches_total{instance="b", issuer="id", outcome="failed"}', values: 0+1x20}
+    alert_rule_test:
+      - alertname: GemingaIssuerUnreachable
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, issuer: id}
+            exp_annotations: {summary: a cannot fetch the keys of id}
+
   - name: audit logs, of which west's catches up
     interval: 1m
     input_series:

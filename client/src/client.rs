@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use crate::connection::{Connection, Route, misfit};
 use crate::credentials::{Credentials, credential_setters};
 use crate::directory::{Directory, hedge};
+use crate::embedded::Budget;
 use crate::{Error, ErrorKind, Result};
 
 const REDIRECTS_MAX: usize = 20;
@@ -73,16 +74,15 @@ impl ClientBuilder {
             Scheme::Tls => Box::new(TcpDialer::with_tls(self.credentials.tls().await?)),
             Scheme::Quic => Box::new(QuicDialer::new(self.credentials.tls().await?)),
         };
-        self.connect_with(dialer).await
+        self.connect_with(dialer, None).await
     }
 
-    /// For a broker that is its own client, on behalf of a WebSocket.
-    #[doc(hidden)]
-    pub async fn connect_with(self, dialer: Box<dyn Dialer>) -> Result<Client> {
+    pub(crate) async fn connect_with(self, dialer: Box<dyn Dialer>, embedding: Option<Budget>) -> Result<Client> {
         let client = Client(Arc::new(ClientCore {
             directory: Arc::new(Directory::new(&self.url, self.listener_name.is_some())?),
             listener_name: self.listener_name,
             dialer,
+            embedding,
             connections: Mutex::default(),
             lookups: Mutex::default(),
             memory: Arc::new(Semaphore::new(self.memory_limit)),
@@ -112,6 +112,7 @@ struct ClientCore {
     directory: Arc<Directory>,
     listener_name: Option<String>,
     dialer: Box<dyn Dialer>,
+    embedding: Option<Budget>,
     connections: Mutex<BTreeMap<Route, Slot>>,
     /// The broker that lookups go to first, and its connection, which is kept open between uses.
     lookups: Mutex<Option<(String, Arc<Connection>)>>,
@@ -148,6 +149,11 @@ impl Client {
             operation_timeout: Duration::from_secs(30),
             discovery_interval: Duration::from_secs(30),
         }
+    }
+
+    /// Only for a client [within a broker](crate::embedded).
+    pub(crate) fn embedding(&self) -> Option<&Budget> {
+        self.0.embedding.as_ref()
     }
 
     pub(crate) fn max_message_bytes(&self) -> usize {

@@ -32,6 +32,8 @@ mod consumer;
 mod credentials;
 mod directory;
 mod discovery;
+#[doc(hidden)]
+pub mod embedded;
 mod error;
 mod gap;
 mod id;

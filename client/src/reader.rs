@@ -78,14 +78,13 @@ pub struct Reader {
 }
 
 impl Reader {
+    pub(crate) fn receiver(&self) -> &Receiver {
+        &self.receiver
+    }
+
     /// The next message, or word of the messages that were deleted before it.
     pub async fn next_event(&mut self) -> Option<Result<Event>> {
         std::future::poll_fn(|context| self.receiver.poll_event(context)).await
-    }
-
-    /// Whether the topic is terminated and read to its end, or the reader has failed for good.
-    pub fn has_ended(&self) -> bool {
-        self.receiver.has_ended()
     }
 
     /// Goes on from `start`. A message's id moves only its own partition.

@@ -83,6 +83,9 @@ async fn forward(
 ) -> Result<Response, BrokerError> {
     let (dialer, arrival) = (&*services.config.http_dialer, arrival.to_header());
     let address = location.authority().map_or("", |authority| authority.as_str());
+    if !services.ownership.has_live_broker_at(address) {
+        return Err(BrokerError::NotReady(format!("{address} is no live broker")));
+    }
     let path = location.path_and_query().map_or("/", |path| path.as_str());
     let kept = PASSED_ON.map(|name| given.get(&name).map(|value| (name, String::from_utf8_lossy(value.as_bytes()))));
     let kept = kept.iter().flatten().map(|(name, value)| (name.as_str(), &**value));
@@ -97,9 +100,7 @@ async fn forward(
         answer = call.make(dialer, &urls) => answer,
     };
     let (mut head, body) = answer.map(http::Response::into_parts).map_err(|error| match error {
-        HttpError::NoAnswer { .. } => {
-            BrokerError::WithStatus { status: 504, reason: format!("it may or may not have been done: {error}") }
-        }
+        HttpError::NoAnswer { .. } => BrokerError::in_doubt(&error),
         _ => BrokerError::NotReady(error.to_string()),
     })?;
     [header::CONNECTION, header::TRANSFER_ENCODING].into_iter().for_each(|name| drop(head.headers.remove(name)));

@@ -71,8 +71,9 @@ impl<T: DeserializeOwned + Send> FromRequestParts<Arc<AdminServices>> for Handsh
         };
         let Query(options) = Query::try_from_uri(&parts.uri).map_err(|error| ApiError::Malformed(error.body_text()))?;
         let place = SocketPlace::take(services.clients.services(), expires_at)?;
+        let client = web::client_for(services.clients.clone(), visitor, &place).await?;
         let acceptance = Acceptance { key: derive_accept_key(key.as_bytes()), upgrade, place };
-        Ok(Self { options, client: web::client_for(services.clients.clone(), visitor).await?, acceptance })
+        Ok(Self { options, client, acceptance })
     }
 }
 

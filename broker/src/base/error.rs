@@ -4,6 +4,7 @@ use geminga_ledger::transaction::Outcome;
 use geminga_ledger::undo::CopyError;
 use geminga_ledger::{DeletionBar, LedgerError, QuotaBreach};
 use geminga_wire::admin::{QuotaAction, TransactionId};
+use geminga_wire::http::HttpError;
 use geminga_wire::pulsar::commands::ServerError;
 use geminga_wire::{NameError, NamespaceName, TopicName};
 
@@ -125,6 +126,11 @@ impl BrokerError {
 
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
         Self::WithStatus { status: 400, reason: reason.into() }
+    }
+
+    /// Another broker has taken a request, and given no answer.
+    pub(crate) fn in_doubt(error: &HttpError) -> Self {
+        Self::WithStatus { status: 504, reason: format!("it may or may not have been done: {error}") }
     }
 
     pub(crate) fn unknown_transaction(id: TransactionId) -> Self {

@@ -67,10 +67,14 @@ impl Ownership {
         self.records().into_values().map(|record| record.addresses).collect()
     }
 
+    pub(crate) fn has_live_broker_at(&self, admin_address: &str) -> bool {
+        self.live_brokers().iter().any(|broker| broker.http == admin_address)
+    }
+
     /// Resolves once no live broker has that admin address. One that hangs loses its lease, but closes no connection.
     pub(crate) async fn until_gone(&self, admin_address: &str) {
         let mut changes = self.broker_changes();
-        while self.live_brokers().iter().any(|broker| broker.http == admin_address) {
+        while self.has_live_broker_at(admin_address) {
             let _ = changes.recv().await;
         }
     }

@@ -78,6 +78,7 @@ impl TopicRouter {
                 BrokerError::NotReady(format!("the owner of {name} gave a malformed answer: {error}"))
             }),
             Err(HttpError::Status { status, reason }) => Err(BrokerError::WithStatus { status, reason }),
+            Err(error @ HttpError::NoAnswer { .. }) => Err(BrokerError::in_doubt(&error)),
             Err(error) => Err(BrokerError::NotReady(format!("the owner of {name} gave no answer: {error}"))),
         }
     }

@@ -62,7 +62,10 @@ impl<'a> Writer<'a> {
             (Schema::Boolean, Value::Bool(truth)) => self.bytes.push((*truth).into()),
             (Schema::Int, _) => self.long(value.as_i64().filter(|it| i32::try_from(*it).is_ok()).ok_or_else(unfit)?),
             (Schema::Long, _) => self.long(value.as_i64().ok_or_else(unfit)?),
-            (Schema::Float, _) => self.bytes.extend((value.as_f64().ok_or_else(unfit)? as f32).to_le_bytes()),
+            (Schema::Float, _) => {
+                let number = value.as_f64().map(|number| number as f32).filter(|number| number.is_finite());
+                self.bytes.extend(number.ok_or_else(unfit)?.to_le_bytes())
+            }
             (Schema::Double, _) => self.bytes.extend(value.as_f64().ok_or_else(unfit)?.to_le_bytes()),
             (Schema::String, Value::String(text)) => self.sized(text.as_bytes()),
             (Schema::Bytes, _) => self.sized(&bytes_in(value).ok_or_else(unfit)?),

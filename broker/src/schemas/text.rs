@@ -43,6 +43,8 @@ fn encode(shape: &Shape, text: String) -> Result<Vec<u8>, String> {
         text.trim().parse().map_err(|_| format!("{text:.40} is no {kind}"))
     }
     let (kind, not_json) = (shape.kind, |error| format!("it is not JSON: {error}"));
+    let is_too_large = |number: f64| number.is_infinite() && text.contains(|it: char| it.is_ascii_digit());
+    let too_large = || format!("{text:.40} is too large for a {kind}");
     Ok(match (kind, &shape.structure) {
         ("STRING" | "NONE", _) => text.into_bytes(),
         ("BOOLEAN", _) => vec![parsed::<bool>(&text, kind)?.into()],
@@ -51,6 +53,8 @@ fn encode(shape: &Shape, text: String) -> Result<Vec<u8>, String> {
         ("INT32", _) => parsed::<i32>(&text, kind)?.to_be_bytes().into(),
         ("INT64", _) => parsed::<i64>(&text, kind)?.to_be_bytes().into(),
         ("DATE" | "TIME" | "TIMESTAMP", _) => parsed::<i64>(&text, "number of milliseconds")?.to_be_bytes().into(),
+        ("FLOAT", _) if is_too_large(parsed::<f32>(&text, kind)?.into()) => return Err(too_large()),
+        ("DOUBLE", _) if is_too_large(parsed(&text, kind)?) => return Err(too_large()),
         ("FLOAT", _) => parsed::<f32>(&text, kind)?.to_be_bytes().into(),
         ("DOUBLE", _) => parsed::<f64>(&text, kind)?.to_be_bytes().into(),
         ("JSON", _) => serde_json::from_str(&text).map(|IgnoredAny| without_spaces(&text).into()).map_err(not_json)?,

@@ -1,16 +1,19 @@
 //! A consumer or a reader on a WebSocket.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::time::Duration;
 
 use base64::Engine;
 use futures_util::future::OptionFuture;
+use geminga_client::embedded::Inbox;
 use geminga_client::{
     Client, Consumer, DeadLetter, ErrorKind, Event, Gap, InitialPosition, Message, MessageId, Reader, Start,
     SubscriptionType,
 };
 use geminga_wire::TopicName;
 use geminga_wire::pulsar::MessageIdData;
+use geminga_wire::pulsar::commands::ServerError;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
@@ -147,17 +150,10 @@ enum Source {
 }
 
 impl Source {
-    async fn next(&mut self) -> Option<geminga_client::Result<Event>> {
+    fn inbox(&self) -> Inbox<'_> {
         match self {
-            Self::Subscription { consumer, .. } => consumer.next_event().await,
-            Self::Reader(reader) => reader.next_event().await,
-        }
-    }
-
-    fn has_ended(&self) -> bool {
-        match self {
-            Self::Subscription { consumer, .. } => consumer.has_ended(),
-            Self::Reader(reader) => reader.has_ended(),
+            Self::Subscription { consumer, .. } => consumer.into(),
+            Self::Reader(reader) => reader.into(),
         }
     }
 }
@@ -240,8 +236,9 @@ impl WebConsumer {
                 consumer.unsubscribe().await.map_or_else(Ending::refused, |()| Ending::done("unsubscribed"))
             }
             (Err(ending), Source::Subscription { consumer, .. }) => {
+                let flushed = if ending.is_by_peer() { consumer.flush().await } else { Ok(()) };
                 let _ = consumer.close().await;
-                ending
+                flushed.map_or_else(Ending::failed, |()| ending)
             }
             (outcome, Source::Reader(_)) => outcome.err().unwrap_or_else(|| Ending::done("unsubscribed")),
         };
@@ -252,10 +249,10 @@ impl WebConsumer {
         let mut in_a_row = 0;
         loop {
             self.ask_again();
-            let has_room = self.window.has_room() && !self.source.has_ended();
+            let takes_events = self.window.has_room() && in_a_row < SENT_IN_A_ROW_MAX;
             tokio::select! {
                 biased;
-                Some(event) = self.source.next(), if has_room && in_a_row < SENT_IN_A_ROW_MAX => {
+                event = poll_fn(|context| self.source.inbox().poll(context, takes_events)) => {
                     in_a_row += 1;
                     self.deliver(event, socket).await?;
                 }
@@ -290,6 +287,7 @@ impl WebConsumer {
             Ok(Event::Gap(gap)) if self.tells_gaps => socket.send(&notice_of(gap)).await,
             Ok(_) => Ok(()),
             Err(error) if error.kind() == ErrorKind::Unauthorized => Err(Ending::refused(error)),
+            Err(error) if error.code() == Some(ServerError::TooManyRequests) => Err(Ending::out_of_memory()),
             Err(error) => Err(Ending::failed(error)),
         }
     }
@@ -304,7 +302,7 @@ impl WebConsumer {
             Ok::<_, String>(MessageId::from_wire(&id))
         };
         match (frame.kind.as_deref(), &self.source) {
-            (Some("isEndOfTopic"), source) => socket.send(&json!({"endOfTopic": source.has_ended()})).await?,
+            (Some("isEndOfTopic"), source) => socket.send(&json!({"endOfTopic": source.inbox().has_ended()})).await?,
             (Some("unsubscribe"), _) => return Ok(Some(Unsubscribe)),
             (Some("permit"), _) => {
                 let count =

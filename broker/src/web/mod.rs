@@ -15,7 +15,7 @@ use std::io;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use geminga_client::{Client, ErrorKind};
+use geminga_client::{Client, ErrorKind, embedded};
 use geminga_wire::pulsar::commands::ServerError;
 use geminga_wire::transport::{Dialer, Stream};
 
@@ -43,10 +43,14 @@ impl Dialer for LocalDialer {
     }
 }
 
-pub(crate) async fn client_for(clients: Arc<ClientServer>, visitor: Visitor) -> Result<Client, BrokerError> {
+pub(crate) async fn client_for(
+    clients: Arc<ClientServer>,
+    visitor: Visitor,
+    place: &SocketPlace,
+) -> Result<Client, BrokerError> {
     let builder =
         Client::builder("pulsar://this-broker").memory_limit(QUEUE_BYTES).max_message_bytes(MESSAGE_BYTES_MAX);
-    builder.connect_with(Box::new(LocalDialer { clients, visitor })).await.map_err(refusal)
+    embedded::connect(builder, Box::new(LocalDialer { clients, visitor }), place.budget()).await.map_err(refusal)
 }
 
 fn status_of(code: ServerError) -> u16 {

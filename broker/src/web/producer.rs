@@ -182,7 +182,7 @@ impl WebProducer {
         let Err(ending) = self.converse(&mut socket).await;
         // First, so that whoever sees the socket closed can have the producer's name.
         if let Some(producer) = Arc::into_inner(self.producer) {
-            let _ = tokio::time::timeout(CLOSE_TIMEOUT, producer.close()).await;
+            let _ = producer.close_within(CLOSE_TIMEOUT).await;
         }
         socket.close(ending).await;
     }

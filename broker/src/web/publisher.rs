@@ -2,16 +2,17 @@
 //!
 //! Unlike a client, it never sends again what may be stored: the caller learns of the doubt, and decides.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use geminga_wire::clock::{Clock, SystemClock};
 use geminga_wire::pulsar::commands::{self, CloseProducer, Connect, Pong, ProducerSuccess, Schema, ServerError};
 use geminga_wire::pulsar::{self, Command, HandshakeError, MessageMetadata, Payload};
-use geminga_wire::{Backoff, FrameReader, Limit, Outbox, Task, TopicName};
+use geminga_wire::{Backoff, FrameReader, Limit, Outbox, Position, Task, TopicName};
 use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, timeout_at};
 
 use super::status_of;
@@ -21,7 +22,9 @@ use crate::ownership::Location;
 
 /// It outlasts a takeover.
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// Requests that share a producer's name take turns, but an application may hold that name for good.
+/// Time enough for a last refusal to be heard, with its reason.
+const LAST_TRY: Duration = Duration::from_secs(1);
+/// A request at another broker may have the producer's name for a moment, or an application for good.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_BYTES_MAX: usize = 1 << 20;
 const SPARE_NAMES_MAX: usize = 256;
@@ -37,21 +40,34 @@ pub(super) struct Job<'a> {
     pub(super) topic: TopicName,
     pub(super) name: Option<&'a str>,
     pub(super) schema: &'a Schema,
+    /// When the request came, whose partitions share one time limit.
+    pub(super) began: Instant,
+}
+
+#[derive(Clone)]
+pub(super) enum Outcome {
+    Stored(Position),
+    /// It is a repeat, or a later number has overtaken it.
+    Duplicate,
+    Failed(String),
 }
 
 #[derive(Default)]
 pub(super) struct Published {
     pub(super) schema_version: u64,
-    /// Each message's segment and entry, which are -1 for a duplicate, or why it has none.
-    pub(super) outcomes: Vec<Result<(i64, i64), String>>,
+    pub(super) outcomes: Vec<Outcome>,
 }
 
 pub(crate) struct Publisher {
     clients: Arc<ClientServer>,
     /// They are used again, or deduplication would forget real producers to remember these.
     spare_names: Mutex<Vec<String>>,
+    /// By topic and name, for requests that have one.
+    queues: Mutex<BTreeMap<(TopicName, String), Weak<Queue>>>,
     turn: AtomicU64,
 }
+
+type Queue = tokio::sync::Mutex<()>;
 
 struct Refusal(ServerError, String);
 
@@ -67,11 +83,30 @@ fn lost() -> Refusal {
 
 impl Publisher {
     pub(crate) fn new(clients: Arc<ClientServer>) -> Self {
-        Self { clients, spare_names: Mutex::default(), turn: 0.into() }
+        Self { clients, spare_names: Mutex::default(), queues: Mutex::default(), turn: 0.into() }
     }
 
     pub(super) fn services(&self) -> &ClientServices {
         self.clients.services()
+    }
+
+    /// Requests with one name go in the order in which they came, or deduplication would drop the overtaken.
+    pub(super) async fn await_turn(
+        &self,
+        topic: &TopicName,
+        name: &str,
+        began: Instant,
+    ) -> Result<OwnedMutexGuard<()>, BrokerError> {
+        let queue = {
+            let mut queues = self.queues.lock();
+            queues.retain(|_, queue| queue.strong_count() > 0);
+            let known = queues.entry((topic.clone(), name.into())).or_default();
+            let queue = known.upgrade().unwrap_or_default();
+            *known = Arc::downgrade(&queue);
+            queue
+        };
+        let turn = timeout_at(began + TIMEOUT, queue.lock_owned()).await;
+        turn.map_err(|_| BrokerError::NotReady("earlier requests with this producerName have not ended".into()))
     }
 
     /// Spreads messages without a key over partitions.
@@ -84,7 +119,7 @@ impl Publisher {
         let spare =
             || self.spare_names.lock().pop().unwrap_or_else(|| format!("rest-{}", self.clients.new_producer_name()));
         let name = job.name.map_or_else(spare, String::from);
-        let (began, mut backoff) = (Instant::now(), Backoff::from_millis(5, 250));
+        let (began, mut backoff) = (job.began, Backoff::from_millis(5, 250));
         let (mut drafts, mut published) = (VecDeque::from(drafts), Published::default());
         let mut may_be_in_flight = false;
         while !drafts.is_empty() {
@@ -93,14 +128,16 @@ impl Publisher {
                 Ok((mut line, success)) => {
                     let version = success.schema_version().try_into().map_or(0, u64::from_be_bytes);
                     published.schema_version = version;
-                    let sent = line.send_all(&success, &mut drafts, &mut published.outcomes);
+                    let sent = line.send_all(&success, job.topic.is_persistent(), &mut drafts, &mut published.outcomes);
                     if let Ok(Some(())) = timeout_at(began + TIMEOUT, sent).await {
                         continue;
                     }
                     may_be_in_flight = true;
                     "the message may or may not be stored: its topic's broker gave no receipt".into()
                 }
-                Err(Refusal(ServerError::ServiceNotReady, _)) if began.elapsed() < TIMEOUT => {
+                Err(Refusal(ServerError::ServiceNotReady | ServerError::QuotaHold, _))
+                    if began.elapsed() < TIMEOUT - LAST_TRY =>
+                {
                     backoff.wait().await;
                     continue;
                 }
@@ -113,7 +150,7 @@ impl Publisher {
                 }
                 Err(Refusal(code, reason)) => return Err(BrokerError::WithStatus { status: status_of(code), reason }),
             };
-            published.outcomes.extend(drafts.drain(..).map(|_| Err(why.clone())));
+            published.outcomes.extend(drafts.drain(..).map(|_| Outcome::Failed(why.clone())));
         }
         let mut spare_names = self.spare_names.lock();
         if job.name.is_none() && !may_be_in_flight && spare_names.len() < SPARE_NAMES_MAX {
@@ -178,8 +215,9 @@ impl Line {
     async fn send_all(
         &mut self,
         success: &ProducerSuccess,
+        is_persistent: bool,
         drafts: &mut VecDeque<Draft>,
-        outcomes: &mut Vec<Result<(i64, i64), String>>,
+        outcomes: &mut Vec<Outcome>,
     ) -> Option<()> {
         let last = success.last_sequence_id.max(success.waiting_sequence_id);
         let (mut next, mut fits) = (last.map_or(0, |last| last.saturating_add(1).max(0) as u64), Vec::new());
@@ -206,12 +244,13 @@ impl Line {
             outcomes.push(match answer {
                 None => {
                     Limit::MessageSize.count_refusal();
-                    Err(format!("the message is over the limit of {} bytes", self.message_bytes_max))
+                    Outcome::Failed(format!("the message is over the limit of {} bytes", self.message_bytes_max))
                 }
-                Some(Command::SendReceipt(receipt)) => {
-                    receipt.message_id.map(|id| Ok((id.ledger_id as i64, id.entry_id as i64)))?
-                }
-                Some(Command::SendError(error)) if error.error().is_final_for_send() => Err(error.message),
+                Some(Command::SendReceipt(receipt)) => match receipt.message_id?.position() {
+                    None if is_persistent => Outcome::Duplicate,
+                    position => Outcome::Stored(position.unwrap_or_default()),
+                },
+                Some(Command::SendError(error)) if error.error().is_final_for_send() => Outcome::Failed(error.message),
                 Some(Command::CloseProducer(close)) if close.is_drained() => return Some(()),
                 Some(_) => return None,
             });

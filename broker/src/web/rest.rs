@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use base64::Engine;
+use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, stream};
 use geminga_wire::TopicName;
 use geminga_wire::clock::{Clock, SystemClock};
@@ -11,9 +12,10 @@ use geminga_wire::pulsar::replica::LOCAL_ONLY;
 use geminga_wire::pulsar::{KeyValue, MessageMetadata};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::json::{BASE64, Text, object};
-use super::publisher::{Draft, Job, Publisher};
+use super::publisher::{Draft, Job, Outcome, Publisher};
 use crate::base::BrokerError;
 use crate::connection::{ClientServices, Visitor};
 use crate::schemas::{Definition, Encoded};
@@ -115,7 +117,10 @@ pub(crate) async fn produce(
     (topic, partition): (&TopicName, Option<u32>),
     mut request: RestRequest,
 ) -> Result<Value, BrokerError> {
-    let services = publisher.services();
+    let (services, began) = (publisher.services(), Instant::now());
+    let name = request.producer_name.take().filter(|name| !name.is_empty());
+    let _turn =
+        OptionFuture::from(name.as_deref().map(|name| publisher.await_turn(topic, name, began))).await.transpose()?;
     if request.messages.len() > MESSAGES_MAX {
         return Err(BrokerError::WithStatus {
             status: 413,
@@ -126,8 +131,7 @@ pub(crate) async fn produce(
     if let Some(index) = partition.filter(|index| *index >= count) {
         return Err(BrokerError::not_found(format!("{topic} has no partition {index}")));
     }
-    let (definition, name) = (request.definition(services, topic).await?, request.producer_name.take());
-    let name = name.filter(|name| !name.is_empty());
+    let definition = request.definition(services, topic).await?;
     let drafts = request.messages.iter_mut().map(|it| it.draft(name.is_some())).collect::<Result<Vec<_>, _>>()?;
     let texts = request.messages.into_iter().map(|it| (it.key.map(|Text(key)| key), it.payload.0)).collect();
     let encoded = services.schemas().encode(&definition, texts).await?;
@@ -148,7 +152,7 @@ pub(crate) async fn produce(
     let mut outcomes = stream::iter(shares)
         .map(|(index, (numbers, drafts))| {
             let topic = index.map_or_else(|| topic.clone(), |index| topic.partition(index));
-            let job = Job { visitor, topic, name: name.as_deref(), schema: &schema };
+            let job = Job { visitor, topic, name: name.as_deref(), schema: &schema, began };
             async move {
                 (
                     job.topic.as_partition().map_or(-1, |(_, index)| index.into()),
@@ -166,7 +170,7 @@ pub(crate) async fn produce(
                 (schema_version, has_begun) = (schema_version.max(published.schema_version), true);
                 published.outcomes
             }
-            Err(error) => vec![Err(refusal.insert(error).to_string()); numbers.len()],
+            Err(error) => vec![Outcome::Failed(refusal.insert(error).to_string()); numbers.len()],
         };
         for (number, outcome) in numbers.into_iter().zip(outcomes) {
             results[number] = result_of(index, outcome);
@@ -178,13 +182,18 @@ pub(crate) async fn produce(
     }
 }
 
-fn result_of(partition: i64, outcome: Result<(i64, i64), String>) -> Value {
+fn result_of(partition: i64, outcome: Outcome) -> Value {
+    let mut result = json!({"messageId": partition.to_string(), "errorCode": FAILED, "schemaVersion": 0});
     match outcome {
-        Ok((segment, entry)) => {
-            json!({"messageId": format!("{segment}:{entry}:{partition}"), "errorCode": 0, "schemaVersion": 0})
+        Outcome::Stored(position) => {
+            result["messageId"] = format!("{position}:{partition}").into();
+            result["errorCode"] = 0.into();
         }
-        Err(why) => {
-            json!({"messageId": partition.to_string(), "errorCode": FAILED, "errorMsg": why, "schemaVersion": 0})
+        Outcome::Duplicate => {
+            result["duplicate"] = true.into();
+            result["errorMsg"] = "it was dropped, since this or a higher sequenceId is stored under the name".into();
         }
+        Outcome::Failed(why) => result["errorMsg"] = why.into(),
     }
+    result
 }

@@ -6,15 +6,18 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
+use geminga_client::embedded::Budget;
 use geminga_wire::Limit;
 use geminga_wire::clock::{Clock, Millis, SystemClock};
 use geminga_wire::memory::Charge;
 use geminga_wire::transport::{ReadHalf, WriteHalf};
 use geminga_wire::units::format_size;
+use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncWriteExt, Join, ReadBuf};
 use tokio::time::{Instant, Sleep, timeout};
 use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::frame::Frame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{Error, Message, Utf8Bytes};
@@ -58,8 +61,12 @@ impl Ending {
         Self(Some((CloseCode::Error, reason.to_string())))
     }
 
-    fn out_of_memory() -> Self {
-        Self(Some((CloseCode::Again, BrokerError::out_of_memory("a message of this size").to_string())))
+    pub(super) fn is_by_peer(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub(super) fn out_of_memory() -> Self {
+        Self(Some((CloseCode::Again, BrokerError::out_of_memory("the messages of this socket").to_string())))
     }
 }
 
@@ -86,6 +93,17 @@ impl SocketPlace {
         let config = services.config();
         let frame_bytes_max = config.message_bytes_max.div_ceil(3) * 4 + FRAME_PADDING_BYTES;
         Ok(Self { memory, frame_bytes_max, keep_alive: config.keep_alive, expires_at })
+    }
+
+    /// Pays for what is fetched ahead beyond the usual, as when each of many partitions has a large entry.
+    pub(super) fn budget(&self) -> Budget {
+        let excess = Mutex::new(self.memory.share().charge(0));
+        Box::new(move |fetched| {
+            let (mut excess, bytes) = (excess.lock(), fetched.saturating_sub(QUEUE_BYTES));
+            let has_room = grow(&mut excess, bytes);
+            excess.set(if has_room { bytes } else { 0 });
+            has_room
+        })
     }
 }
 
@@ -133,6 +151,7 @@ pub(crate) struct Socket {
     next_check: Pin<Box<Sleep>>,
     unanswered_pings: u32,
     has_unflushed: bool,
+    is_closed_by_peer: bool,
 }
 
 impl Socket {
@@ -147,7 +166,16 @@ impl Socket {
         let stream = WebSocketStream::from_raw_socket(io, Role::Server, Some(config)).await;
         let next_check = Box::pin(tokio::time::sleep(keep_alive.min(time_left(expires_at))));
         metrics::gauge!(OPEN).increment(1);
-        Self { stream, frame_bytes_max, keep_alive, expires_at, next_check, unanswered_pings: 0, has_unflushed: false }
+        Self {
+            stream,
+            frame_bytes_max,
+            keep_alive,
+            expires_at,
+            next_check,
+            unanswered_pings: 0,
+            has_unflushed: false,
+            is_closed_by_peer: false,
+        }
     }
 
     fn meter(&mut self) -> &mut Metered {
@@ -191,7 +219,10 @@ impl Socket {
                     return Ok(text);
                 }
                 Message::Binary(_) => return Err(Ending(Some((CloseCode::Unsupported, "send JSON as text".into())))),
-                Message::Close(_) => return Err(Ending::default()),
+                Message::Close(_) => {
+                    self.is_closed_by_peer = true;
+                    return Err(Ending::default());
+                }
                 // A ping may come between the parts of a message. Its pong must be out before the next is read.
                 control => {
                     self.meter().received = self.meter().received.saturating_sub(CONTROL_HEAD_BYTES + control.len());
@@ -233,6 +264,12 @@ impl Socket {
         });
         let part = async {
             match frame {
+                // The library would answer with the peer's own code.
+                Some(frame) if self.is_closed_by_peer => {
+                    let mut bytes = Vec::new();
+                    Frame::close(Some(frame)).format(&mut bytes).ok()?;
+                    self.stream.get_mut().write_all(&bytes).await.ok()?
+                }
                 Some(frame) => self.stream.send(Message::Close(Some(frame))).await.ok()?,
                 None => self.stream.flush().await.ok()?,
             }

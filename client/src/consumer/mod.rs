@@ -47,11 +47,6 @@ impl Consumer {
         std::future::poll_fn(|context| self.0.poll_event(context)).await
     }
 
-    /// Whether the stream has nothing more to yield, now or later.
-    pub fn has_ended(&self) -> bool {
-        self.0.has_ended()
-    }
-
     /// Acknowledges one message, in the background. [`Consumer::flush`] waits until that is stored.
     pub fn ack(&self, id: MessageId) {
         self.0.ack(id);

@@ -241,7 +241,9 @@ impl Driver {
             }
             tracing::debug!(topic = %self.topic, error = %reason, "the producer cannot connect");
 
-            if matches!(reason.code(), Some(ServerError::ProducerFenced | ServerError::TopicTerminated)) {
+            if matches!(reason.code(), Some(ServerError::ProducerFenced | ServerError::TopicTerminated))
+                || (reason.kind() == ErrorKind::Unauthorized && self.core.settings.client.embedding().is_some())
+            {
                 self.core.queues.lock().partitions[self.index].failure = Some(reason.clone());
                 self.fail_all(&reason);
                 return false;

@@ -8,6 +8,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use geminga_wire::TopicName;
@@ -25,6 +26,10 @@ use crate::{Error, ErrorKind, MessageId, OutgoingMessage, Result};
 
 /// What a message costs against the memory limit beyond its content.
 const MESSAGE_OVERHEAD_BYTES: usize = 64;
+
+fn given_up() -> Error {
+    Error::new(ErrorKind::OutcomeUnknown, "the producer was stopped before it had every receipt")
+}
 
 struct ProducerCore {
     settings: ProducerBuilder,
@@ -146,6 +151,15 @@ impl Producer {
         drop(self);
         supervisor.await.map_err(|_| Error::closed())?
     }
+
+    /// Like [`Producer::close`], but after `patience` it stops sending. Messages without a receipt by then may or may
+    /// not be stored.
+    pub async fn close_within(mut self, patience: Duration) -> Result<()> {
+        let mut supervisor = self.supervisor.take().ok_or_else(Error::closed)?;
+        drop(self);
+        let closed = tokio::time::timeout(patience, &mut supervisor).await.inspect_err(|_| supervisor.abort());
+        closed.map_err(|_| given_up())?.map_err(|_| Error::closed())?
+    }
 }
 
 /// Connects to those of `partitions` that are new, and then routes to all of them at once. Returns the lowest of their
@@ -237,7 +251,7 @@ impl Future for Receipt {
         let index = self.index;
         // Under tokio's budget, joining many receipts would poll all of them again for every few that it takes.
         tokio::task::unconstrained(&mut self.outcome).poll_unpin(context).map(|outcome| {
-            let id = outcome.map_err(|_| Error::new(ErrorKind::OutcomeUnknown, "the runtime has shut down"))??;
+            let id = outcome.map_err(|_| given_up())??;
             Ok(MessageId { batch: id.batch.map(|(_, size)| (index, size)), ..id })
         })
     }

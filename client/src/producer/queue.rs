@@ -64,8 +64,10 @@ impl Queues {
             _ if count == 1 => Some(0),
             (Some(key), _) => Some(settings.key_hash.of(key) as usize % count),
             // A repeat has to meet its original.
+            (None, _) if settings.single_partition => {
+                Some(settings.name.as_ref().map_or(self.turn, |name| stable_hash(&[name.as_bytes()]) as usize % count))
+            }
             (None, Some(id)) => Some((id % count as u64) as usize),
-            (None, None) if settings.single_partition => Some(self.turn),
             // A transaction costs less with fewer partitions.
             (None, None) => {
                 message.transaction.map(|id| (stable_hash(&[&id.number.to_le_bytes()]) % count as u64) as usize)

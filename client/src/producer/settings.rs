@@ -165,8 +165,8 @@ impl ProducerBuilder {
         Self { key_hash, ..self }
     }
 
-    /// Sends all messages without a key to one partition, which is chosen at random, so that they keep their order. Off
-    /// by default.
+    /// Sends all messages without a key to one partition, so that they keep their order. Off by default. The
+    /// producer's name chooses it, or else chance.
     pub fn single_partition(self, single_partition: bool) -> Self {
         Self { single_partition, ..self }
     }

@@ -46,6 +46,10 @@ impl Assembler {
         self.incomplete.is_empty()
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        self.incomplete.iter().map(|one| one.bytes).sum()
+    }
+
     /// Returns the chunk's message if it is now whole, or a message that had to make room.
     pub(super) fn add(&mut self, Entry { id, mut metadata, content }: Entry, bytes_max: usize) -> Option<Assembled> {
         let (index, count) = (metadata.chunk_id(), metadata.num_chunks_from_msg());
@@ -85,7 +89,7 @@ impl Assembler {
 
     /// The largest goes, since that always makes room for a chunk. It stays unacknowledged.
     fn make_room(&mut self, bytes_max: usize) -> Option<Assembled> {
-        let place = if self.incomplete.iter().map(|one| one.bytes).sum::<usize>() > bytes_max {
+        let place = if self.bytes() > bytes_max {
             (0..self.incomplete.len()).max_by_key(|place| self.incomplete[*place].bytes)
         } else {
             (self.incomplete.len() > INCOMPLETE_MAX).then_some(0)

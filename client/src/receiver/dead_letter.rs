@@ -7,7 +7,7 @@ use geminga_wire::{Task, TopicName};
 use tokio::sync::mpsc;
 
 use super::{ReceiverCore, Settings};
-use crate::{Message, MessageId, OutgoingMessage, Producer, ProducerBuilder, Receipt, Result};
+use crate::{Error, Message, MessageId, OutgoingMessage, Producer, ProducerBuilder, Receipt, Result};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 const IN_FLIGHT_MAX: usize = 1000;
@@ -102,7 +102,12 @@ impl Forwarder {
                     Err(error) => failed.push((message.id, bytes, error)),
                 }
             }
-            if let Some((_, _, error)) = failed.first() {
+            if let Some((id, _, error)) = failed.first() {
+                // It has no log that its user could read.
+                if self.core.settings.is_embedded() {
+                    let told = Error::new(error.kind(), format!("dead letters cannot be stored: {error}"));
+                    self.core.state.lock().fail(id.origin, told, &self.core.settings);
+                }
                 tracing::warn!(topic = %self.source, %error, "dead letters cannot be stored, and will be tried again");
                 self.producer = None;
                 tokio::time::sleep(RETRY_DELAY).await;

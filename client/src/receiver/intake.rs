@@ -14,6 +14,7 @@ use super::dead_letter::DeadLetters;
 use super::decode::{self, Entry, Unpacked};
 use super::state::Item;
 use crate::Start;
+use crate::embedded::FRESH_FOR;
 use crate::id::Origin;
 
 pub(super) const CHUNK_CHECK_INTERVAL: Duration = Duration::from_secs(10);
@@ -59,7 +60,11 @@ impl Intake {
             // Gaps of different causes may come in any order.
             self.resume = Start::After(gap.last.into());
         }
-        self.core.state.lock().push(self.origin, [Item::Gap(self.origin, gap, notice.number)]);
+        let mut state = self.core.state.lock();
+        if self.core.settings.is_embedded() {
+            state.expire(self.origin, &gap);
+        }
+        state.push(self.origin, [Item::Gap(self.origin, gap, notice.number)]);
     }
 
     pub(super) fn take_delivery(&mut self, delivery: &Delivery, payload: Bytes) -> Result<(), Flooded> {
@@ -89,7 +94,12 @@ impl Intake {
         let (share, limit) = (settings.prefetch_bytes / state.partitions.len().max(1), settings.prefetch_bytes);
         let Some(partition) = state.partitions.get_mut(&origin) else { return Ok(()) };
         partition.window.arrived(permits, bytes, share);
-        if delivery.consumer_epoch.is_some_and(|epoch| epoch < partition.epoch) {
+        partition.incomplete_bytes = self.chunks.bytes();
+        let expires_at = if partition.taken.is_some() { Some(Instant::now() + FRESH_FOR) } else { expires_at };
+        if partition.is_stale {
+            self.chunks = Assembler::default();
+            return Ok(());
+        } else if delivery.consumer_epoch.is_some_and(|epoch| epoch < partition.epoch) {
             partition.send_permits();
             return Ok(());
         }
@@ -122,6 +132,7 @@ impl Intake {
         let count = messages.len();
         let item = |(number, message)| Item::Message { message, bytes, expires_at, ends_entry: number == count };
         state.push(origin, (1..).zip(messages).map(item).chain(failure.map(|error| Item::Failure(origin, error))));
+        state.charge(settings);
         let held = || state.partitions.values().map(|partition| partition.window.held_bytes).sum::<usize>();
         if is_overdrawn && held().saturating_sub(limit) > limit.max(OVERSHOOT_BYTES_MIN) {
             Err(Flooded)

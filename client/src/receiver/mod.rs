@@ -72,6 +72,10 @@ impl Settings {
         self.subscription.is_none()
     }
 
+    fn is_embedded(&self) -> bool {
+        self.client.embedding().is_some()
+    }
+
     pub(crate) fn is_shared(&self) -> bool {
         matches!(self.kind, SubType::Shared | SubType::KeyShared)
     }
@@ -129,7 +133,14 @@ impl Receiver {
     }
 
     pub(crate) fn poll_event(&self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
-        self.core.state.lock().poll_event(context, &self.core.settings)
+        let mut state = self.core.state.lock();
+        let polled = state.poll_event(context, &self.core.settings);
+        state.charge(&self.core.settings);
+        polled
+    }
+
+    pub(crate) fn take_failure(&self, context: &mut Context<'_>) -> Option<Error> {
+        self.core.state.lock().take_failure(context)
     }
 
     pub(crate) fn has_ended(&self) -> bool {

@@ -11,8 +11,8 @@ use tokio::time::Instant;
 
 use super::Orders;
 use super::window::Window;
-use crate::MessageId;
 use crate::connection::Connection;
+use crate::{MessageId, Start};
 
 /// Beyond this many entries, acknowledgements are dropped and their messages come again, and nacks wait no longer.
 const REMEMBERED_MAX: usize = 100_000;
@@ -31,6 +31,12 @@ pub(super) struct PartitionState {
     /// The topic is terminated and read to its end, or the driver has failed.
     pub(super) has_ended: bool,
     pub(super) window: Window,
+    /// In chunks whose messages are not whole yet.
+    pub(super) incomplete_bytes: usize,
+    /// Where an embedded reader goes on if what it has fetched is dropped.
+    pub(super) taken: Option<Start>,
+    /// That has been dropped, and so is all else until it has subscribed again.
+    pub(super) is_stale: bool,
     /// Deliveries of an earlier epoch were sent before a rewind.
     pub(super) epoch: u64,
     /// Each with its `ack_set`.
@@ -73,6 +79,9 @@ impl PartitionState {
             topic,
             has_ended: false,
             window: Window::new(prefetch),
+            incomplete_bytes: 0,
+            taken: None,
+            is_stale: false,
             epoch: 0,
             acks: BTreeMap::new(),
             cumulative_ack: None,

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::task::{Context, Poll, Waker};
 
 use geminga_wire::Position;
-use geminga_wire::pulsar::commands::GapSeen;
+use geminga_wire::pulsar::commands::{GapSeen, ServerError};
 use tokio::time::Instant;
 
 use super::Settings;
 use super::partition::PartitionState;
 use crate::id::Origin;
-use crate::{Error, Event, Gap, Message, MessageId, Result};
+use crate::{Error, Event, Gap, Message, MessageId, Result, Start};
 
 pub(super) enum Item {
     Message { message: Message, bytes: usize, expires_at: Option<Instant>, ends_entry: bool },
@@ -35,15 +35,56 @@ pub(super) struct State {
     /// It waits for the application to be through with the rest of its batch, which would come twice otherwise.
     held_nack: Option<MessageId>,
     pub(super) is_closed: bool,
+    /// Of an embedded client, whose user hears of it ahead of the queue.
+    failure: Option<Error>,
 }
 
 impl State {
     pub(super) fn push(&mut self, origin: Origin, items: impl IntoIterator<Item = Item>) {
-        if let Some(partition) = self.partitions.get_mut(&origin) {
+        if let Some(partition) = self.partitions.get_mut(&origin).filter(|partition| !partition.is_stale) {
             self.queue.extend(items.into_iter().inspect(|item| partition.window.hold(item.weight().1)));
             partition.send_permits();
         }
         self.waker.take().into_iter().for_each(Waker::wake);
+    }
+
+    pub(super) fn fail(&mut self, origin: Origin, error: Error, settings: &Settings) {
+        if !settings.is_embedded() {
+            return self.push(origin, [Item::Failure(origin, error)]);
+        }
+        self.failure.get_or_insert(error);
+        self.push(origin, []);
+    }
+
+    pub(super) fn take_failure(&mut self, context: &mut Context<'_>) -> Option<Error> {
+        self.waker = Some(context.waker().clone());
+        self.failure.take()
+    }
+
+    /// An embedded client for which there is no memory drops all that it has, and takes nothing more.
+    pub(super) fn charge(&mut self, settings: &Settings) {
+        let Some(has_room_for) = settings.client.embedding() else { return };
+        if has_room_for(self.partitions.values().map(|it| it.window.held_bytes + it.incomplete_bytes).sum()) {
+            return;
+        }
+        self.queue = VecDeque::new();
+        self.partitions.values_mut().for_each(|partition| partition.orders = None);
+        self.partitions.values_mut().for_each(|partition| partition.is_stale = true);
+        let reason = "the broker has no memory left for the messages that wait for this socket";
+        self.fail(Origin::default(), Error::refused(ServerError::TooManyRequests, reason), settings);
+    }
+
+    /// Those that are still to be delivered come again, as with a TTL.
+    pub(super) fn expire(&mut self, origin: Origin, gap: &Gap) {
+        let range = gap.first.unwrap_or_default()..=gap.last;
+        for item in &mut self.queue {
+            if let Item::Message { message: Message { id, .. }, expires_at, .. } = item
+                && id.origin == origin
+                && range.contains(&id.position)
+            {
+                *expires_at = Some(Instant::now());
+            }
+        }
     }
 
     /// Drops those of a partition's items that `is_dropped` picks.
@@ -127,7 +168,10 @@ impl State {
     }
 
     pub(super) fn has_ended(&self, settings: &Settings) -> bool {
-        self.queue.is_empty() && settings.topics.pattern.is_none() && self.partitions.values().all(|it| it.has_ended)
+        self.queue.is_empty()
+            && self.failure.is_none()
+            && settings.topics.pattern.is_none()
+            && self.partitions.values().all(|it| it.has_ended && !it.is_stale)
     }
 
     pub(super) fn poll_event(&mut self, context: &mut Context<'_>, settings: &Settings) -> Poll<Option<Result<Event>>> {
@@ -147,6 +191,12 @@ impl State {
             partition.window.release(bytes);
             partition.send_permits();
             return Poll::Ready(Some(match item {
+                Item::Message { expires_at: Some(at), .. } if at <= Instant::now() && partition.taken.is_some() => {
+                    partition.is_stale = true;
+                    partition.notify.notify_one();
+                    self.discard(origin, |_| true);
+                    continue;
+                }
                 // It goes back to the broker, which records it as expired or, if the TTL has changed, sends it again.
                 Item::Message { message, expires_at: Some(at), ends_entry, .. } if at <= Instant::now() => {
                     if ends_entry {
@@ -159,10 +209,17 @@ impl State {
                     if ends_entry && settings.is_reader() {
                         partition.ack_cumulative(origin.id(message.id.position));
                     }
+                    partition.taken = partition.taken.map(|_| Start::After(message.id));
                     Ok(Event::Message(message))
                 }
                 Item::Gap(_, gap, number) => {
                     partition.send(|consumer_id| GapSeen { consumer_id, number });
+                    let is_behind = |taken: &&mut Start| taken.id().is_none_or(|id| id.position <= gap.last);
+                    partition
+                        .taken
+                        .iter_mut()
+                        .filter(is_behind)
+                        .for_each(|taken| *taken = Start::After(gap.last.into()));
                     Ok(Event::Gap(gap))
                 }
                 Item::Failure(_, error) => Err(error),

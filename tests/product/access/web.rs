@@ -26,8 +26,31 @@ async fn a_socket_needs_its_grant_and_its_token_for_as_long_as_it_is_open() {
     let mut producer = open("producer", "", keys.token_until("writer", Some(in_seconds(8)))).await.unwrap();
     assert_eq!(producer.ask(json!({"payload": "aGk="})).await["result"], "ok");
     assert_eq!(consumer.receive().await["payload"], "aGk=");
+    let with_options = async |path: &str, role| {
+        let path = format!("{path}&token={}", keys.token(role));
+        WebSocket::try_open(&server.admin_url(), &path, &[]).await.unwrap()
+    };
+    let mut idle = with_options("reader/persistent/acme/shop/t?messageId=earliest&pullMode=true", "reader").await;
+    let dead_letters =
+        "subscriptionType=Shared&maxRedeliverCount=1&negativeAckRedeliveryDelay=0&subscriptionInitialPosition=Earliest";
+    let mut nacker = with_options(&format!("consumer/persistent/acme/shop/t/n?{dead_letters}"), "reader").await;
+    let nack = json!({"type": "negativeAcknowledge", "messageId": nacker.receive().await["messageId"]});
+    assert_eq!(nacker.ask(nack.clone()).await["redeliveryCount"], 1);
+    nacker.send(nack).await;
+    assert!(nacker.ending().await.1.contains("dead letters cannot be stored"));
+
+    owner.grant(SHOP, "patient", &[Permission::Produce]).await.unwrap();
+    let mut patient = with_options("producer/persistent/acme/shop/u?sendTimeoutMillis=0", "patient").await;
+    owner.revoke(SHOP, "patient").await.unwrap();
+    eventually("a send is refused", async || {
+        let reply = patient.ask(json!({"payload": ""})).await;
+        reply["errorMsg"].as_str().is_some_and(|why| why.starts_with("role"))
+    })
+    .await;
+    assert_eq!(patient.ending().await.0, 1008);
+
     owner.revoke(SHOP, "reader").await.unwrap();
-    for (socket, words) in [(&mut consumer, "may n"), (&mut producer, "expired")] {
+    for (socket, words) in [(&mut consumer, "may n"), (&mut idle, "may n"), (&mut producer, "expired")] {
         let (code, reason) = socket.ending().await;
         assert!(code == 1008 && reason.contains(words), "{code} {reason}");
     }

@@ -57,6 +57,8 @@ impl Peer {
                     request_id: ask.request_id,
                     response: Some(LookupType::Connect.into()),
                     proxy_through_service_url: Some(true),
+                    broker_service_url: Some("pulsar://scripted".into()),
+                    is_here: Some(true),
                     ..Default::default()
                 }),
                 command => return command,

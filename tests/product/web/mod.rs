@@ -35,7 +35,7 @@ impl WebSocket {
         Self::try_open(&server.admin_url(), &format!("{kind}/{TOPIC}{rest}"), &[]).await.unwrap()
     }
 
-    async fn send(&mut self, frame: Value) {
+    pub async fn send(&mut self, frame: Value) {
         self.0.send(Message::text(frame.to_string())).await.unwrap();
     }
 

@@ -79,13 +79,15 @@ async fn only_a_named_producers_numbers_are_deduplicated() {
     let send = async |name: Value, id: Value| {
         let body = json!({"producerName": name, "messages": [{"payload": "x", "sequenceId": id}]});
         let (status, answer) = post(&url, "t", body).await.unwrap();
-        assert_eq!((status, &answer["messagePublishResults"][0]["errorCode"]), (200, &json!(0)), "{answer}");
+        assert_eq!(status, 200, "{answer}");
+        let result = &answer["messagePublishResults"][0];
+        (result["errorCode"].as_u64().unwrap(), result["duplicate"] == true)
     };
     join_all((0..10).map(|_| send(Value::Null, json!(0)))).await;
     join_all((0..10).map(|_| send(Value::Null, json!(0)))).await;
     join_all((0..3).map(|_| send(json!("shared"), Value::Null))).await;
-    for id in [7, 7, 8] {
-        send(json!("numbered"), json!(id)).await;
+    for (id, result) in [(7, (0, false)), (7, (2, true)), (9, (0, false)), (8, (2, true))] {
+        assert_eq!(send(json!("numbered"), json!(id)).await, result);
     }
     assert_eq!(backlog(&server).await, 25);
 }
@@ -101,6 +103,8 @@ async fn what_is_over_a_limit_is_refused_and_its_neighbours_are_stored() {
             .unwrap();
     assert_eq!([0, 1, 2].map(|index| &answer["messagePublishResults"][index]["errorCode"]), [0, 2, 0], "{answer}");
     assert_eq!(post(&url, "t", json!({"messages": vec![json!({"payload": ""}); 10_001]})).await.unwrap().0, 413);
+    let float = json!({"valueSchema": r#"{"type": "FLOAT"}"#, "messages": [{"payload": "1e300"}]});
+    assert_eq!(post(&url, "t", float).await.unwrap().0, 400);
     server.run("namespaces set-backlog-quota public/default -l 1B -p producer_exception");
     let (status, answer) = post(&url, "t", json!({"messages": [{"payload": "c"}]})).await.unwrap();
     assert!(status == 503 && answer.to_string().contains("quota"), "{status} {answer}");

@@ -65,6 +65,75 @@ async fn a_message_that_expires_while_it_waits_for_a_permit_is_not_sent_and_its_
 }
 
 #[tokio::test]
+async fn what_is_deleted_while_it_waits_in_the_broker_is_sent_to_nobody() {
+    let server = Server::standalone("").await;
+    let mut consumer = WebSocket::open(&server, "consumer", "/s?pullMode=true&gaps=true").await;
+    let mut reader = WebSocket::open(&server, "reader", "?pullMode=true&gaps=true").await;
+    server.publish("t", 0..5, 12).await;
+    for socket in [&mut consumer, &mut reader] {
+        assert_eq!(number_in(&socket.ask(json!({"type": "permit", "permitMessages": 1})).await), 0);
+    }
+    server.run("topics truncate t --yes");
+    // It is what the reader is promised, so no condition can stand in for it.
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    server.publish("t", 5..6, 12).await;
+    for socket in [&mut consumer, &mut reader] {
+        assert_eq!(socket.ask(json!({"type": "permit", "permitMessages": 1})).await["type"], "gap");
+        assert_eq!(number_in(&socket.receive().await), 5);
+    }
+}
+
+#[tokio::test]
+async fn a_reader_that_pauses_gets_each_message_once_and_in_order() {
+    let server = Server::standalone("").await;
+    server.run("topics create-partitioned-topic t -p 2");
+    let mut reader = WebSocket::open(&server, "reader", "?pullMode=true").await;
+    let mut producer =
+        WebSocket::open(&server, "producer", "?batchingEnabled=true&producerName=p&initialSequenceId=0").await;
+    for number in 0..30 {
+        producer.send(json!({"payload": encoded(&numbered(number, 12))})).await;
+    }
+    for number in 0..30 {
+        if number % 11 == 5 {
+            tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
+        }
+        assert_eq!(number_in(&reader.ask(json!({"type": "permit", "permitMessages": 1})).await), number);
+    }
+}
+
+#[tokio::test]
+async fn a_consumer_at_the_end_of_a_terminated_topic_follows_a_reset() {
+    let server = Server::standalone("").await;
+    let mut consumer = WebSocket::open(&server, "consumer", "/s").await;
+    server.publish("t", 0..1, 12).await;
+    server.run("topics terminate t");
+    let delivery = consumer.receive().await;
+    consumer.ack(&delivery).await;
+    eventually("it has ended", async || consumer.ask(json!({"type": "isEndOfTopic"})).await["endOfTopic"] == true)
+        .await;
+    server.run("topics reset-cursor t -s s -t 1h");
+    assert_eq!(number_in(&consumer.receive().await), 0);
+}
+
+#[tokio::test]
+async fn what_waits_for_idle_sockets_stays_within_the_memory_budget() {
+    let server = Server::standalone("--memory-limit 256M").await;
+    server.run("topics create-partitioned-topic t -p 8");
+    server.publish("t", 0..8, 3 << 20).await;
+    let mut readers = Vec::new();
+    for _ in 0..3 {
+        readers.push(WebSocket::open(&server, "reader", "?messageId=earliest&pullMode=true").await);
+    }
+    // The share has 48 MiB, and each of them would take 24.
+    let mut endings = futures_util::stream::FuturesUnordered::from_iter(readers.iter_mut().map(WebSocket::ending));
+    assert_eq!([endings.next().await.unwrap().0, endings.next().await.unwrap().0], [1013; 2]);
+    drop(endings);
+    drop(readers);
+    let is_free = async || server.metric("geminga_memory_used_bytes{share=\"connections\"}").await < 1e5;
+    eventually("the memory is free again", is_free).await;
+}
+
+#[tokio::test]
 async fn quotas_and_limits_hold_as_for_any_client() {
     let server = Server::standalone("--max-message-size 8K").await;
     let _consumer = server.subscribe("t", "s").await;
@@ -87,6 +156,23 @@ async fn quotas_and_limits_hold_as_for_any_client() {
     producer.send(json!({"payload": encoded(&[0; 100_000])})).await;
     assert_eq!(producer.ending().await.0, 1009);
     eventually("no socket is left", async || server.metric("geminga_websocket_connections").await == 0.0).await;
+}
+
+#[tokio::test]
+async fn a_producer_that_is_held_back_for_ever_leaves_with_its_socket() {
+    let server = Server::standalone("--keep-alive 1s").await;
+    let _consumer = server.subscribe("t", "s").await;
+    let connections = async || server.metric("pulsar_active_connections{cluster=\"standalone\"}").await;
+    let before = connections().await;
+    let mut producer = WebSocket::open(&server, "producer", "?sendTimeoutMillis=0").await;
+    server.run("namespaces set-backlog-quota public/default -l 1K -p producer_request_hold");
+    for _ in 0..50 {
+        producer.send(json!({"payload": encoded(&[0; 4000])})).await;
+    }
+    assert_eq!(producer.receive().await["result"], "ok");
+    drop(producer);
+    eventually("its connection has ended", async || connections().await == before).await;
+    assert!(backlog(&server).await < 50);
 }
 
 #[tokio::test]
@@ -140,4 +226,27 @@ async fn a_page_of_another_origin_is_let_in_only_if_it_is_listed() {
     assert_eq!(ask("POST", &rest, "https://shop.test").await, (200, true));
     assert_eq!(ask("POST", &rest, "https://other.test").await, (403, false));
     assert_eq!(ask("GET", "/admin/v2/tenants", "https://shop.test").await, (403, false));
+}
+
+#[tokio::test]
+async fn a_close_says_so_if_acknowledgements_may_be_lost() {
+    let mut server = Server::cluster("--bookies 1 --brokers 2").await;
+    server.run("topics create t");
+    let (owner, other) = server.owner_and_other("t").await;
+    let mut consumer =
+        WebSocket::try_open(server.field(other, "admin_url"), &format!("consumer/{TOPIC}/s"), &[]).await.unwrap();
+    server.publish("t", 0..1, 12).await;
+    let delivery = consumer.receive().await;
+    server.freeze(owner);
+    consumer.ack(&delivery).await;
+    consumer.ask(json!({"type": "isEndOfTopic"})).await;
+    server.kill_node(owner).await;
+    consumer.0.close(None).await.unwrap();
+    let code = loop {
+        if let Err((code, _)) = consumer.hear().await {
+            break code;
+        }
+    };
+    let left = server.admin_of(other).stats("t").await.map(|stats| stats.subscriptions["s"].msg_backlog);
+    assert!(code == 1011 || left.is_ok_and(|left| left == 0), "{code}");
 }

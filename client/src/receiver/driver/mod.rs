@@ -17,7 +17,6 @@ use tokio::time::{Instant, sleep_until};
 use super::chunks::Assembler;
 use super::intake::{CHUNK_CHECK_INTERVAL, Flooded, Intake};
 use super::partition::PartitionState;
-use super::state::Item;
 use super::{Order, Orders, ReceiverCore, Settings};
 use crate::client::reconnect_backoff;
 use crate::connection::{Attached, Connection, Role, misfit};
@@ -37,6 +36,8 @@ pub(super) struct Driver {
     subscription: String,
     intake: Intake,
     attached: Option<Attached>,
+    /// Its cursor holds what a reader is to fetch again, until the next is attached.
+    former: Option<Attached>,
 }
 
 /// A partition that is taken away can be discovered again.
@@ -88,6 +89,7 @@ impl Driver {
             },
             subscription: String::new(),
             attached: None,
+            former: None,
         };
         match driver.attach_in_time(false).await {
             Err(error) if is_match && error.kind() == ErrorKind::NotFound => return Ok(()),
@@ -165,11 +167,13 @@ impl Driver {
         if let Some(partition) = state.partitions.get_mut(&self.origin) {
             partition.attachment = Some((attached.connection().clone(), attached.id()));
             partition.has_ended = false;
+            let fetches_again = settings.is_embedded() && settings.is_reader() && partition.is_persistent;
+            partition.taken = fetches_again.then_some(self.intake.resume);
             partition.window.reopen(share);
             partition.send_acks();
             partition.send_permits();
         }
-        self.attached = Some(attached);
+        (self.attached, self.former) = (Some(attached), None);
         Ok(())
     }
 
@@ -183,6 +187,14 @@ impl Driver {
         // The broker sends a subscription's again, from wherever that now is.
         if !self.core.settings.is_reader() && self.topic.is_persistent() {
             self.start_over(Start::Earliest);
+        } else if self.core.settings.is_embedded() {
+            // First, so that no more is taken.
+            self.core.state.lock().discard(self.origin, |_| true);
+            let taken = self.partition(|partition| {
+                partition.is_stale &= partition.orders.is_none();
+                partition.taken
+            });
+            self.start_over(taken.unwrap_or(self.intake.resume));
         }
     }
 
@@ -201,6 +213,12 @@ impl Driver {
                 Some(attached) => tokio::select! {
                     order = orders.recv() => order,
                     () = notify.notified() => {
+                        if self.partition(|partition| partition.is_stale) {
+                            self.former = self.attached.take();
+                            self.former.iter_mut().for_each(|former| former.inbox().close());
+                            self.detach();
+                            backoff.reset();
+                        }
                         next_nack = self.send_what_is_due();
                         continue;
                     }
@@ -253,7 +271,7 @@ impl Driver {
     }
 
     fn report(&self, error: Error) {
-        self.core.state.lock().push(self.origin, [Item::Failure(self.origin, error)]);
+        self.core.state.lock().fail(self.origin, error, &self.core.settings);
     }
 
     /// Returns when the next nack is due.
