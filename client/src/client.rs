@@ -15,12 +15,14 @@ use tokio::time::Instant;
 use crate::connection::{Connection, Route, misfit};
 use crate::credentials::{Credentials, credential_setters};
 use crate::directory::{Directory, hedge};
-use crate::embedded::Budget;
 use crate::{Error, ErrorKind, Result};
 
 const REDIRECTS_MAX: usize = 20;
 /// As good as for ever, and safe to add to an instant.
 pub(crate) const WAIT_MAX: Duration = Duration::from_secs(u32::MAX as u64);
+
+/// Is told how many bytes are fetched ahead whenever that changes, and says whether there is room for them.
+pub type Budget = Box<dyn Fn(usize) -> bool + Send + Sync>;
 
 /// The settings of a [`Client`].
 #[derive(Clone, Debug)]

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use geminga_wire::http;
 use geminga_wire::pulsar::commands::AuthData;
-use geminga_wire::transport::tls::{ClientTls, Identity};
+use geminga_wire::transport::tls::ClientTls;
 use geminga_wire::transport::{Dialer, LoopbackOnly, TcpDialer};
 
 use crate::oauth2::TokenCache;
@@ -75,15 +75,7 @@ impl Credentials {
     }
 
     pub(crate) async fn tls(&self) -> Result<ClientTls> {
-        let Self { authority, identity, .. } = self.clone();
-        // The system's roots are read from disk.
-        let tls = tokio::task::spawn_blocking(move || {
-            ClientTls::new(
-                authority.as_deref(),
-                identity.as_deref().map(|[certificate, key]| Identity { certificate, key }),
-            )
-        });
-        tls.await.map_err(|_| Error::closed())?.map_err(|error| Error::new(ErrorKind::Invalid, error))
+        crate::tls::load(self.authority.clone(), self.identity.clone()).await
     }
 
     /// A broker has refused them, or has asked for newer ones.

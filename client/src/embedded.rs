@@ -4,18 +4,12 @@
 //! on once it has been deleted or its grant is gone. Its credentials never change, so a refusal of them is final.
 
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use geminga_wire::transport::Dialer;
 
+pub use crate::client::Budget;
 use crate::receiver::Receiver;
 use crate::{Client, ClientBuilder, Consumer, Event, Reader, Result};
-
-/// A reader is told of no deletion among the entries that it has been sent, so it fetches older ones again.
-pub(crate) const FRESH_FOR: Duration = Duration::from_secs(1);
-
-/// Is told how many bytes are fetched ahead whenever that changes, and says whether there is room for them.
-pub type Budget = Box<dyn Fn(usize) -> bool + Send + Sync>;
 
 /// The builder's URL is only a name.
 pub async fn connect(builder: ClientBuilder, dialer: Box<dyn Dialer>, budget: Budget) -> Result<Client> {

@@ -43,6 +43,7 @@ mod oauth2;
 mod producer;
 mod reader;
 mod receiver;
+mod tls;
 mod transaction;
 
 pub use admin_client::{Admin, AdminBuilder};

@@ -8,14 +8,10 @@ use geminga_wire::oauth::{Endpoints, Provider, ProviderError, audience_parameter
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
-use crate::client::WAIT_MAX;
-use crate::credentials::Credentials;
 use crate::{Error, ErrorKind, Result};
 
 /// However often brokers refuse a token, or the provider fails, it is asked no more often than this.
 const FETCHES_APART: Duration = Duration::from_secs(1);
-/// Of a token that does not say.
-const USUAL_LIFETIME: Duration = Duration::from_secs(300);
 
 /// An application's account at an OpenID Connect provider, from which it gets its tokens.
 ///
@@ -128,7 +124,7 @@ impl TokenCache {
     async fn fetch(&self) -> Result<Token> {
         let OAuth2 { issuer, client_id, client_secret, audience, scope, authority } = &self.account;
         let discover = async || {
-            let tls = Credentials { authority: authority.clone(), ..Credentials::default() }.tls().await?;
+            let tls = crate::tls::load(authority.clone(), None).await?;
             let provider = Provider::new(issuer, tls).map_err(failure)?;
             provider.discover().await.map(|endpoints| (provider, endpoints)).map_err(failure)
         };
@@ -139,7 +135,7 @@ impl TokenCache {
         form.extend(scope.as_deref().map(|scope| ("scope", scope)));
         let asked_at = Instant::now();
         let tokens = provider.tokens(endpoints, &form).await.map_err(failure)?;
-        let lifetime = tokens.expires_in.map_or(USUAL_LIFETIME, Duration::from_secs).min(WAIT_MAX);
+        let lifetime = tokens.lifetime();
         Ok(Token { text: tokens.access_token, renew_at: asked_at + lifetime * 3 / 4, expires_at: asked_at + lifetime })
     }
 }

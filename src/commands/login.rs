@@ -23,8 +23,6 @@ const DEVICE_GRANT: &str = "urn:ietf:params:oauth:grant-type:device_code";
 /// Between polls, unless the provider says otherwise. Each `slow_down` adds as much.
 const POLL_SECONDS: u64 = 5;
 const WAIT_SECONDS_MAX: u64 = 3600;
-/// Of a token that does not say.
-const USUAL_SECONDS: u64 = 300;
 
 #[derive(Args)]
 pub struct Login {
@@ -70,7 +68,7 @@ fn provider(issuer: &str, authority: Option<&Path>) -> Result<Provider> {
 
 impl SignedIn {
     fn take(&mut self, tokens: Tokens) {
-        let (now, lifetime) = (SystemClock.now(), tokens.expires_in.unwrap_or(USUAL_SECONDS).min(1 << 32) * 1000);
+        let (now, lifetime) = (SystemClock.now(), tokens.lifetime().as_millis() as Millis);
         (self.renew_at, self.expires_at) = (now + lifetime / 4 * 3, now + lifetime);
         self.access_token = tokens.access_token;
         self.refresh_token = tokens.refresh_token.or(self.refresh_token.take());

@@ -12,6 +12,8 @@ use crate::transport::{Dialer, LoopbackOnly, TcpDialer, is_loopback};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_BYTES_MAX: usize = 1 << 20;
+/// Of a token that does not say.
+const USUAL_LIFETIME_SECONDS: u64 = 300;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProviderError {
@@ -49,8 +51,15 @@ pub struct Endpoints {
 pub struct Tokens {
     pub access_token: String,
     /// In seconds.
-    pub expires_in: Option<u64>,
+    expires_in: Option<u64>,
     pub refresh_token: Option<String>,
+}
+
+impl Tokens {
+    /// Of the access token. It is safe to add to an instant.
+    pub fn lifetime(&self) -> Duration {
+        Duration::from_secs(self.expires_in.unwrap_or(USUAL_LIFETIME_SECONDS).min(u32::MAX.into()))
+    }
 }
 
 /// A sign-in that a person is to confirm in a browser.

@@ -8,72 +8,25 @@ use base64::Engine;
 use futures_util::future::OptionFuture;
 use geminga_client::embedded::Inbox;
 use geminga_client::{
-    Client, Consumer, DeadLetter, ErrorKind, Event, Gap, InitialPosition, Message, MessageId, Reader, Start,
-    SubscriptionType,
+    Client, Consumer, ErrorKind, Event, Gap, InitialPosition, Message, MessageId, Reader, SubscriptionType,
 };
 use geminga_wire::TopicName;
-use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::pulsar::commands::ServerError;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
+use super::consumer_options::{Beginning, Mode, Options, Sharing};
 use super::json::{BASE64, id_in, id_text, object, time_text};
 use super::socket::{Ending, Socket};
 use super::window::Window;
 use super::{QUEUE_BYTES, refusal};
 use crate::base::BrokerError;
 
-const QUEUE_MAX: u32 = 1000;
 /// An acknowledgement takes a bit for each message of its batch, and waits in memory while the topic moves.
 const BATCH_MESSAGES_MAX: i32 = 1 << 16;
 /// Under a steady flow of messages, the peer's frames are read after this many.
 const SENT_IN_A_ROW_MAX: u32 = 256;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Options {
-    receiver_queue_size: Option<u32>,
-    /// Geminga's own.
-    #[serde(default)]
-    gaps: bool,
-    /// For a reader.
-    message_id: Option<String>,
-    subscription_type: Option<Sharing>,
-    subscription_initial_position: Option<Beginning>,
-    subscription_mode: Option<Mode>,
-    #[serde(alias = "readerName")]
-    consumer_name: Option<String>,
-    #[serde(default)]
-    priority_level: u16,
-    #[serde(default)]
-    ack_timeout_millis: u32,
-    negative_ack_redelivery_delay: Option<u32>,
-    pull_mode: Option<String>,
-    max_redeliver_count: Option<u32>,
-    dead_letter_topic: Option<String>,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-enum Sharing {
-    Exclusive,
-    Failover,
-    Shared,
-    #[serde(rename = "Key_Shared")]
-    ByKey,
-}
-
-#[derive(Deserialize, PartialEq)]
-enum Beginning {
-    Latest,
-    Earliest,
-}
-
-#[derive(Deserialize, PartialEq)]
-enum Mode {
-    Durable,
-    NonDurable,
-}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -113,35 +66,6 @@ fn delivery_of(message: &Message) -> Delivery<'_> {
 fn notice_of(Gap { topic, cause, first, last, messages, .. }: Gap) -> Value {
     let (first, last) = (first.map(|first| first.to_string()), last.to_string());
     json!({"type": "gap", "topic": topic, "cause": cause, "first": first, "last": last, "messages": messages})
-}
-
-impl Options {
-    fn queue(&self) -> u32 {
-        self.receiver_queue_size.unwrap_or(QUEUE_MAX).clamp(1, QUEUE_MAX)
-    }
-
-    fn start(&self) -> Result<Start, BrokerError> {
-        Ok(match self.message_id.as_deref() {
-            None | Some("latest") => Start::Latest,
-            Some("earliest") => Start::Earliest,
-            Some(text) => match id_in(text).map_err(BrokerError::invalid)? {
-                id if id.ledger_id == MessageIdData::latest().ledger_id => Start::Latest,
-                id => match (MessageId::from_wire(&id), id.start()) {
-                    (Some(id), _) => Start::After(id),
-                    (None, Some(first)) => Start::At(first.into()),
-                    (None, None) => Start::Earliest,
-                },
-            },
-        })
-    }
-
-    fn dead_letter(&self) -> Result<Option<DeadLetter>, BrokerError> {
-        match (self.max_redeliver_count, &self.dead_letter_topic) {
-            (None, None) => Ok(None),
-            (None | Some(0), _) => Err(BrokerError::invalid("dead letters need a maxRedeliverCount of 1 or more")),
-            (Some(count), topic) => Ok(Some(topic.iter().fold(DeadLetter::after(count), DeadLetter::topic))),
-        }
-    }
 }
 
 enum Source {

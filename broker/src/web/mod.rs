@@ -4,6 +4,7 @@
 //! client, and topics of other brokers are reached by the relay.
 
 mod consumer;
+mod consumer_options;
 mod json;
 mod producer;
 mod publisher;
@@ -19,7 +20,8 @@ use geminga_client::{Client, ErrorKind, embedded};
 use geminga_wire::pulsar::commands::ServerError;
 use geminga_wire::transport::{Dialer, Stream};
 
-pub(crate) use self::consumer::{Options as ConsumerOptions, WebConsumer};
+pub(crate) use self::consumer::WebConsumer;
+pub(crate) use self::consumer_options::Options as ConsumerOptions;
 pub(crate) use self::producer::{Options as ProducerOptions, WebProducer};
 pub(crate) use self::publisher::Publisher;
 pub(crate) use self::rest::{RestRequest, produce};

@@ -14,11 +14,12 @@ use super::dead_letter::DeadLetters;
 use super::decode::{self, Entry, Unpacked};
 use super::state::Item;
 use crate::Start;
-use crate::embedded::FRESH_FOR;
 use crate::id::Origin;
 
 pub(super) const CHUNK_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 const IDLE_CHUNK_CHECKS_MAX: u32 = 6;
+/// A reader is told of no deletion among the entries that it has been sent, so an embedded one fetches older ones again.
+const FRESH_FOR: Duration = Duration::from_secs(1);
 /// A broker sends whole batches, and Pulsar several at a time, whatever the permits.
 const OVERSHOOT_BYTES_MIN: usize = 16 << 20;
 
