@@ -107,6 +107,9 @@ pub(super) async fn access_token(cluster: String) -> Result<String, String> {
         match login.refresh().await {
             Ok(()) => write_file(path(), &all)?,
             Err(_) if SystemClock.now() < login.expires_at => {}
+            Err(error) if matches!(error.downcast_ref(), Some(ProviderError::Http(_))) => {
+                return Err(error.context("your login cannot be renewed until the provider answers"));
+            }
             Err(error) => return Err(error.context("your login has expired; run `geminga login` again")),
         }
         Ok(all[&cluster].access_token.clone())

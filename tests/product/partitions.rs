@@ -1,7 +1,7 @@
 //! Partitioned topics, and the commands that came with Pulsar's admin API.
 
 use geminga_client::admin::{AutoTopicCreation, Policy, Retention, Scope, TopicAction};
-use geminga_client::{ErrorKind, OutgoingMessage, Start};
+use geminga_client::{Client, ErrorKind, OutgoingMessage, Start};
 use geminga_test_support::harness::{DEFAULT, Server, eventually};
 use serde_json::json;
 
@@ -156,4 +156,27 @@ async fn commands_show_tables_and_json() {
     }
     assert_eq!(server.json("topics get-partitioned-topic-metadata t"), json!({"partitions": 2}));
     assert_eq!(server.json("topics compaction-status t-partition-1")["status"], "SUCCESS");
+}
+
+#[tokio::test]
+async fn a_producer_of_a_single_partition_keeps_it_when_more_are_added() {
+    let server = Server::standalone("").await;
+    server.run("topics create-partitioned-topic t -p 2");
+    let client = Client::builder(&server.url("pulsar")).discovery_interval(std::time::Duration::from_millis(100));
+    let (client, mut producers) = (client.connect().await.unwrap(), Vec::new());
+    for name in ["a", "b", "c", "d"] {
+        producers.push(client.producer("t").name(name).single_partition(true).create().await.unwrap());
+    }
+    let partitions = async || {
+        let mut chosen = Vec::new();
+        for producer in &producers {
+            chosen.push(producer.send("x").await.unwrap().await.unwrap().partition());
+        }
+        chosen
+    };
+    let before = partitions().await;
+    server.run("topics update-partitioned-topic t -p 5");
+    let have_come = async || server.admin().stats("t-partition-4").await.is_ok_and(|it| it.publishers.len() == 4);
+    eventually("they have found the new partitions", have_come).await;
+    assert_eq!(partitions().await, before);
 }

@@ -33,7 +33,7 @@ async fn a_named_listener_leads_its_clients_to_every_brokers_other_address() {
     let mut doors = Vec::new();
     for broker in server.nodes_of("broker") {
         let door = geminga_test_support::balancer::Balancer::start(&server.host, vec![server.broker_id(broker)]).await;
-        let flag = format!("--advertised-listeners=outside:pulsar://{}", door.address);
+        let flag = format!("--advertised-listeners=outside:pulsar://{0},only{broker}:pulsar://{0}", door.address);
         server.stop_node(broker).await;
         server.nodes[broker]["argv"].as_array_mut().unwrap().push(flag.into());
         server.start_node(broker).await;
@@ -54,9 +54,11 @@ async fn a_named_listener_leads_its_clients_to_every_brokers_other_address() {
     assert_eq!(server.http("GET", &format!("{lookup}inside"), "").await.0, 412);
 
     let url = format!("pulsar://{}", other.address);
-    let client = async |name| Client::builder(&url).listener_name(name).connect().await.unwrap();
+    let client = async |name: &str| Client::builder(&url).listener_name(name).connect().await.unwrap();
     let refusal = client("inside").await.producer("t").create().await.unwrap_err();
     assert!(refusal.to_string().contains("no listener named"), "{refusal}");
+    let owners_alone = format!("only{owner}");
+    client(&owners_alone).await.producer("t").create().await.unwrap();
     let producer = client("outside").await.producer("t").name("outsider").create().await.unwrap();
     producer.send("x").await.unwrap().await.unwrap();
     drop(own);

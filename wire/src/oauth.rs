@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::http::{self, Call, HttpError, Method};
 use crate::transport::tls::ClientTls;
@@ -12,8 +13,8 @@ use crate::transport::{Dialer, LoopbackOnly, TcpDialer, is_loopback};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_BYTES_MAX: usize = 1 << 20;
-/// Of a token that does not say.
-const USUAL_LIFETIME_SECONDS: u64 = 300;
+/// Of a token that does not say. Too short a guess only has it renewed early.
+const USUAL_LIFETIME_SECONDS: u64 = 60;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProviderError {
@@ -50,15 +51,16 @@ pub struct Endpoints {
 #[derive(Serialize, Deserialize)]
 pub struct Tokens {
     pub access_token: String,
-    /// In seconds.
-    expires_in: Option<u64>,
+    /// In seconds: a number, or from some providers a string.
+    expires_in: Option<Value>,
     pub refresh_token: Option<String>,
 }
 
 impl Tokens {
     /// Of the access token. It is safe to add to an instant.
     pub fn lifetime(&self) -> Duration {
-        Duration::from_secs(self.expires_in.unwrap_or(USUAL_LIFETIME_SECONDS).min(u32::MAX.into()))
+        let seconds = self.expires_in.as_ref().and_then(|it| it.as_u64().or_else(|| it.as_str()?.parse().ok()));
+        Duration::from_secs(seconds.unwrap_or(USUAL_LIFETIME_SECONDS).min(u32::MAX.into()))
     }
 }
 
@@ -139,6 +141,10 @@ impl Provider {
         let malformed = |reason: String| ProviderError::Malformed { url: url.into(), reason };
         match serde_json::from_slice(answer.body()) {
             Ok(refusal) if !answer.status().is_server_error() => Err(ProviderError::Refused(refusal)),
+            _ if answer.status().is_server_error() => {
+                let reason = format!("{url} answers {}", answer.status());
+                Err(HttpError::Status { status: answer.status().as_u16(), reason }.into())
+            }
             _ if !answer.status().is_success() => Err(malformed(format!("the status is {}", answer.status()))),
             _ => serde_json::from_slice(answer.body()).map_err(|error| malformed(error.to_string())),
         }
@@ -153,10 +159,10 @@ impl Provider {
     }
 
     /// Each as a JSON Web Key.
-    pub async fn keys(&self, endpoints: &Endpoints) -> Result<Vec<serde_json::Value>, ProviderError> {
+    pub async fn keys(&self, endpoints: &Endpoints) -> Result<Vec<Value>, ProviderError> {
         #[derive(Deserialize)]
         struct Set {
-            keys: Vec<serde_json::Value>,
+            keys: Vec<Value>,
         }
         Ok(self.call::<Set>(self.endpoint(&endpoints.jwks_uri, "jwks_uri")?, &[]).await?.keys)
     }
@@ -178,6 +184,13 @@ impl Provider {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_lifetime_is_a_number_or_a_string() {
+        let of =
+            |rest| serde_json::from_str::<Tokens>(&format!(r#"{{"access_token": "a"{rest}}}"#)).unwrap().lifetime();
+        assert_eq!([r#", "expires_in": 4"#, r#", "expires_in": "5""#, ""].map(|rest| of(rest).as_secs()), [4, 5, 60]);
+    }
 
     #[test]
     fn plain_text_is_only_for_a_provider_on_loopback() {

@@ -94,6 +94,7 @@ impl Connection {
             start: start_of(&request, is_durable),
             start_is_read: request.start_is_read(),
             served_through: request.served_through.as_ref().and_then(MessageIdData::position),
+            acks_what_it_takes: request.acks_what_it_takes(),
             epoch: request.consumer_epoch,
         };
         let (services, access) = (

@@ -16,12 +16,11 @@ impl Connection {
         let is_proxied = self.stays_on_one_address() && request.advertised_listener_name().is_empty();
         let located = async move {
             let (listener, own) = (request.advertised_listener_name(), &services.config.addresses);
-            let here = own.urls(listener)?;
             match request.topic.parse()? {
                 // Every broker coordinates transactions.
-                topic if names_coordinators(&topic) => Ok((here, true)),
+                topic if names_coordinators(&topic) => Ok((own.urls(listener)?, true)),
                 topic => match services.topics.locate(&topic, request.authoritative()).await? {
-                    Location::Here(_) => Ok((here, true)),
+                    Location::Here(_) => Ok((own.urls(listener)?, true)),
                     Location::Elsewhere(owner) => Ok((owner.urls(listener)?, false)),
                 },
             }

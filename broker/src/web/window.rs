@@ -17,6 +17,11 @@ fn key_of(id: &MessageId) -> Key {
     (id.partition(), id.position(), id.batch_index())
 }
 
+/// An entry comes again whole, so its nacks share one timer. No message has this index.
+fn entry_of(id: &MessageId) -> Key {
+    (id.partition(), id.position(), Some(u32::MAX))
+}
+
 pub(super) struct Window {
     size: usize,
     /// `None` unless the consumer pulls.
@@ -56,13 +61,19 @@ impl Window {
             self.unanswered.insert(key_of(&id));
         }
         if let Some(timeout) = self.ack_timeout {
-            self.schedule(id, now + timeout);
+            self.schedule(key_of(&id), id, now + timeout);
         }
     }
 
     /// It has been acknowledged, or comes again anyway.
     pub(super) fn settle(&mut self, id: &MessageId) {
-        let key = key_of(id);
+        self.forget(key_of(id));
+        if id.batch_index().is_none() {
+            self.forget(entry_of(id));
+        }
+    }
+
+    fn forget(&mut self, key: Key) {
         self.unanswered.remove(&key);
         if let Some((time, _)) = self.due.remove(&key) {
             self.by_time.remove(&(time, key));
@@ -83,29 +94,35 @@ impl Window {
 
     pub(super) fn nack(&mut self, id: MessageId, now: Instant, delay: Duration) {
         self.settle(&id);
-        self.schedule(id, if self.due.len() < 2 * TRACKED_MAX { now + delay } else { now });
+        self.forget(entry_of(&id));
+        self.schedule(entry_of(&id), id, if self.due.len() < 2 * TRACKED_MAX { now + delay } else { now });
     }
 
-    fn schedule(&mut self, id: MessageId, time: Instant) {
-        self.due.insert(key_of(&id), (time, id));
-        self.by_time.insert((time, key_of(&id)));
+    fn schedule(&mut self, key: Key, id: MessageId, time: Instant) {
+        self.due.insert(key, (time, id));
+        self.by_time.insert((time, key));
     }
 
     pub(super) fn next_due(&self) -> Option<Instant> {
         self.by_time.first().map(|(time, _)| *time)
     }
 
-    /// Its place is free from now on.
+    /// The places of all its entry's messages are free from now on.
     pub(super) fn take_due(&mut self, now: Instant) -> Option<MessageId> {
         let (_, key) = self.by_time.first().filter(|(time, _)| *time <= now)?;
         let (_, id) = *self.due.get(key)?;
-        self.settle(&id);
+        let entry = (id.partition(), id.position(), None)..=entry_of(&id);
+        let timed = self.due.range(entry.clone()).map(|(key, _)| key);
+        let keys: Vec<_> = timed.chain(self.unanswered.range(entry)).copied().collect();
+        keys.into_iter().for_each(|key| self.forget(key));
         Some(id)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use geminga_wire::pulsar::MessageIdData;
+
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
@@ -124,6 +141,23 @@ mod tests {
         window.nack(id(1), now, 5 * SECOND);
         let due = [0, 1, 4, 5, 60].map(|seconds| window.take_due(now + seconds * SECOND));
         assert_eq!(due, [None, Some(id(2)), None, Some(id(1)), None]);
+        assert!(window.unanswered.is_empty());
+    }
+
+    #[test]
+    fn a_batch_is_asked_for_once_however_its_messages_fail() {
+        let member = |index| {
+            let whole = Position { segment: 1, entry: 0 }.into();
+            MessageId::from_wire(&MessageIdData { batch_index: Some(index), batch_size: Some(3), ..whole }).unwrap()
+        };
+        let (mut window, now) = (Window::new(3, false, Some(60 * SECOND)), Instant::now());
+        for index in 0..3 {
+            window.sent(member(index), now);
+        }
+        window.nack(member(0), now, 2 * SECOND);
+        window.nack(member(1), now + SECOND, 2 * SECOND);
+        let due = [2, 3, 4, 99].map(|seconds| window.take_due(now + seconds * SECOND));
+        assert_eq!(due, [None, Some(member(1)), None, None]);
         assert!(window.unanswered.is_empty());
     }
 

@@ -21,6 +21,8 @@ pub(super) struct Queues {
     pub(super) partitions: Vec<Queue>,
     /// The partition whose turn it is for messages without a key.
     turn: usize,
+    /// How many partitions there were at first. A single partition is chosen among those, so that it stays the same.
+    first_count: usize,
     pub(super) is_closing: bool,
 }
 
@@ -28,6 +30,9 @@ impl Queues {
     pub(super) fn extend(&mut self, queues: impl Iterator<Item = Queue>) {
         let known = self.partitions.len();
         self.partitions.extend(queues);
+        if known == 0 {
+            self.first_count = self.partitions.len();
+        }
         // Or producers that each send one message would all choose the same partition.
         if known == 0 && self.partitions.len() > 1 {
             self.turn = fastrand::usize(..self.partitions.len());
@@ -65,7 +70,8 @@ impl Queues {
             (Some(key), _) => Some(settings.key_hash.of(key) as usize % count),
             // A repeat has to meet its original.
             (None, _) if settings.single_partition => {
-                Some(settings.name.as_ref().map_or(self.turn, |name| stable_hash(&[name.as_bytes()]) as usize % count))
+                let by_name = |name: &String| stable_hash(&[name.as_bytes()]) as usize % self.first_count;
+                Some(settings.name.as_ref().map_or(self.turn, by_name))
             }
             (None, Some(id)) => Some((id % count as u64) as usize),
             // A transaction costs less with fewer partitions.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use geminga_wire::admin::Cause;
 use geminga_wire::pulsar::commands::{Delivery, GapNotice};
 use geminga_wire::{Position, TopicName};
 use tokio::time::Instant;
@@ -18,8 +19,6 @@ use crate::id::Origin;
 
 pub(super) const CHUNK_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 const IDLE_CHUNK_CHECKS_MAX: u32 = 6;
-/// A reader is told of no deletion among the entries that it has been sent, so an embedded one fetches older ones again.
-const FRESH_FOR: Duration = Duration::from_secs(1);
 /// A broker sends whole batches, and Pulsar several at a time, whatever the permits.
 const OVERSHOOT_BYTES_MIN: usize = 16 << 20;
 
@@ -62,8 +61,10 @@ impl Intake {
             self.resume = Start::After(gap.last.into());
         }
         let mut state = self.core.state.lock();
-        if self.core.settings.is_embedded() {
-            state.expire(self.origin, &gap);
+        match (self.core.settings.is_embedded(), self.core.settings.is_reader()) {
+            (true, true) if gap.cause != Cause::Lost => return state.replace_by_gap(self.origin, gap, notice.number),
+            (true, false) => state.expire(self.origin, &gap),
+            _ => {}
         }
         state.push(self.origin, [Item::Gap(self.origin, gap, notice.number)]);
     }
@@ -96,8 +97,7 @@ impl Intake {
         let Some(partition) = state.partitions.get_mut(&origin) else { return Ok(()) };
         partition.window.arrived(permits, bytes, share);
         partition.incomplete_bytes = self.chunks.bytes();
-        let expires_at = if partition.taken.is_some() { Some(Instant::now() + FRESH_FOR) } else { expires_at };
-        if partition.is_stale {
+        if partition.is_stopped {
             self.chunks = Assembler::default();
             return Ok(());
         } else if delivery.consumer_epoch.is_some_and(|epoch| epoch < partition.epoch) {

@@ -11,8 +11,8 @@ use tokio::time::Instant;
 
 use super::Orders;
 use super::window::Window;
+use crate::MessageId;
 use crate::connection::Connection;
-use crate::{MessageId, Start};
 
 /// Beyond this many entries, acknowledgements are dropped and their messages come again, and nacks wait no longer.
 const REMEMBERED_MAX: usize = 100_000;
@@ -33,10 +33,8 @@ pub(super) struct PartitionState {
     pub(super) window: Window,
     /// In chunks whose messages are not whole yet.
     pub(super) incomplete_bytes: usize,
-    /// Where an embedded reader goes on if what it has fetched is dropped.
-    pub(super) taken: Option<Start>,
-    /// That has been dropped, and so is all else until it has subscribed again.
-    pub(super) is_stale: bool,
+    /// An embedded client had no memory for what it had fetched, and drops all that still comes.
+    pub(super) is_stopped: bool,
     /// Deliveries of an earlier epoch were sent before a rewind.
     pub(super) epoch: u64,
     /// Each with its `ack_set`.
@@ -80,8 +78,7 @@ impl PartitionState {
             has_ended: false,
             window: Window::new(prefetch),
             incomplete_bytes: 0,
-            taken: None,
-            is_stale: false,
+            is_stopped: false,
             epoch: 0,
             acks: BTreeMap::new(),
             cumulative_ack: None,

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::Settings;
 use super::partition::PartitionState;
 use crate::id::Origin;
-use crate::{Error, Event, Gap, Message, MessageId, Result, Start};
+use crate::{Error, Event, Gap, Message, MessageId, Result};
 
 pub(super) enum Item {
     Message { message: Message, bytes: usize, expires_at: Option<Instant>, ends_entry: bool },
@@ -41,7 +41,7 @@ pub(super) struct State {
 
 impl State {
     pub(super) fn push(&mut self, origin: Origin, items: impl IntoIterator<Item = Item>) {
-        if let Some(partition) = self.partitions.get_mut(&origin).filter(|partition| !partition.is_stale) {
+        if let Some(partition) = self.partitions.get_mut(&origin).filter(|partition| !partition.is_stopped) {
             self.queue.extend(items.into_iter().inspect(|item| partition.window.hold(item.weight().1)));
             partition.send_permits();
         }
@@ -69,7 +69,7 @@ impl State {
         }
         self.queue = VecDeque::new();
         self.partitions.values_mut().for_each(|partition| partition.orders = None);
-        self.partitions.values_mut().for_each(|partition| partition.is_stale = true);
+        self.partitions.values_mut().for_each(|partition| partition.is_stopped = true);
         let reason = "the broker has no memory left for the messages that wait for this socket";
         self.fail(Origin::default(), Error::refused(ServerError::TooManyRequests, reason), settings);
     }
@@ -85,6 +85,30 @@ impl State {
                 *expires_at = Some(Instant::now());
             }
         }
+    }
+
+    fn first_message(&self, origin: Origin) -> Option<(usize, MessageId)> {
+        self.queue.iter().enumerate().find_map(|(place, item)| match item {
+            Item::Message { message, .. } if message.id.origin == origin => Some((place, message.id)),
+            _ => None,
+        })
+    }
+
+    /// Drops a reader's messages up to the gap's end, and tells of it before the later ones.
+    pub(super) fn replace_by_gap(&mut self, origin: Origin, gap: Gap, number: u64) {
+        self.discard(origin, |item| matches!(item, Item::Message { message, .. } if message.id.position <= gap.last));
+        let (place, end) = (self.first_message(origin), self.queue.len());
+        self.push(origin, [Item::Gap(origin, gap, number)]);
+        if let Some((place, _)) = place.filter(|_| self.queue.len() > end) {
+            self.queue.make_contiguous()[place..].rotate_right(1);
+        }
+    }
+
+    /// Returns that message's id. Gaps before it stay.
+    pub(super) fn discard_from_first_message(&mut self, origin: Origin) -> Option<MessageId> {
+        let (_, first) = self.first_message(origin)?;
+        self.discard(origin, |item| !matches!(item, Item::Gap(_, gap, _) if gap.last < first.position));
+        Some(first)
     }
 
     /// Drops those of a partition's items that `is_dropped` picks.
@@ -171,7 +195,7 @@ impl State {
         self.queue.is_empty()
             && self.failure.is_none()
             && settings.topics.pattern.is_none()
-            && self.partitions.values().all(|it| it.has_ended && !it.is_stale)
+            && self.partitions.values().all(|it| it.has_ended && !it.is_stopped)
     }
 
     pub(super) fn poll_event(&mut self, context: &mut Context<'_>, settings: &Settings) -> Poll<Option<Result<Event>>> {
@@ -191,12 +215,6 @@ impl State {
             partition.window.release(bytes);
             partition.send_permits();
             return Poll::Ready(Some(match item {
-                Item::Message { expires_at: Some(at), .. } if at <= Instant::now() && partition.taken.is_some() => {
-                    partition.is_stale = true;
-                    partition.notify.notify_one();
-                    self.discard(origin, |_| true);
-                    continue;
-                }
                 // It goes back to the broker, which records it as expired or, if the TTL has changed, sends it again.
                 Item::Message { message, expires_at: Some(at), ends_entry, .. } if at <= Instant::now() => {
                     if ends_entry {
@@ -209,17 +227,10 @@ impl State {
                     if ends_entry && settings.is_reader() {
                         partition.ack_cumulative(origin.id(message.id.position));
                     }
-                    partition.taken = partition.taken.map(|_| Start::After(message.id));
                     Ok(Event::Message(message))
                 }
                 Item::Gap(_, gap, number) => {
                     partition.send(|consumer_id| GapSeen { consumer_id, number });
-                    let is_behind = |taken: &&mut Start| taken.id().is_none_or(|id| id.position <= gap.last);
-                    partition
-                        .taken
-                        .iter_mut()
-                        .filter(is_behind)
-                        .for_each(|taken| *taken = Start::After(gap.last.into()));
                     Ok(Event::Gap(gap))
                 }
                 Item::Failure(_, error) => Err(error),

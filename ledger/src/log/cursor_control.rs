@@ -55,6 +55,11 @@ impl<'a> CursorControl<'a> {
         self.create(&format!("view-reader-{}", self.cursors.next_id().number()), false, start, false)
     }
 
+    /// The reader has not seen an entry until it acknowledges it, like a subscription.
+    pub fn go_by_acks(&mut self, id: CursorId) {
+        self.cursors.go_by_acks(id);
+    }
+
     pub fn delete(&mut self, id: CursorId) {
         self.cursors.unsubscribe(self.core, id, "by its consumer");
     }

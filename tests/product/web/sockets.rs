@@ -74,18 +74,18 @@ async fn what_is_deleted_while_it_waits_in_the_broker_is_sent_to_nobody() {
         assert_eq!(number_in(&socket.ask(json!({"type": "permit", "permitMessages": 1})).await), 0);
     }
     server.run("topics truncate t --yes");
-    // It is what the reader is promised, so no condition can stand in for it.
-    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
     server.publish("t", 5..6, 12).await;
     for socket in [&mut consumer, &mut reader] {
-        assert_eq!(socket.ask(json!({"type": "permit", "permitMessages": 1})).await["type"], "gap");
+        let gap = socket.ask(json!({"type": "permit", "permitMessages": 1})).await;
+        assert!(gap["type"] == "gap" && gap["last"].as_str().unwrap().ends_with(":4"), "{gap}");
         assert_eq!(number_in(&socket.receive().await), 5);
     }
 }
 
 #[tokio::test]
-async fn a_reader_that_pauses_gets_each_message_once_and_in_order() {
+async fn a_reader_whose_topic_moves_gets_each_message_once_and_in_order() {
     let server = Server::standalone("").await;
+    server.run("namespaces set-retention public/default --size 1G --time 1h");
     server.run("topics create-partitioned-topic t -p 2");
     let mut reader = WebSocket::open(&server, "reader", "?pullMode=true").await;
     let mut producer =
@@ -95,7 +95,7 @@ async fn a_reader_that_pauses_gets_each_message_once_and_in_order() {
     }
     for number in 0..30 {
         if number % 11 == 5 {
-            tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
+            server.run("topics unload t");
         }
         assert_eq!(number_in(&reader.ask(json!({"type": "permit", "permitMessages": 1})).await), number);
     }

@@ -41,6 +41,7 @@ pub(crate) struct Subscribe {
     pub(crate) start_is_read: bool,
     /// What a reader of the view that comes back has values as of.
     pub(crate) served_through: Option<Position>,
+    pub(crate) acks_what_it_takes: bool,
     pub(crate) epoch: Option<u64>,
 }
 
@@ -159,6 +160,9 @@ impl Topic {
             self.subscriptions.get_mut(&**name).ok_or_else(|| BrokerError::NoSubscription(name.to_string()))?;
         subscription.add_consumer(request, &mut self.log)?;
         let cursor = subscription.cursor;
+        if request.acks_what_it_takes {
+            self.log.cursor_control().go_by_acks(cursor);
+        }
         if !request.properties.is_empty() && self.log.cursor(cursor).is_some_and(|it| it.properties().is_empty()) {
             self.log.cursor_control().set_properties(cursor, request.properties.clone());
         }

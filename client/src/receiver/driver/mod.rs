@@ -36,8 +36,6 @@ pub(super) struct Driver {
     subscription: String,
     intake: Intake,
     attached: Option<Attached>,
-    /// Its cursor holds what a reader is to fetch again, until the next is attached.
-    former: Option<Attached>,
 }
 
 /// A partition that is taken away can be discovered again.
@@ -89,7 +87,6 @@ impl Driver {
             },
             subscription: String::new(),
             attached: None,
-            former: None,
         };
         match driver.attach_in_time(false).await {
             Err(error) if is_match && error.kind() == ErrorKind::NotFound => return Ok(()),
@@ -147,6 +144,7 @@ impl Driver {
             consumer_epoch: Some(epoch),
             start_is_read: (start_is_read && attached.connection().is_geminga()).then_some(true),
             served_through: self.intake.served_through.filter(|_| attached.connection().is_geminga()).map(Into::into),
+            acks_what_it_takes: (settings.is_embedded() && settings.is_reader()).then_some(true),
             ..Subscribe::default()
         };
         attached.connection().request(subscribe).await?;
@@ -167,13 +165,11 @@ impl Driver {
         if let Some(partition) = state.partitions.get_mut(&self.origin) {
             partition.attachment = Some((attached.connection().clone(), attached.id()));
             partition.has_ended = false;
-            let fetches_again = settings.is_embedded() && settings.is_reader() && partition.is_persistent;
-            partition.taken = fetches_again.then_some(self.intake.resume);
             partition.window.reopen(share);
             partition.send_acks();
             partition.send_permits();
         }
-        (self.attached, self.former) = (Some(attached), None);
+        self.attached = Some(attached);
         Ok(())
     }
 
@@ -188,13 +184,10 @@ impl Driver {
         if !self.core.settings.is_reader() && self.topic.is_persistent() {
             self.start_over(Start::Earliest);
         } else if self.core.settings.is_embedded() {
-            // First, so that no more is taken.
-            self.core.state.lock().discard(self.origin, |_| true);
-            let taken = self.partition(|partition| {
-                partition.is_stale &= partition.orders.is_none();
-                partition.taken
-            });
-            self.start_over(taken.unwrap_or(self.intake.resume));
+            // Nobody would say if these were deleted meanwhile.
+            let first = self.core.state.lock().discard_from_first_message(self.origin);
+            self.intake.resume = first.map_or(self.intake.resume, Start::At);
+            self.intake.chunks = Assembler::default();
         }
     }
 
@@ -213,12 +206,6 @@ impl Driver {
                 Some(attached) => tokio::select! {
                     order = orders.recv() => order,
                     () = notify.notified() => {
-                        if self.partition(|partition| partition.is_stale) {
-                            self.former = self.attached.take();
-                            self.former.iter_mut().for_each(|former| former.inbox().close());
-                            self.detach();
-                            backoff.reset();
-                        }
                         next_nack = self.send_what_is_due();
                         continue;
                     }

@@ -60,6 +60,8 @@ pub(crate) struct CursorEntry {
     flush: Option<FlushState>,
     /// The last entry that it was handed.
     delivered: Stamp,
+    /// A reader whose `delivered` stays behind, so that only its acknowledgements count.
+    goes_by_acks: bool,
     /// It has been sent something as a consumer of the compacted view.
     reads_view: bool,
     /// How many of its gaps a consumer has been sent, and has yet to confirm.
@@ -189,8 +191,17 @@ impl Cursors {
         let (id, kind, delivered) = (self.next_id, CursorKind::of(&name, flush.is_some()), cursor.mark());
         self.next_id = id.next();
         self.compaction = self.compaction.or((kind == CursorKind::Compaction).then_some(id));
-        let entry =
-            CursorEntry { name, kind, cursor, flush, delivered, reads_view: false, offered_gaps: 0, gap_ticket: None };
+        let entry = CursorEntry {
+            name,
+            kind,
+            cursor,
+            flush,
+            delivered,
+            goes_by_acks: false,
+            reads_view: false,
+            offered_gaps: 0,
+            gap_ticket: None,
+        };
         self.entries.insert(id, entry);
         id
     }
@@ -314,8 +325,13 @@ impl Cursors {
         self.pass_aborted(core, id);
     }
 
+    pub(crate) fn go_by_acks(&mut self, id: CursorId) {
+        self.entries.entry(id).and_modify(|entry| entry.goes_by_acks = true);
+    }
+
     pub(crate) fn note_delivered(&mut self, core: &mut LogCore, id: CursorId, stamp: Stamp) {
-        if let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.delivered.sequence < stamp.sequence) {
+        let entry = self.entries.get_mut(&id).filter(|entry| !entry.goes_by_acks);
+        if let Some(entry) = entry.filter(|entry| entry.delivered.sequence < stamp.sequence) {
             entry.delivered = stamp;
             if entry.reads_view {
                 core.notify(Event::RetentionInputChanged);

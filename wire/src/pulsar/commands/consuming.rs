@@ -73,6 +73,9 @@ pub struct Subscribe {
     /// A reader of the compacted view has values that are as of this entry.
     #[prost(message, optional, tag = 1001)]
     pub served_through: Option<MessageIdData>,
+    /// The reader has only what it has acknowledged, so the removal of any later entry is a gap, even of one it was sent.
+    #[prost(bool, optional, tag = 1002)]
+    pub acks_what_it_takes: Option<bool>,
 }
 
 /// Pulsar's `MESSAGE`.
