@@ -11,13 +11,15 @@ const fromBase64 = (/** @type {string} */ text) =>
   new TextDecoder().decode(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)));
 
 /** @type {(kind: string, options: Record<string, string>) => WebSocket} */
-function open(kind, options) {
+function connect(kind, options) {
   const form = new FormData(join);
   const token = String(form.get("token"));
   const query = new URLSearchParams({ ...options, ...(token && { token }) });
   const socket = new WebSocket(`${form.get("broker")}/ws/v2/${kind}/${TOPIC}?${query}`);
   socket.onclose = ({ reason }) => {
-    show(`Not connected: ${reason || "check the address, the token and the broker's --allowed-origin"}. Reload to try again.`);
+    show(
+      `Not connected: ${reason || "check the address, the token and the broker's --allowed-origin"}. Reload to try again.`,
+    );
     say.hidden = true;
   };
   return socket;
@@ -25,7 +27,7 @@ function open(kind, options) {
 
 join.onsubmit = (event) => {
   event.preventDefault();
-  const [reader, producer] = [open("reader", { messageId: "earliest" }), open("producer", {})];
+  const [reader, producer] = [connect("reader", { messageId: "earliest" }), connect("producer", {})];
   join.hidden = true;
 
   reader.onmessage = ({ data }) => {
