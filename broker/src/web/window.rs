@@ -1,6 +1,7 @@
 //! Which messages a WebSocket consumer may still be sent, and when those that it has are asked for again.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use geminga_client::MessageId;
@@ -22,6 +23,10 @@ fn entry_of(id: &MessageId) -> Key {
     (id.partition(), id.position(), Some(u32::MAX))
 }
 
+fn keys_in_entry(id: &MessageId) -> RangeInclusive<Key> {
+    (id.partition(), id.position(), None)..=entry_of(id)
+}
+
 pub(super) struct Window {
     size: usize,
     /// `None` unless the consumer pulls.
@@ -29,6 +34,8 @@ pub(super) struct Window {
     ack_timeout: Option<Duration>,
     /// Sent and not answered. One who pulls has none unless they can time out.
     unanswered: BTreeSet<Key>,
+    /// Their entries are in `due`.
+    nacked: BTreeSet<Key>,
     /// What is to be asked for again, and when.
     due: BTreeMap<Key, (Instant, MessageId)>,
     by_time: BTreeSet<(Instant, Key)>,
@@ -41,6 +48,7 @@ impl Window {
             permits: is_pulled.then_some(0),
             ack_timeout,
             unanswered: BTreeSet::new(),
+            nacked: BTreeSet::new(),
             due: BTreeMap::new(),
             by_time: BTreeSet::new(),
         }
@@ -68,13 +76,14 @@ impl Window {
     /// It has been acknowledged, or comes again anyway.
     pub(super) fn settle(&mut self, id: &MessageId) {
         self.forget(key_of(id));
-        if id.batch_index().is_none() {
+        if self.nacked.range(keys_in_entry(id)).next().is_none() {
             self.forget(entry_of(id));
         }
     }
 
     fn forget(&mut self, key: Key) {
         self.unanswered.remove(&key);
+        self.nacked.remove(&key);
         if let Some((time, _)) = self.due.remove(&key) {
             self.by_time.remove(&(time, key));
         }
@@ -88,6 +97,7 @@ impl Window {
     /// All of that partition comes again.
     pub(super) fn rewind(&mut self, partition: Option<u32>) {
         self.unanswered.retain(|key| key.0 != partition);
+        self.nacked.retain(|key| key.0 != partition);
         self.due.retain(|key, _| key.0 != partition);
         self.by_time.retain(|(_, key)| key.0 != partition);
     }
@@ -95,7 +105,8 @@ impl Window {
     pub(super) fn nack(&mut self, id: MessageId, now: Instant, delay: Duration) {
         self.settle(&id);
         self.forget(entry_of(&id));
-        self.schedule(entry_of(&id), id, if self.due.len() < 2 * TRACKED_MAX { now + delay } else { now });
+        self.nacked.insert(key_of(&id));
+        self.schedule(entry_of(&id), id, if self.nacked.len() < 2 * TRACKED_MAX { now + delay } else { now });
     }
 
     fn schedule(&mut self, key: Key, id: MessageId, time: Instant) {
@@ -111,9 +122,9 @@ impl Window {
     pub(super) fn take_due(&mut self, now: Instant) -> Option<MessageId> {
         let (_, key) = self.by_time.first().filter(|(time, _)| *time <= now)?;
         let (_, id) = *self.due.get(key)?;
-        let entry = (id.partition(), id.position(), None)..=entry_of(&id);
-        let timed = self.due.range(entry.clone()).map(|(key, _)| key);
-        let keys: Vec<_> = timed.chain(self.unanswered.range(entry)).copied().collect();
+        let timed = self.due.range(keys_in_entry(&id)).map(|(key, _)| key);
+        let others = [&self.unanswered, &self.nacked].into_iter().flat_map(|keys| keys.range(keys_in_entry(&id)));
+        let keys: Vec<_> = timed.chain(others).copied().collect();
         keys.into_iter().for_each(|key| self.forget(key));
         Some(id)
     }
@@ -159,6 +170,10 @@ mod tests {
         let due = [2, 3, 4, 99].map(|seconds| window.take_due(now + seconds * SECOND));
         assert_eq!(due, [None, Some(member(1)), None, None]);
         assert!(window.unanswered.is_empty());
+
+        (0..2).for_each(|index| window.nack(member(index), now, SECOND));
+        let is_due = [0, 1].map(|index| (window.settle(&member(index)), window.next_due().is_some()).1);
+        assert_eq!(is_due, [true, false]);
     }
 
     #[test]
