@@ -255,6 +255,23 @@ impl Admin {
         self.call(Method::PUT, &cluster_path(name)?, json!(cluster)).await
     }
 
+    /// Where clients are sent once the cluster or a namespace is migrated, and whether the whole cluster is.
+    pub async fn migration(&self, this_cluster: &str) -> Result<(bool, Option<Cluster>)> {
+        let mut state: Value = self.get(&format!("{}/migrate", cluster_path(this_cluster)?)).await?;
+        Ok((state["migrated"] == true, serde_json::from_value(state["migratedClusterUrl"].take()).ok()))
+    }
+
+    /// Names the cluster that clients are sent to, by its URLs. With `is_migrated`, those of all namespaces are.
+    pub async fn set_migration(&self, this_cluster: &str, is_migrated: bool, to: &Cluster) -> Result<()> {
+        self.call(Method::POST, &format!("{}/migrate?migrated={is_migrated}", cluster_path(this_cluster)?), json!(to)).await
+    }
+
+    /// Sends a namespace's clients there, or ends that.
+    pub async fn set_namespace_migrated(&self, namespace: &str, is_migrated: bool) -> Result<()> {
+        let path = format!("{PULSAR}/{}/migration", scope_path(Scope::Namespace(namespace))?);
+        self.call(Method::POST, &path, json!(is_migrated)).await
+    }
+
     /// Replaces a cluster's whole record, with its credentials.
     pub async fn update_cluster(&self, name: &str, cluster: &Cluster) -> Result<()> {
         self.call(Method::POST, &cluster_path(name)?, json!(cluster)).await

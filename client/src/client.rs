@@ -4,20 +4,22 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use geminga_wire::pulsar::Command;
-use geminga_wire::pulsar::commands::{Lookup, LookupType};
+use geminga_wire::pulsar::commands::TopicMigrated;
 use geminga_wire::transport::url::{Scheme, parse_url};
 use geminga_wire::transport::{Dialer, QuicDialer, TcpDialer};
-use geminga_wire::{Backoff, TopicName};
+use geminga_wire::{Backoff, Task, TopicName};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use crate::connection::{Connection, Route, misfit};
+use crate::cluster::{Cluster, Dialing};
+use crate::connection::Connection;
 use crate::credentials::{Credentials, credential_setters};
-use crate::directory::{Directory, hedge};
+use crate::failover::{Current, Failover, FailoverSettings};
 use crate::{Error, ErrorKind, Result};
 
-const REDIRECTS_MAX: usize = 20;
+/// A client's own clusters are numbered below this, and those that it is sent to from here.
+const CLUSTERS_MAX: u16 = 64;
 /// As good as for ever, and safe to add to an instant.
 pub(crate) const WAIT_MAX: Duration = Duration::from_secs(u32::MAX as u64);
 
@@ -35,6 +37,7 @@ pub struct ClientBuilder {
     max_message_bytes: usize,
     operation_timeout: Duration,
     discovery_interval: Duration,
+    failover: FailoverSettings,
 }
 
 impl ClientBuilder {
@@ -67,9 +70,36 @@ impl ClientBuilder {
         Self { listener_name: Some(name.into()), ..self }
     }
 
-    /// Fails at once if every broker in the URL refuses the connection.
+    /// Adds a cluster to move to if the one in use stops answering. Several are tried in the order given.
+    ///
+    /// Its URL has the same scheme, and it takes the same credentials. Consumers go on where they were only if their
+    /// subscriptions are [replicated](crate::ConsumerBuilder::replicated).
+    pub fn failover_to(mut self, url: impl Into<String>) -> Self {
+        self.failover.standbys.push(url.into());
+        self
+    }
+
+    /// For how long no broker of a cluster has to answer before the client moves on. 10 s by default.
+    pub fn failover_delay(mut self, delay: Duration) -> Self {
+        self.failover.delay = delay.min(WAIT_MAX);
+        self
+    }
+
+    /// Returns to the first cluster once that has answered for so long. By default the client stays where it is.
+    pub fn switch_back_delay(mut self, delay: Duration) -> Self {
+        self.failover.switch_back_delay = Some(delay);
+        self
+    }
+
+    /// Fails at once if every broker in the URL refuses the connection, unless there is a cluster to fail over to.
     pub async fn connect(self) -> Result<Client> {
         let (scheme, _) = parse_url(&self.url)?;
+        for (number, standby) in (2..).zip(&self.failover.standbys) {
+            if parse_url(standby)?.0 != scheme || number >= CLUSTERS_MAX {
+                let reason = format!("cannot fail over to {standby}: up to {} clusters share one scheme", CLUSTERS_MAX - 1);
+                return Err(Error::new(ErrorKind::Invalid, reason));
+            }
+        }
         self.credentials.check_scheme(scheme != Scheme::Tcp)?;
         let dialer: Box<dyn Dialer> = match scheme {
             Scheme::Tcp => self.credentials.plain_dialer(),
@@ -80,26 +110,28 @@ impl ClientBuilder {
     }
 
     pub(crate) async fn connect_with(self, dialer: Box<dyn Dialer>, embedding: Option<Budget>) -> Result<Client> {
-        let client = Client(Arc::new(ClientCore {
-            directory: Arc::new(Directory::new(&self.url, self.listener_name.is_some())?),
-            listener_name: self.listener_name,
-            dialer,
+        let Self { credentials, listener_name, operation_timeout: timeout, .. } = self;
+        let dialing = Arc::new(Dialing { dialer, credentials, listener_name, timeout });
+        let first = Cluster::new(&dialing, &self.url, 1)?;
+        let current = Arc::new(Mutex::new(first.clone()));
+        let failover = match self.failover.standbys.is_empty() {
+            true => first.greet().await.map(|()| None)?,
+            false => {
+                let mut failover = Failover::new(dialing.clone(), &self.url, self.failover, current.clone());
+                failover.connect().await.map(|()| Some(Task::spawn(failover.run())))?
+            }
+        };
+        Ok(Client(Arc::new(ClientCore {
+            dialing,
+            current,
+            successors: Mutex::default(),
             embedding,
-            connections: Mutex::default(),
-            lookups: Mutex::default(),
             memory: Arc::new(Semaphore::new(self.memory_limit)),
             memory_limit: self.memory_limit,
             max_message_bytes: self.max_message_bytes,
-            credentials: self.credentials.clone(),
-            timeout: self.operation_timeout,
             discovery_interval: self.discovery_interval,
-        }));
-        let given = client.0.directory.given();
-        let greet =
-            async |address: &String| Ok((address.clone(), client.shared_connection(&Route::to(address)).await?));
-        let first = hedge(given.iter().map(greet), given.len()).await?;
-        *client.0.lookups.lock() = Some(first);
-        Ok(client)
+            _failover: failover,
+        })))
     }
 }
 
@@ -107,28 +139,22 @@ impl ClientBuilder {
 #[derive(Clone)]
 pub struct Client(Arc<ClientCore>);
 
-/// Locked while its address is being dialled, so that many users make one connection.
-type Slot = Arc<tokio::sync::Mutex<Weak<Connection>>>;
-
 struct ClientCore {
-    directory: Arc<Directory>,
-    listener_name: Option<String>,
-    dialer: Box<dyn Dialer>,
+    dialing: Arc<Dialing>,
+    current: Current,
+    /// By URL: the clusters that topics have been migrated to, each with its number.
+    successors: Mutex<BTreeMap<String, (u16, Weak<Cluster>)>>,
     embedding: Option<Budget>,
-    connections: Mutex<BTreeMap<Route, Slot>>,
-    /// The broker that lookups go to first, and its connection, which is kept open between uses.
-    lookups: Mutex<Option<(String, Arc<Connection>)>>,
     memory: Arc<Semaphore>,
     memory_limit: usize,
     max_message_bytes: usize,
-    credentials: Credentials,
-    timeout: Duration,
     discovery_interval: Duration,
+    _failover: Option<Task>,
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").field("brokers", &self.0.directory.given()).finish_non_exhaustive()
+        f.debug_struct("Client").field("brokers", &self.cluster().directory().given()).finish_non_exhaustive()
     }
 }
 
@@ -150,6 +176,7 @@ impl Client {
             max_message_bytes: 128 << 20,
             operation_timeout: Duration::from_secs(30),
             discovery_interval: Duration::from_secs(30),
+            failover: FailoverSettings { standbys: Vec::new(), delay: Duration::from_secs(10), switch_back_delay: None },
         }
     }
 
@@ -172,37 +199,36 @@ impl Client {
         self.0.memory.clone().acquire_many_owned(cost).await.map_err(|_| Error::closed())
     }
 
-    async fn own_connection(&self, route: &Route) -> Result<Arc<Connection>> {
-        Connection::open(&*self.0.dialer, route, self.0.directory.clone(), self.0.credentials.clone(), self.0.timeout)
-            .await
+    /// The one in use.
+    pub(crate) fn cluster(&self) -> Arc<Cluster> {
+        self.0.current.lock().clone()
     }
 
-    async fn shared_connection(&self, route: &Route) -> Result<Arc<Connection>> {
-        let slot = {
-            let mut slots = self.0.connections.lock();
-            if !slots.contains_key(route) {
-                let is_connected = |slot: &Slot| slot.try_lock().is_ok_and(|known| known.strong_count() > 0);
-                slots.retain(|_, slot| Arc::strong_count(slot) > 1 || is_connected(slot));
-            }
-            slots.entry(route.clone()).or_default().clone()
+    /// The cluster that a broker has named. A client within a broker reaches no other.
+    pub(crate) fn successor(&self, notice: &TopicMigrated) -> Result<Arc<Cluster>> {
+        let scheme = self.cluster().directory().scheme();
+        let url = if scheme == Scheme::Tls { notice.broker_service_url_tls() } else { notice.broker_service_url() };
+        let mut known = self.0.successors.lock();
+        let Some((_, addresses)) = parse_url(url).ok().filter(|_| self.0.embedding.is_none() && known.len() < CLUSTERS_MAX.into())
+        else {
+            let reason = "the topic has been migrated to a cluster that this client cannot reach; connect to that";
+            return Err(Error::new(ErrorKind::Invalid, reason));
         };
-        let mut known = slot.lock().await;
-        if let Some(connection) = known.upgrade().filter(|connection| connection.is_open()) {
-            return Ok(connection);
-        }
-        let connection = self.own_connection(route).await?;
-        *known = Arc::downgrade(&connection);
-        Ok(connection)
+        let (url, next) = (format!("{}://{}", scheme.as_str(), addresses.join(",")), CLUSTERS_MAX + known.len() as u16);
+        let (number, kept) = known.entry(url.clone()).or_insert((next, Weak::new()));
+        let cluster = kept.upgrade().map_or_else(|| Cluster::new(&self.0.dialing, &url, *number), Ok)?;
+        *kept = Arc::downgrade(&cluster);
+        Ok(cluster)
     }
 
-    /// A connection to the topic's owner. Over QUIC it is a stream of its own, so that it blocks no other.
+    /// A connection to the topic's owner, in the cluster that is in use.
     pub(crate) async fn connection_for(&self, topic: &TopicName) -> Result<Arc<Connection>> {
-        self.ask_around(topic.as_str(), |broker| self.look_up(topic, broker)).await
+        self.cluster().connection_for(topic).await
     }
 
     /// The connection that lookups go to, if it is open.
     pub(crate) fn current_connection(&self) -> Option<Arc<Connection>> {
-        self.0.lookups.lock().as_ref().map(|(_, connection)| connection.clone()).filter(|it| it.is_open())
+        self.cluster().current_connection()
     }
 
     /// Asks what any broker can answer about `subject`, again while `read` finds a passing refusal in the answer.
@@ -212,74 +238,19 @@ impl Client {
         make: impl Fn(u64) -> Command,
         read: fn(Command) -> Result<T>,
     ) -> Result<T> {
-        let (began, mut backoff, make) = (Instant::now(), reconnect_backoff(), &make);
-        let ask = |broker: String| async move {
-            let connection = self.shared_connection(&Route::to(&broker)).await?;
-            let answer = read(connection.request(make).await?)?;
-            *self.0.lookups.lock() = Some((broker, connection));
-            Ok(answer)
-        };
+        let (began, mut backoff) = (Instant::now(), reconnect_backoff());
         loop {
-            match self.ask_around(subject, ask).await {
+            match self.cluster().ask(subject, &make, read).await {
                 Err(error) if self.may_retry(&error, began, &mut backoff).await => {}
                 outcome => return outcome,
             }
         }
     }
 
-    /// It keeps asking while an answer is outstanding, since that may have been redirected to a frozen broker.
-    async fn ask_around<T, F: Future<Output = Result<T>>>(
-        &self,
-        subject: &str,
-        ask: impl Fn(String) -> F,
-    ) -> Result<T> {
-        let first = self.0.lookups.lock().as_ref().map(|(address, _)| address.clone());
-        let brokers = self.0.directory.starting_at(first.as_deref());
-        let attempts = (0..).map(|turn: usize| ask(brokers[turn % brokers.len()].clone()));
-        tokio::time::timeout(self.0.timeout, hedge(attempts, brokers.len())).await.unwrap_or_else(|_| {
-            Err(Error::new(ErrorKind::Unavailable, format!("no broker answered the lookup of {subject} in time")))
-        })
-    }
-
-    async fn look_up(&self, topic: &TopicName, first: String) -> Result<Arc<Connection>> {
-        let (mut connection, mut authoritative) = (self.shared_connection(&Route::to(&first)).await?, None);
-        let scheme = self.0.directory.scheme();
-        for hop in 0..REDIRECTS_MAX {
-            let lookup = |request_id| Lookup {
-                topic: topic.to_string(),
-                request_id,
-                authoritative,
-                advertised_listener_name: self.0.listener_name.clone(),
-            };
-            let Command::LookupResponse(found) = connection.request(lookup).await? else { return Err(misfit()) };
-            let address_in = |url| parse_url(url)?.1.pop().ok_or_else(misfit);
-            let address = match (found.response(), scheme) {
-                (LookupType::Failed, _) => return Err(Error::refused(found.error(), found.message())),
-                (_, Scheme::Tcp) => address_in(found.broker_service_url())?,
-                (_, Scheme::Tls) => address_in(found.broker_service_url_tls())?,
-                (_, Scheme::Quic) => address_in(found.broker_service_url_quic())?,
-            };
-            let route = match found.proxy_through_service_url() {
-                true => Route { address: first.clone(), behind: Some(address) },
-                false => Route { address, behind: None },
-            };
-            if hop == 0 {
-                *self.0.lookups.lock() = Some((first.clone(), connection.clone()));
-            }
-            match (found.response(), scheme) {
-                (LookupType::Connect, Scheme::Quic) => return self.own_connection(&route).await,
-                (LookupType::Connect, _) if found.is_here() => return Ok(connection),
-                (LookupType::Connect, _) => return self.shared_connection(&route).await,
-                _ => (connection, authoritative) = (self.shared_connection(&route).await?, found.authoritative),
-            }
-        }
-        Err(Error::new(ErrorKind::Unavailable, format!("the lookup of {topic} was redirected too often")))
-    }
-
     /// Whether a first attempt that began at `began` is worth another. If so, it has waited its turn.
     pub(crate) async fn may_retry(&self, error: &Error, began: Instant, backoff: &mut Backoff) -> bool {
         let delay = backoff.next_delay();
-        let may_retry = error.is_passing() && began.elapsed() + delay < self.0.timeout;
+        let may_retry = error.is_passing() && began.elapsed() + delay < self.0.dialing.timeout;
         if may_retry {
             tokio::time::sleep(delay).await;
         }

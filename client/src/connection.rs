@@ -41,9 +41,12 @@ impl Route {
     }
 }
 
+/// What is attached to a topic.
 #[derive(Clone, Copy)]
-pub(crate) enum Role {
+pub enum Role {
+    /// It sends.
     Producer,
+    /// It is a consumer or a reader.
     Consumer,
 }
 
@@ -101,6 +104,8 @@ pub(crate) struct Connection {
     message_bytes_max: usize,
     /// The broker knows Geminga's additions to the protocol.
     is_geminga: bool,
+    /// Its number among the client's clusters.
+    cluster: u16,
     timeout: Duration,
     next_id: AtomicU64,
     routes: Arc<Mutex<Option<Routes>>>,
@@ -131,6 +136,10 @@ impl Connection {
 
     pub(crate) fn is_geminga(&self) -> bool {
         self.is_geminga
+    }
+
+    pub(crate) fn cluster(&self) -> u16 {
+        self.cluster
     }
 
     pub(crate) async fn open(
@@ -172,6 +181,7 @@ impl Connection {
                 Err(other) => return Err(unreachable(other.to_string())),
             };
         let (outbox, routes) = (Outbox::default(), Arc::new(Mutex::new(Some(Routes::default()))));
+        let cluster = directory.number();
         let driver = Task::spawn({
             let (outbox, routes) = (outbox.clone(), routes.clone());
             async move {
@@ -180,6 +190,7 @@ impl Connection {
                 tokio::select! {
                     Err(error) = receive => tracing::debug!(%error, "the connection ended"),
                     _ = outbox.write_to(stream.write) => {}
+                    () = directory.left() => {}
                     () = liveness.stopped(&outbox) => tracing::debug!("the broker has gone silent"),
                     error = answer_challenges(&challenged, credentials, &outbox, timeout) => {
                         tracing::warn!(%error, "the connection's token cannot be refreshed");
@@ -192,6 +203,7 @@ impl Connection {
             outbox,
             message_bytes_max,
             is_geminga: features.supports_geminga(),
+            cluster,
             timeout,
             next_id: 0.into(),
             routes,
@@ -289,6 +301,7 @@ async fn route(
             Command::GapNotice(notice) => notice.consumer_id,
             Command::CloseConsumer(close) => close.consumer_id,
             Command::ReachedEndOfTopic(end) => end.consumer_id,
+            Command::TopicMigrated(notice) => notice.resource_id,
             Command::ProducerSuccess(success) if success.producer_ready == Some(false) => {
                 routes.requests.entry(success.request_id).and_modify(|request| request.is_queued = true);
                 continue;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::select_all;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::{Error, Result};
 use geminga_wire::transport::url::{Scheme, parse_url};
@@ -16,6 +17,10 @@ const ATTEMPTS_MAX: usize = 16;
 
 pub(crate) struct Directory {
     scheme: Scheme,
+    /// Among the client's clusters, from 1.
+    number: u16,
+    /// The client has moved to another, so all connections to this one end.
+    is_left: watch::Sender<bool>,
     /// From the client's URL.
     given: Vec<String>,
     /// It has a listener's name, so the addresses that brokers tell of are not for it.
@@ -25,8 +30,22 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    pub(crate) fn new(url: &str, keeps_to_given: bool) -> Result<Self> {
-        Ok(parse_url(url).map(|(scheme, given)| Self { scheme, given, keeps_to_given, learned: Mutex::default() })?)
+    pub(crate) fn new(url: &str, number: u16, keeps_to_given: bool) -> Result<Self> {
+        let (scheme, given) = parse_url(url)?;
+        Ok(Self { scheme, number, is_left: watch::Sender::new(false), given, keeps_to_given, learned: Mutex::default() })
+    }
+
+    pub(crate) fn number(&self) -> u16 {
+        self.number
+    }
+
+    pub(crate) fn leave(&self) {
+        self.is_left.send_replace(true);
+    }
+
+    pub(crate) async fn left(&self) {
+        // The sender is here, so this cannot fail.
+        let _ = self.is_left.subscribe().wait_for(|is_left| *is_left).await;
     }
 
     pub(crate) fn scheme(&self) -> Scheme {

@@ -30,7 +30,7 @@ impl Origin {
 
     /// The id of a whole entry.
     pub(crate) fn id(self, position: Position) -> MessageId {
-        MessageId { position, first_chunk: position, batch: None, origin: self, redelivery_count: 0 }
+        MessageId { position, first_chunk: position, batch: None, origin: self, redelivery_count: 0, cluster: 0 }
     }
 
     pub(crate) fn duplicate(self) -> MessageId {
@@ -51,6 +51,8 @@ pub struct MessageId {
     pub(crate) origin: Origin,
     /// Of the delivery that this id came with, so that a nack knows how long to wait.
     pub(crate) redelivery_count: u32,
+    /// The number of the client's cluster that has delivered it, or 0. Another cluster has other ids.
+    pub(crate) cluster: u16,
 }
 
 impl MessageId {

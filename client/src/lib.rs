@@ -27,6 +27,7 @@
 
 mod admin_client;
 mod client;
+mod cluster;
 mod connection;
 mod consumer;
 mod credentials;
@@ -35,12 +36,15 @@ mod discovery;
 #[doc(hidden)]
 pub mod embedded;
 mod error;
+mod failover;
 mod gap;
 mod id;
 mod liveness;
 mod message;
 mod oauth2;
 mod producer;
+#[doc(hidden)]
+pub mod raw;
 mod reader;
 mod receiver;
 mod tls;
@@ -69,7 +73,7 @@ pub mod admin {
         BackupStatus, BookieAction, BookieState, BookieStatus, BookieUsage, BrokerLoad, BrokerStatus, Caller, Cause,
         Cluster, ClusterStatus, Compaction, CompactionState, Config, ConfigPlan, Confirmation, ConfirmedClock,
         ConsumerStats, DelayedDelivery, Deleted, Deletion, Difference, DifferenceKind, Explanation, Hold, HoldReason,
-        HoldScope, HolderMarks, InactiveMode, InactiveTopics, LegalHold, Level, Loss, LostRange, Mark, Marks,
+        HoldScope, HolderMarks, ImportStats, InactiveMode, InactiveTopics, LegalHold, Level, Loss, LostRange, Mark, Marks,
         NamespaceAction, NamespaceConfig, NamespaceExplanation, OffloadThreshold, Offloading, OffloadingState, Owner,
         PartitionedStats, Permission, Persistence, Policies, Policy, PolicyChange, PolicyKind, Preview, Problem,
         PublisherStats, QuotaAction, Rate, Rebalance, Recovered, Recovery, ReplicationStats, Retention, Rollover,

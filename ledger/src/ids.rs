@@ -7,6 +7,7 @@ use geminga_bookie::records::NEXT_ID_KEY;
 use geminga_metadata::{Error, Metadata, Revision, Txn};
 use geminga_wire::Backoff;
 use geminga_wire::clock::{Clock, Millis};
+use geminga_wire::units::SECOND;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
@@ -65,6 +66,11 @@ impl Ids {
         Err(Error::Unavailable("no id could be reserved".into()))
     }
 
+    /// Above the ids that any cluster with a right clock had given out two seconds ago.
+    pub(crate) fn recent_floor(&self) -> u64 {
+        by_clock(self.clock.now().saturating_sub(SECOND))
+    }
+
     /// The next id is then above all that any broker has handed out.
     pub(crate) async fn forget_reserved(&self) {
         *self.reserved.lock().await = 0..0;
@@ -85,4 +91,9 @@ impl Ids {
         let end = first.saturating_add(BLOCK);
         self.metadata.commit(Txn::default().replace(NEXT_ID_KEY, revision, &end)).await.map(|_| first..end)
     }
+}
+
+/// When a cluster's clock was at `id`.
+pub fn time_of_id(id: u64) -> Millis {
+    id / IDS_PER_MILLISECOND
 }

@@ -45,19 +45,20 @@ pub use bookies::pool::{BookiePool, Connector};
 pub use budget::Budgets;
 pub use clock::Doubt;
 pub use context::{Context, LedgerConfig};
-pub use cursor::{Cursor, Gap};
+pub use cursor::{Cursor, Gap, Peer, Sharing};
 pub use geminga_bookie::holds::{HoldRecord, scope_and_name};
 pub use geminga_bookie::records::{REPAIRS, RepairRequest, Stamp};
+pub use ids::time_of_id;
 pub use lifecycle::Allowances;
 pub use log::{
-    AckKind, AckRefusal, Appended, COMPACTION, ChunkWalk, CompactionStatus, CursorControl, CursorId, Cut, EndedAck,
+    AckKind, AckRefusal, Appended, COMPACTION, ChunkWalk, CompactionStatus, Cumulative, CursorControl, CursorId, Cut, EndedAck, Imported, PositionAccess, SourceSearch,
     Fetched, LogReader, LogWriter, ManagedLog, OffloadOrder, PendingAck, ProducerSequence, ProposedChange, QuotaBreach,
     ReadLane, Remedy, Replication, Report, Scan, Standing, Step, Terms, Ticket, TransactionAccess, UnnamedLog,
     ViewAccess, ViewReader, Walked, bare_hold, is_reserved,
 };
 pub use model::amount::Amount;
 pub use model::chunks::Chunk;
-pub use model::entry::{Entry, EntryHeader, NewEntry, TransactionalSend};
+pub use model::entry::{Entry, EntryHeader, EntrySource, NewEntry, TransactionalSend};
 pub use model::error::{Blocked, DeletionBar, LedgerError};
 pub use model::key_filter::kept_in_batch;
 use model::shared_fence::SharedFence;

@@ -75,6 +75,25 @@ pub enum ClustersCommand {
     Create(ClusterFlags),
     /// Replace a cluster's record, whole
     Update(ClusterFlags),
+    /// Name the cluster that the clients of migrated namespaces are sent to
+    UpdateClusterMigration {
+        /// This cluster's name
+        cluster: String,
+        /// Send the clients of all namespaces there
+        #[arg(long)]
+        migrated: bool,
+        /// Where its clients connect: pulsar://HOST:PORT
+        #[arg(long, value_name = "URL")]
+        broker_url: Option<String>,
+        /// Where they connect over TLS: pulsar+ssl://HOST:PORT
+        #[arg(long, value_name = "URL")]
+        broker_url_secure: Option<String>,
+    },
+    /// Show where the clients of migrated namespaces are sent
+    GetClusterMigration {
+        /// This cluster's name
+        cluster: String,
+    },
     /// Forget another cluster
     Delete {
         /// The cluster's name
@@ -84,6 +103,14 @@ pub enum ClustersCommand {
     Policy(PolicyCommand<WholeCluster>),
     #[command(flatten)]
     Wide(WideCommand<WholeCluster>),
+}
+
+fn describe_migration(is_whole: bool, to: Option<&Cluster>) -> String {
+    let urls = to.into_iter().flat_map(|to| [&to.broker_service_url, &to.broker_service_url_tls]).flatten();
+    match Vec::from_iter(urls.map(String::as_str)).join(" or ") {
+        urls if urls.is_empty() => "No client is sent to another cluster.".into(),
+        urls => format!("The clients of {} namespaces are sent to {urls}.", if is_whole { "all" } else { "migrated" }),
+    }
 }
 
 impl ClustersCommand {
@@ -105,6 +132,16 @@ impl ClustersCommand {
                     (None, None) => Ok(()),
                 }
             }),
+            Self::UpdateClusterMigration { cluster, migrated, broker_url, broker_url_secure } => {
+                let to = Cluster { broker_service_url: broker_url, broker_service_url_tls: broker_url_secure, ..Cluster::default() };
+                admin.set_migration(&cluster, migrated, &to).await?;
+                options.show_done(describe_migration(migrated, Some(&to)))
+            }
+            Self::GetClusterMigration { cluster } => {
+                let (migrated, to) = admin.migration(&cluster).await?;
+                let state = serde_json::json!({"migrated": migrated, "migratedClusterUrl": to});
+                options.show(&state, |_| say!("{}", describe_migration(migrated, to.as_ref())))
+            }
             Self::Create(flags) => {
                 admin.create_cluster(&flags.cluster, &flags.record()).await?;
                 options.show_done(format!("Recorded the cluster {}.", flags.cluster))

@@ -27,6 +27,7 @@ mod peek;
 mod perf;
 mod policies;
 mod produce;
+mod replication;
 mod schemas;
 mod stats;
 mod tenant_limits;

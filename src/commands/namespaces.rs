@@ -59,6 +59,14 @@ pub enum NamespacesCommand {
     },
     /// List the clusters that a namespace spans
     GetClusters(OneNamespace),
+    /// Send a namespace's clients to the cluster that `clusters update-cluster-migration` has named, or end that
+    UpdateMigrationState {
+        /// tenant/namespace
+        namespace: String,
+        /// Send them there; without this, no more are sent
+        #[arg(long)]
+        migrated: bool,
+    },
     /// Rank a namespace's topics by the disk they take, and say what holds each
     Explain(OneNamespace),
     #[command(flatten)]
@@ -98,6 +106,11 @@ impl NamespacesCommand {
             }
             Self::GetClusters(OneNamespace { namespace }) => {
                 options.show_names(admin.namespace_clusters(&namespace).await?)
+            }
+            Self::UpdateMigrationState { namespace, migrated } => {
+                admin.set_namespace_migrated(&namespace, migrated).await?;
+                let state = if migrated { "are sent to the other cluster" } else { "are served here" };
+                options.show_done(format!("The clients of {namespace} {state}."))
             }
             Self::Explain(OneNamespace { namespace }) => {
                 options.show(&admin.explain_namespace(&namespace).await?, explain::print_namespace)

@@ -51,7 +51,18 @@ pub fn print(stats: &TopicStats) -> Result<()> {
             it.last_error.clone().or(it.outbound_connection.clone()).unwrap_or("idle".into()),
         ]
     });
-    table(["CLUSTER", "BACKLOG", "DELAY", "DROPPED", "LINK"], remotes)
+    table(["CLUSTER", "BACKLOG", "DELAY", "DROPPED", "LINK"], remotes)?;
+
+    let lags = stats.subscriptions.iter().flat_map(|(name, it)| it.replication_lag_ms.iter().map(move |lag| (name, lag)));
+    let lags = Vec::from_iter(lags.map(|(name, (cluster, lag))| {
+        let trouble = stats.replication.get(cluster).and_then(|it| it.subscriptions_error.clone());
+        [name.clone(), cluster.clone(), format_duration(*lag), trouble.unwrap_or_default()]
+    }));
+    if !lags.is_empty() {
+        say!("")?;
+        say!("Replicated subscriptions")?;
+    }
+    table(["NAME", "CLUSTER", "LAG", "TROUBLE"], lags)
 }
 
 pub fn print_partitioned(stats: &PartitionedStats) -> Result<()> {

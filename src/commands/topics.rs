@@ -12,6 +12,7 @@ use super::options::AdminOptions;
 use super::partitions::PartitionsCommand;
 use super::peek::PeekCommand;
 use super::policies::{OneTopic, PolicyCommand};
+use super::replication::ReplicationCommand;
 use super::undo::{TopicUndoCommand, show_deleted};
 use super::{explain, health, policies, stats};
 use crate::cli::{output, values};
@@ -83,6 +84,8 @@ pub enum TopicsCommand {
     #[command(flatten)]
     Peek(PeekCommand),
     #[command(flatten)]
+    Replication(ReplicationCommand),
+    #[command(flatten)]
     Annotation(AnnotationCommand<OneTopic>),
     #[command(flatten)]
     Action(ActionCommand),
@@ -120,6 +123,7 @@ impl TopicsCommand {
             Self::Partitions(command) => command.run(options).await,
             Self::Maintenance(command) => command.run(options).await,
             Self::Peek(command) => command.run(options).await,
+            Self::Replication(command) => command.run(options).await,
             Self::Annotation(command) => command.run(options).await,
             Self::Explain(OneTopic { topic }) => {
                 options.show(&admin.explain_topic(&topic).await?, explain::print_topic)

@@ -12,6 +12,14 @@ pub struct Position {
     pub entry: u64,
 }
 
+impl Position {
+    /// The lowest position above this one.
+    #[doc(hidden)]
+    pub fn next(self) -> Self {
+        Self { entry: self.entry.saturating_add(1), ..self }
+    }
+}
+
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.segment, self.entry)

@@ -24,9 +24,8 @@ const SERVICES: [(&str, &str); 7] = [
     ("/admin/v3/source", "Pulsar IO connectors"),
 ];
 /// The fields of a namespace's body that would turn on something absent.
-const NAMESPACE_FIELDS: [&str; 7] = [
+const NAMESPACE_FIELDS: [&str; 6] = [
     "clusterDispatchRate",
-    "replicatorDispatchRate",
     "clusterSubscribeRate",
     "encryption_required",
     "subscription_auth_mode",
@@ -43,8 +42,7 @@ enum Unset {
 }
 
 /// Each policy's path, its name in a refusal, and how it reads on a namespace and, if they have it, on topics.
-const POLICIES: [(&str, &str, Unset, Option<Unset>); 7] = [
-    ("replicatorDispatchRate", "a rate for replication", Unset::Empty, Some(Unset::Empty)),
+const POLICIES: [(&str, &str, Unset, Option<Unset>); 6] = [
     ("subscribeRate", "a subscribe rate", Unset::Empty, Some(Unset::Empty)),
     ("deduplicationSnapshotInterval", "an interval for deduplication's snapshots", Unset::Empty, Some(Unset::Empty)),
     ("encryptionRequired", "required encryption", Unset::False, None),

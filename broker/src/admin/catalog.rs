@@ -145,6 +145,7 @@ async fn namespace(State(services): Services, params: Params) -> Outcome<Json<Va
     body["properties"] = json!(annotations.properties);
     body["bundles"] = show_bundles();
     body["replication_clusters"] = json!(services.replication.replication_clusters(&rules));
+    body["migrated"] = json!(rules.namespace().is_some_and(|record| record.is_migrated()));
     Ok(Json(body))
 }
 

@@ -15,6 +15,7 @@ mod guard;
 mod holds;
 mod limit_bodies;
 mod messages;
+mod migration;
 mod native;
 mod offload;
 mod partitions;
@@ -84,6 +85,7 @@ fn all_routes() -> Routes {
         .merge(messages::routes())
         .merge(offload::routes())
         .merge(replication::routes())
+        .merge(migration::routes())
         .merge(partitions::routes())
         .merge(subscriptions::routes())
         .merge(catalog::routes())

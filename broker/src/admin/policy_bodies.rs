@@ -23,10 +23,11 @@ pub(super) const QUOTA_TYPES: [(&str, PolicyKind); 2] =
 /// The schema compatibility of a namespace that sets none.
 pub(super) const UNDEFINED: &str = "UNDEFINED";
 /// The fields of a namespace's body that are maps from a cluster's name.
-const CLUSTER_FIELDS: [(&str, PolicyKind); 3] = [
+const CLUSTER_FIELDS: [(&str, PolicyKind); 4] = [
     ("publishMaxMessageRate", PolicyKind::PublishRate),
     ("topicDispatchRate", PolicyKind::DispatchRate),
     ("subscriptionDispatchRate", PolicyKind::SubscriptionDispatchRate),
+    ("replicatorDispatchRate", PolicyKind::ReplicatorDispatchRate),
 ];
 
 /// The fields of a namespace's body that hold one policy each.
@@ -82,7 +83,7 @@ pub(super) fn show(policy: Policy) -> Value {
             json!({"allowAutoTopicCreation": enabled, "topicType": "partitioned", "defaultNumPartitions": partitions})
         }
         Policy::PublishRate(rate) => show_publish_rate(rate),
-        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) => show_dispatch_rate(rate),
+        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) | Policy::ReplicatorDispatchRate(rate) => show_dispatch_rate(rate),
         plain => show_plain(plain).unwrap_or_default(),
     }
 }
@@ -231,6 +232,7 @@ fn read(kind: PolicyKind, body: &Value, current: &Policies) -> Outcome<PolicyCha
         PolicyKind::PublishRate => Policy::PublishRate(read_publish_rate(body)?),
         PolicyKind::DispatchRate => Policy::DispatchRate(read_dispatch_rate(body)?),
         PolicyKind::SubscriptionDispatchRate => Policy::SubscriptionDispatchRate(read_dispatch_rate(body)?),
+        PolicyKind::ReplicatorDispatchRate => Policy::ReplicatorDispatchRate(read_dispatch_rate(body)?),
         _ => {
             let not_here = || ApiError::Malformed(format!("this route does not set the {kind}"));
             let number = match unit.ok_or_else(not_here)? {

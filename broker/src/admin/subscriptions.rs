@@ -1,5 +1,7 @@
 //! Pulsar's routes for subscriptions.
 
+use std::collections::BTreeMap;
+
 use axum::Json;
 use axum::extract::State;
 use geminga_wire::Position;
@@ -31,6 +33,10 @@ pub(super) fn routes() -> Routes {
             .route(
                 &subscription("/properties"),
                 get(Permission::Consume, properties).put(Permission::Consume, set_properties),
+            )
+            .route(
+                &subscription("/replicatedSubscriptionStatus"),
+                get(Permission::Consume, replicated_status).post(Permission::Consume, set_replicated_status),
             )
             .route(&subscription("/analyzeBacklog"), post(Permission::Consume, analyze_backlog))
             .route(&subscription("/skip/{count}"), post(Permission::Consume, skip))
@@ -140,6 +146,24 @@ async fn properties(services: Services, params: Params) -> Outcome<Json<Properti
 async fn set_properties(services: Services, params: Params, Body(properties): Body<Option<Properties>>) -> Outcome {
     let request =
         requests::SetSubscriptionProperties(params.text("subscription").into(), properties.unwrap_or_default());
+    ask_subscription(services, &params, request).await.map(|_| Done)
+}
+
+/// By topic or partition.
+async fn replicated_status(State(services): Services, params: Params) -> Outcome<Json<BTreeMap<String, bool>>> {
+    let (topic, subscription) = (params.topic()?, params.text("subscription"));
+    let request = requests::ReplicatedStatus { subscription: subscription.into(), set_to: None };
+    let status = match services.catalog.partition_count(&topic).await? {
+        0 => [(topic.to_string(), services.router.answer(&params.owned_topic(&services).await?, request).await?)].into(),
+        count => BTreeMap::from_iter(
+            (services.router.ask_partitions(&topic, count, request).await?.into_iter()).map(|(it, on)| (it.to_string(), on)),
+        ),
+    };
+    Ok(Some(status).filter(|all| !all.is_empty()).map(Json).ok_or(BrokerError::NoSubscription(subscription.into()))?)
+}
+
+async fn set_replicated_status(services: Services, params: Params, Body(is_on): Body<bool>) -> Outcome {
+    let request = requests::ReplicatedStatus { subscription: params.text("subscription").into(), set_to: Some(is_on) };
     ask_subscription(services, &params, request).await.map(|_| Done)
 }
 

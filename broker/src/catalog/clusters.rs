@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use geminga_ledger::keys::NAMESPACE_POLICIES;
+use geminga_ledger::keys::{NAMESPACE_POLICIES, TOPIC_POLICIES};
 use geminga_ledger::policy::PolicyRecord;
 use geminga_metadata::{ABSENT, Error, Metadata, Revision, Txn};
-use geminga_wire::admin::Cluster;
+use geminga_wire::admin::{Cluster, Level};
 use geminga_wire::http;
 use geminga_wire::transport::url::{Scheme, parse_url};
 use prost::Message;
@@ -204,18 +204,21 @@ impl Clusters {
         Ok(self.metadata.commit(Txn::default().guard(&key, revision).delete(key)).await.map(drop)?)
     }
 
-    /// Refuses if a namespace whose key begins with `prefix` replicates to a cluster for which `is_gone` holds.
+    /// Refuses if a namespace or topic whose key begins with `prefix` replicates to a cluster for which `is_gone` holds.
     pub(super) async fn check_unreplicated(
         &self,
         prefix: &str,
         is_gone: impl Fn(&str) -> bool,
     ) -> Result<(), BrokerError> {
-        for item in self.metadata.list_all(&format!("{NAMESPACE_POLICIES}{prefix}")).await?.items {
-            if let Some(remote) = item.decode::<PolicyRecord>()?.remotes().keys().find(|remote| is_gone(remote)) {
-                let namespace = &item.key[NAMESPACE_POLICIES.len()..];
-                return Err(BrokerError::Precondition(format!(
-                    "namespace {namespace} replicates to {remote}; end that first, with `geminga namespaces set-clusters`"
-                )));
+        for (level, keys) in [(Level::Namespace, NAMESPACE_POLICIES), (Level::Topic, TOPIC_POLICIES)] {
+            for item in self.metadata.list_all(&format!("{keys}{prefix}")).await?.items {
+                if let Some(remote) = item.decode::<PolicyRecord>()?.remotes(level).find(|remote| is_gone(remote)) {
+                    let name = &item.key[keys.len()..];
+                    return Err(BrokerError::Precondition(format!(
+                        "{level} {name} replicates to {remote}; end that first, with `geminga {level}s {}`",
+                        if level == Level::Topic { "set-replication-clusters" } else { "set-clusters" }
+                    )));
+                }
             }
         }
         Ok(())

@@ -134,6 +134,7 @@ impl PolicyEditor {
     /// Refuses what this broker's settings would keep from working.
     pub(crate) fn check_enforceable(&self, change: PolicyChange) -> Result<(), BrokerError> {
         let limit = self.config.message_bytes_max as u64;
+        let require_format = |what| format::require(&self.catalog.rules(&Subject::Cluster)?, what);
         match change {
             PolicyChange::Set(Policy::MaxMessageSize(bytes)) if bytes > limit => {
                 Err(BrokerError::Precondition(format!(
@@ -143,9 +144,9 @@ impl PolicyEditor {
             PolicyChange::Set(Policy::OffloadThreshold(threshold)) if threshold != OffloadThreshold::default() => {
                 self.catalog.check_offload_store()
             }
-            PolicyChange::Set(Policy::UndoWindow(_)) => {
-                format::require(&self.catalog.rules(&Subject::Cluster)?, "an undo window")
-            }
+            PolicyChange::Set(Policy::UndoWindow(_)) => require_format("an undo window"),
+            PolicyChange::Set(Policy::Importing(_)) => require_format("an import of messages"),
+            PolicyChange::Set(Policy::ReplicatorDispatchRate(_)) => require_format("a rate for replication"),
             _ => Ok(()),
         }
     }

@@ -1,14 +1,16 @@
-//! Which clusters a namespace or a topic spans.
+//! Which clusters a namespace or a topic spans, and which one its clients are sent to.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use geminga_ledger::Context;
-use geminga_ledger::policy::{Rules, Subject};
-use geminga_metadata::{Error, Txn};
+use geminga_ledger::policy::{Migration, Rules, Subject};
+use geminga_metadata::{Error, Txn, WriteMode};
 use geminga_wire::NamespaceName;
+use geminga_wire::admin::Level;
+use geminga_wire::transport::url::{Scheme, parse_url};
 
-use super::{ATTEMPTS_MAX, Catalog, Clusters, PolicyEditor, Tenants};
+use super::{ATTEMPTS_MAX, Catalog, Clusters, PolicyEditor, Tenants, format};
 use crate::auth::Actor;
 use crate::base::keys::{cluster_key, tenant_key};
 use crate::base::{BrokerError, start_walk};
@@ -109,7 +111,7 @@ impl ReplicationEditor {
         Err(BrokerError::Contended)
     }
 
-    /// Keeps a topic to some of its namespace's clusters, or with `None` lets it span them all.
+    /// Has a topic span these clusters, or with `None` its namespace's.
     pub(crate) async fn set_topic_replication(
         &self,
         subject: &Subject,
@@ -120,20 +122,21 @@ impl ReplicationEditor {
         let names = clusters.unwrap_or(&none);
         for _ in 0..ATTEMPTS_MAX {
             let rules = self.catalog.current_rules(subject).await?;
-            if let (Subject::Topic(topic), Some(clusters)) = (subject, clusters) {
-                drop(self.check_replication(topic.namespace().tenant(), clusters, Txn::default()).await?);
+            let guards = match (subject, clusters) {
+                (Subject::Topic(topic), Some(clusters)) => {
+                    self.check_replication(topic.namespace().tenant(), clusters, Txn::default()).await?
+                }
+                _ => Txn::default(),
+            };
+            let spanned = BTreeSet::from_iter(rules.namespace().into_iter().flat_map(|it| it.remotes(Level::Namespace)));
+            if self.remotes_among(names).iter().any(|name| !spanned.contains(name)) {
+                format::require(&rules, "replication to a cluster that the topic's namespace does not span")?;
             }
-            let is_spanned =
-                |name: &String| rules.namespace().is_some_and(|record| record.remotes().contains_key(name));
-            if let Some(name) = self.remotes_among(names).into_iter().find(|name| !is_spanned(name)) {
-                return Err(BrokerError::NotAllowed(format!(
-                    "a topic spans only clusters of its namespace; add {name} with `geminga namespaces set-clusters`"
-                )));
-            }
-            if rules.own_clusters().unwrap_or_default().iter().eq(names) {
+            let changed = rules.with_own_clusters(names, &self.config.cluster_name, self.context.now());
+            if rules.own_clusters().unwrap_or_default().iter().eq(names) && rules.remotes().eq(changed.remotes()) {
                 return Ok(());
             }
-            let txn = rules.with_own_clusters(names, self.context.now()).change(&[])?;
+            let txn = changed.change(&[])?.and(guards);
             let txn = self.catalog.audited(
                 txn,
                 "policy_changed",
@@ -149,5 +152,40 @@ impl ReplicationEditor {
             return self.policies.spread_policy(subject).await;
         }
         Err(BrokerError::Contended)
+    }
+
+    /// Sends the clients of the cluster or a namespace to another cluster, or ends that. The cluster's record says where.
+    pub(crate) async fn set_migration(
+        &self,
+        subject: &Subject,
+        is_migrated: bool,
+        to: Option<Migration>,
+        actor: &Actor,
+    ) -> Result<(), BrokerError> {
+        let to = to.filter(|to| to.broker_service_url.is_some() || to.broker_service_url_tls.is_some());
+        let urls = to.iter().flat_map(|to| [(&to.broker_service_url, Scheme::Tcp), (&to.broker_service_url_tls, Scheme::Tls)]);
+        for (url, scheme) in urls.filter_map(|(url, scheme)| Some((url.as_ref()?, scheme))) {
+            if !parse_url(url).is_ok_and(|(given, _)| given == scheme) {
+                return Err(BrokerError::invalid(format!("{url:?} is invalid; write {}://HOST:PORT", scheme.as_str())));
+            }
+        }
+        let plan = || async {
+            let rules = self.catalog.current_rules(subject).await?;
+            format::require(&rules, "a migration")?;
+            let known = if *subject == Subject::Cluster { to.as_ref() } else { rules.cluster_migration().1 };
+            let url = known.and_then(|to| to.broker_service_url.as_ref().or(to.broker_service_url_tls.as_ref()));
+            let detail = match url {
+                Some(url) if is_migrated => format!("sent the clients to {url}"),
+                None if is_migrated => {
+                    let reason = "no broker URL says where to; give one with `geminga clusters update-cluster-migration`";
+                    return Err(BrokerError::Precondition(reason.into()));
+                }
+                _ => "sent no more clients to another cluster".into(),
+            };
+            let txn = rules.with_migration(is_migrated, to.clone()).change(&[])?;
+            Ok((self.catalog.audited(txn, "policy_changed", subject.scope(), actor.role(), detail), ()))
+        };
+        self.context.metadata().update(WriteMode::Commit, ATTEMPTS_MAX, plan).await?;
+        self.policies.spread_policy(subject).await
     }
 }

@@ -95,6 +95,8 @@ impl Connection {
             start_is_read: request.start_is_read(),
             served_through: request.served_through.as_ref().and_then(MessageIdData::position),
             acks_what_it_takes: request.acks_what_it_takes(),
+            reads_entries: request.reads_entries() && !is_durable,
+            replicates: request.replicate_subscription_state() && is_durable,
             epoch: request.consumer_epoch,
         };
         let (services, access) = (

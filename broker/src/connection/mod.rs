@@ -10,6 +10,7 @@ mod layouts;
 mod lookup;
 mod pacer;
 mod permissions;
+mod positions;
 mod producers;
 mod relay;
 mod schemas;
@@ -105,6 +106,7 @@ impl Connection {
                 supports_tc_metadata_discovery: Some(true),
                 supports_get_partitioned_metadata_without_auto_creation: Some(true),
                 supports_geminga: is_geminga.then_some(true),
+                supports_shared_acks: is_geminga.then_some(true),
                 ..FeatureFlags::default()
             }),
         });
@@ -238,6 +240,7 @@ impl Connection {
             Command::ConsumerStats(request) => self.consumer_stats(request).await,
             Command::Unsubscribe(request) => self.unsubscribe(request).await,
             Command::CloseConsumer(request) => self.close_consumer(request).await,
+            Command::ShareAcks(request) => positions::take(self, request),
             Command::GetSchema(request) => self.get_schema(request),
             Command::GetOrCreateSchema(request) => self.get_or_create_schema(request),
             Command::ConnectCoordinator(request) => self.peer.outbox().send(transactions::welcome(&request)),

@@ -24,11 +24,12 @@ pub(super) fn permissions_for(command: &Command) -> Option<(&'static [Permission
         GetSchema(request) => (&[Permission::Lookup], &request.topic),
         GetOrCreateSchema(request) => (&[Permission::Produce], &request.topic),
         // It says which of another cluster's messages are here already.
-        Producer(request) if replicated_cluster(request.producer_name()).is_some() => {
+        Producer(request) if replicated_cluster(request.producer_name()).is_some() || request.importer.is_some() => {
             (&[Permission::TenantAdmin], &request.topic)
         }
         Producer(request) if request.initial_subscription_name().is_empty() => (&[Permission::Produce], &request.topic),
         Producer(request) => (&[Permission::Produce, Permission::Consume], &request.topic),
+        ShareAcks(request) => (&[Permission::TenantAdmin], &request.topic),
         Subscribe(request) => (&[Permission::Consume], &request.topic),
         // These name a producer or consumer of this connection, which lasts only as long as its grant.
         Send(_) | CloseProducer(_) | Flow(_) | Ack(_) | Redeliver(_) | GapSeen(_) | Seek(_) | GetLastMessageId(_)
@@ -68,6 +69,7 @@ pub(super) fn permissions_for(command: &Command) -> Option<(&'static [Permission
         | AckResponse(_)
         | GetOrCreateSchemaResponse(_)
         | GapNotice(_)
+        | TopicMigrated(_)
         | ConnectCoordinatorResponse(_)
         | NewTxnResponse(_)
         | AddPartitionResponse(_)
@@ -119,6 +121,7 @@ pub(super) fn refusal_of(command: &Command, why: &BrokerError) -> Command {
         Command::WatchTopicList(request) => plain(request.request_id),
         Command::Producer(request) => plain(request.request_id),
         Command::Subscribe(request) => plain(request.request_id),
+        Command::ShareAcks(request) => plain(request.request_id),
         _ => plain(NO_REQUEST),
     }
 }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use geminga_ledger::{Chunk, NewEntry};
 use geminga_wire::FrameError;
-use geminga_wire::pulsar::commands::{self, CloseProducer, ProducerSuccess, ServerError, Success};
+use geminga_wire::pulsar::commands::{self, CloseProducer, LastImported, ProducerSuccess, ServerError, Success};
 use geminga_wire::pulsar::replica::replicated_cluster;
 use geminga_wire::pulsar::{Command, MessageMetadata, Payload, PayloadError, RoutingMetadata};
 
@@ -44,6 +44,8 @@ fn success(request_id: u64, name: &str, admitted: Option<&Admitted>) -> Producer
         schema_version: Some(Bytes::new()),
         topic_epoch: admitted.and_then(|admitted| admitted.topic_epoch),
         producer_ready: Some(admitted.is_some()),
+        last_imported: (admitted.and_then(|admitted| admitted.last_imported))
+            .map(|last| Box::new(LastImported { id: last.position.into(), publish_time: last.publish_time })),
     }
 }
 
@@ -82,6 +84,8 @@ fn entry_of(payload: Bytes) -> Result<(NewEntry, bool), (ServerError, String)> {
         is_batch: metadata.num_messages_in_batch.is_some(),
         due: metadata.deliver_at_time.and_then(|time| time.try_into().ok()),
         is_replica: false,
+        source: None,
+        is_restricted: !metadata.replicate_to.is_empty(),
         transaction: None,
     };
     Ok((entry, metadata.txnid_least_bits.is_some()))
@@ -104,8 +108,8 @@ impl Connection {
             Ok(memory) => memory,
             Err(error) => return self.refuse(request_id, &error),
         };
-        let permission =
-            if replicated_cluster(&name).is_some() { Permission::TenantAdmin } else { Permission::Produce };
+        let is_forwarder = replicated_cluster(&name).is_some() || request.importer.is_some();
+        let permission = if is_forwarder { Permission::TenantAdmin } else { Permission::Produce };
         self.pacers.remove(&id);
         let made = Attachment {
             client: ClientHandle::new(
@@ -124,13 +128,18 @@ impl Connection {
             metadata: properties(request.metadata),
             mode,
             topic_epoch: request.topic_epoch,
+            importer: request.importer,
             initial_subscription: request.initial_subscription_name.filter(|name| !name.is_empty()),
         });
         let (services, newcomer, name) = (self.services.clone(), new.clone(), made.name.clone());
         let added = async move {
             let topic = request.topic.parse()?;
             let is_in_use = || services.topics.is_in_use(&topic, Access::Join);
-            let schema_version = Some(services.schemas.admit_producer_schema(&topic, request.schema, is_in_use).await?);
+            let schema_version = match newcomer.importer {
+                // Each of its messages names its own.
+                Some(_) => Some(Bytes::new()),
+                None => Some(services.schemas.admit_producer_schema(&topic, request.schema, is_in_use).await?),
+            };
             let (wanted, own) = (name.clone(), newcomer.client.peer().clone());
             let rival = move |topic: &Topic| topic.rival_producer(&wanted).filter(|peer| !Arc::ptr_eq(peer, &own));
             let add = move |topic: &mut Topic| topic.add_producer(&newcomer);

@@ -58,12 +58,15 @@ const OF_SUBSCRIPTION: [Metric<SubscriptionStats>; 8] = [
     ("geminga_subscription_backlog_messages", "Unacknowledged messages", |it| it.backlog_messages as f64),
     ("geminga_subscription_evicted_messages", "Messages that a backlog quota took", |it| it.total_msg_evicted as f64),
 ];
-const OF_REPLICATION: [Metric<ReplicationStats>; 6] = [
+const OF_REPLICATION: [Metric<ReplicationStats>; 7] = [
     ("pulsar_replication_backlog", "Entries that the other cluster has not confirmed", |it| {
         it.replication_backlog as f64
     }),
     ("pulsar_replication_delay_in_seconds", "The age of the oldest of them", |it| {
         it.replication_delay_in_seconds as f64
+    }),
+    ("geminga_replication_subscriptions_delay_seconds", "For how long it has lacked acknowledgements", |it| {
+        it.subscriptions_delay_in_seconds as f64
     }),
     ("pulsar_replication_rate_out", "Messages confirmed a second", |it| it.msg_rate_out),
     ("pulsar_replication_throughput_out", "Bytes confirmed a second", |it| it.msg_throughput_out),

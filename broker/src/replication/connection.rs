@@ -30,6 +30,7 @@ pub(super) struct RemoteConnection {
     pub(super) outbox: Outbox,
     pub(super) url: String,
     pub(super) is_geminga: bool,
+    pub(super) takes_acks: bool,
     pub(super) numbering: Numbering,
     /// With the command before it.
     pub(super) frame_bytes_max: usize,
@@ -92,6 +93,7 @@ impl RemoteConnection {
             outbox,
             url,
             is_geminga: features.supports_geminga(),
+            takes_acks: features.supports_shared_acks(),
             numbering: Numbering::of(&features),
             frame_bytes_max: message_bytes_max + FRAME_PADDING_BYTES,
             next_id: 0.into(),
@@ -124,6 +126,14 @@ impl RemoteConnection {
         &self,
         make: impl FnOnce(u64) -> C,
     ) -> Result<Command, ReplicationError> {
+        match self.exchange(make).await? {
+            Command::Error(refusal) => Err(ReplicationError::Refused(refusal.message)),
+            answer => Ok(answer),
+        }
+    }
+
+    /// The same, where a refusal is an answer too.
+    pub(super) async fn exchange<C: Into<Command>>(&self, make: impl FnOnce(u64) -> C) -> Result<Command, ReplicationError> {
         let (id, (caller, answer)) = (self.new_id(), oneshot::channel());
         if let Some(routes) = &mut *self.routes.lock() {
             routes.requests.retain(|_, caller| !caller.is_closed());
@@ -133,7 +143,6 @@ impl RemoteConnection {
         }
         self.outbox.send(make(id));
         match timeout(TIMEOUT, answer).await {
-            Ok(Ok(Command::Error(refusal))) => Err(ReplicationError::Refused(refusal.message)),
             Ok(answer) => answer.map_err(|_| ReplicationError::Lost),
             Err(_) => Err(ReplicationError::Silent),
         }

@@ -1,5 +1,6 @@
 //! Geo-replication: how other clusters are reached. `topic/replicator.rs` sends.
 
+mod acks;
 mod connection;
 mod counterpart;
 mod numbering;
@@ -9,6 +10,7 @@ mod remote;
 use geminga_wire::http::HttpError;
 use geminga_wire::transport::Unverified;
 
+pub(crate) use self::acks::AckLink;
 pub(crate) use self::producer::RemoteProducer;
 pub(crate) use self::remote::Remotes;
 use crate::base::BrokerError;

@@ -5,14 +5,16 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use geminga_ledger::Entry;
+use geminga_wire::clock::Millis;
 use geminga_wire::http::{self, Method};
 use geminga_wire::pulsar::commands::{self, CloseProducer, GetOrCreateSchema, Lookup, LookupType};
+use geminga_wire::pulsar::markers::Marker;
 use geminga_wire::pulsar::replica::{Label, ReplicaMetadata, Source};
 use geminga_wire::pulsar::{Command, Payload};
 use geminga_wire::transport::url::{Scheme, parse_url};
 use geminga_wire::{Outbox, TopicName};
 use serde_json::Value;
-use tokio::sync::mpsc;
+use tokio::sync::{SemaphorePermit, mpsc};
 
 use super::connection::RemoteConnection;
 use super::remote::Remote;
@@ -104,6 +106,19 @@ impl Remote {
     }
 }
 
+impl Remotes {
+    /// The connection to the owner of the topic's counterpart, with a turn that bounds how many are sought at once.
+    pub(super) async fn reach<'a>(
+        &self,
+        remote: &'a Remote,
+        topic: &TopicName,
+    ) -> Result<(Arc<RemoteConnection>, Option<SemaphorePermit<'a>>), ReplicationError> {
+        let turn = remote.openings.acquire().await.ok();
+        self.make_counterpart(remote, topic).await?;
+        Ok((remote.look_up(topic).await?, turn))
+    }
+}
+
 impl RemoteProducer {
     /// It may have up to `window` sends without an answer.
     pub(crate) async fn open(
@@ -114,9 +129,7 @@ impl RemoteProducer {
         window: usize,
     ) -> Result<Self, ReplicationError> {
         let remote = remotes.remote(&cluster).await?;
-        let turn = remote.openings.acquire().await;
-        remotes.make_counterpart(&remote, &topic).await?;
-        let connection = remote.look_up(&topic).await?;
+        let (connection, turn) = remotes.reach(&remote, &topic).await?;
         let name = connection.numbering.producer_name(&remotes.config.cluster_name, &cluster, first);
         let (id, inbox) = connection.attach(window + 1);
         let producer = Self { remotes, remote: remote.clone(), connection, topic, first, id, inbox };
@@ -203,6 +216,12 @@ impl RemoteProducer {
         };
         self.connection.outbox.push(|sink| sink.frame(&send.into(), &payload));
         Ok(())
+    }
+
+    pub(crate) fn send_marker(&self, marker: &Marker, now: Millis) {
+        let send = commands::Send { producer_id: self.id, marker: Some(true), ..commands::Send::default() };
+        let payload = marker.to_payload(&self.remotes.config.cluster_name, now);
+        self.connection.outbox.push(|sink| sink.frame(&send.into(), &payload));
     }
 
     /// Receipts come in the order of the sends.

@@ -3,6 +3,7 @@
 mod error;
 mod fan_out;
 mod namespaces;
+mod positions;
 mod query;
 mod ranking;
 pub(crate) mod requests;

@@ -91,6 +91,8 @@ queries! {
         ReadAudit,
         PrepareTransaction,
         SettleTransactions,
+        ReplicatedStatus,
+        TranslateId,
     }
 }
 

@@ -14,6 +14,7 @@ use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::{Position, TopicName};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use super::positions::{ReplicatedStatus, TranslateId};
 pub(crate) use super::transactions::{PrepareTransaction, SettleTransactions};
 use super::{TopicRequest, TopicRouter};
 use crate::base::BrokerError;
@@ -400,7 +401,7 @@ impl PreviewRules {
             rules = rules.with_remotes(remotes.clone(), now);
         }
         if let Some(names) = &self.own_clusters {
-            rules = rules.with_own_clusters(names, now);
+            rules = rules.with_own_clusters(names, "", now);
         }
         if let Some(cap) = self.max_retention {
             rules = rules.with_tenant_limits(TenantLimitsRecord::default().with(cap, None)?);

@@ -40,6 +40,7 @@ pub(crate) fn sum_stats<'a>(partitions: impl IntoIterator<Item = &'a TopicStats>
     let mut partitions = partitions.into_iter();
     let mut sum = partitions.next().cloned().unwrap_or_default();
     partitions.for_each(|partition| sum.add_part(partition));
+    sum.import = None;
     sum
 }
 
@@ -93,6 +94,10 @@ impl Sum for SubscriptionStats {
         self.last_acked_timestamp = self.last_acked_timestamp.max(part.last_acked_timestamp);
         self.last_consumed_flow_timestamp = self.last_consumed_flow_timestamp.max(part.last_consumed_flow_timestamp);
         self.is_durable |= part.is_durable;
+        self.is_replicated |= part.is_replicated;
+        for (cluster, lag) in &part.replication_lag_ms {
+            self.replication_lag_ms.entry(cluster.clone()).and_modify(|most| *most = *lag.max(most)).or_insert(*lag);
+        }
         self.blocked_subscription_on_unacked_msgs |= part.blocked_subscription_on_unacked_msgs;
         self.kind.add_part(&part.kind);
         self.active_consumer_name.add_part(&part.active_consumer_name);
@@ -116,6 +121,8 @@ impl Sum for ReplicationStats {
         self.connected &= part.connected;
         self.outbound_connection.add_part(&part.outbound_connection);
         self.last_error.add_part(&part.last_error);
+        self.subscriptions_error.add_part(&part.subscriptions_error);
+        self.subscriptions_delay_in_seconds = self.subscriptions_delay_in_seconds.max(part.subscriptions_delay_in_seconds);
     }
 }
 

@@ -166,7 +166,7 @@ impl Topic {
         self.act(&TopicAction::ResetCursor { subscription: name.into(), to: Target::At(position) }, false, role, None)?;
         if let Some(header) = batch {
             let word = |word: u32| u64::MAX.checked_shl(index.saturating_sub(64 * word)).unwrap_or(0) as i64;
-            self.log.cursor_control().acknowledge_part(
+            self.log.cursor_control().skip_part(
                 cursor,
                 &header,
                 &Vec::from_iter((0..header.messages.div_ceil(64)).map(word)),

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use geminga_ledger::{Blocked, CompactionStatus, ManagedLog};
+use geminga_ledger::{Blocked, CompactionStatus, CursorId, ManagedLog};
 use geminga_wire::admin::{Compaction, CompactionState, Explanation, Offloading};
+use geminga_wire::clock::Millis;
 use geminga_wire::pulsar::MessageIdData;
 
 use super::JobError;
@@ -11,6 +12,7 @@ use super::limits::Limits;
 use super::meters::Meters;
 use super::publish::Producers;
 use super::replicator::Replicator;
+use super::snapshots::Snapshots;
 use super::subscription::Subscription;
 use crate::base::BrokerError;
 use crate::base::annotations::Properties;
@@ -21,6 +23,7 @@ pub(crate) struct Inspector<'a> {
     pub(super) producers: &'a Producers,
     pub(super) subscriptions: &'a BTreeMap<String, Subscription>,
     pub(super) replicators: &'a BTreeMap<String, Replicator>,
+    pub(super) snapshots: &'a Snapshots,
     pub(super) meters: &'a Meters,
     pub(super) limits: &'a Limits,
 }
@@ -33,6 +36,18 @@ impl Inspector<'_> {
     pub(crate) fn explain(&mut self) -> Result<Explanation, Blocked> {
         let topic = self.log.topic().clone();
         self.log.report().explain(&|remedy| super::remedies::command_for(&topic, remedy))
+    }
+
+    /// For how long the cluster has lacked some of the subscription's acknowledgements, if that is replicated.
+    pub(super) fn lag_of(&self, id: CursorId, cluster: &str) -> Option<Millis> {
+        let owed_since = self.log.cursor(id)?.sharing()?.peers().get(cluster)?.owed_since();
+        let is_pulsar = self.replicators.get(cluster).is_some_and(|one| one.acks.is_to_pulsar());
+        let since = owed_since.into_iter().chain(self.snapshots.behind_since(id).filter(|_| is_pulsar)).min();
+        Some(since.map_or(0, |since| self.log.now().saturating_sub(since).max(1)))
+    }
+
+    pub(crate) fn is_replicated(&self, name: &str) -> Result<bool, JobError> {
+        Ok(self.log.cursor(self.subscription(name)?.cursor()).is_some_and(|cursor| cursor.is_replicated()))
     }
 
     pub(crate) fn offloading(&self) -> Offloading {

@@ -1,5 +1,6 @@
 //! One task owns each open topic, and orders its publishes, subscribes, seeks, policy changes and fence moves.
 
+mod ack_sender;
 mod actions;
 mod audit;
 mod client;
@@ -8,13 +9,16 @@ mod handle;
 mod inspector;
 mod limits;
 mod meters;
+mod migration;
 mod peek;
+pub(crate) mod positions;
 mod publish;
 mod rates;
 mod registry;
 mod remedies;
 mod replicator;
 mod salvage;
+mod snapshots;
 mod stats;
 mod subscription;
 mod task;
@@ -39,13 +43,16 @@ use self::limits::Limits;
 use self::meters::Meters;
 pub(crate) use self::meters::TopicMetrics;
 pub(crate) use self::peek::Wanted;
+use self::positions::Updates;
 use self::publish::Producers;
 pub(crate) use self::publish::{Admitted, NewProducer, PendingSend, Publish};
 use self::rates::PublishGate;
 pub(crate) use self::registry::{Access, TopicRegistry};
 use self::replicator::Replicator;
+use self::snapshots::Snapshots;
 pub(crate) use self::stats::{BacklogAnalysis, InternalStats};
 use self::subscription::{Dispatcher, Subscription};
+use crate::base::BrokerError;
 pub(crate) use self::subscription::{Subscribe, TransactionalAck};
 
 /// How long a topic stays open after its last client, and after an admin call.
@@ -67,6 +74,8 @@ pub(crate) struct Topic {
     subscriptions: BTreeMap<String, Subscription>,
     /// By cluster.
     replicators: BTreeMap<String, Replicator>,
+    snapshots: Snapshots,
+    updates: Updates,
     in_order: VecDeque<TopicJob>,
     free: Vec<TopicJob>,
     limits: Limits,
@@ -84,8 +93,8 @@ pub(crate) struct Topic {
 
 impl Topic {
     pub(crate) fn inspector(&mut self) -> Inspector<'_> {
-        let Self { log, producers, subscriptions, replicators, meters, limits, .. } = self;
-        Inspector { log, producers, subscriptions, replicators, meters, limits }
+        let Self { log, producers, subscriptions, replicators, snapshots, meters, limits, .. } = self;
+        Inspector { log, producers, subscriptions, replicators, snapshots, meters, limits }
     }
 
     fn has_clients(&self) -> bool {
@@ -126,6 +135,7 @@ impl Topic {
         let rules = self.services.catalog.rules(&Subject::Topic(self.log.topic().clone()));
         self.log.set_rules(rules);
         self.follow_limits();
+        self.follow_import();
         if self.log.rules().is_ok_and(|rules| rules.namespace().is_some_and(PolicyRecord::is_deleting)) {
             self.end_by_policy(Ending::Delete);
         }
@@ -140,10 +150,35 @@ impl Topic {
             policies.dispatch_rate = None;
             policies.subscription_dispatch_rate = None;
         }
+        if rules.is_importing() {
+            // The import has a rate of its own.
+            policies.publish_rate = None;
+        }
         self.limits = Limits::of(&policies);
         self.publish_gate.set_rate(policies.publish_rate.unwrap_or(Rate::UNLIMITED));
         self.dispatcher.set_rate(policies.dispatch_rate.unwrap_or(Rate::UNLIMITED));
         self.subscriptions.values_mut().for_each(|subscription| subscription.follow_limits(self.limits));
+    }
+
+    /// An import has the topic to itself, but for readers. Only while it does is it let in.
+    fn check_import(&mut self, is_for_import: bool) -> Result<(), JobError> {
+        if self.log.rules().is_ok_and(|rules| rules.is_importing()) != is_for_import {
+            // The policy may have reached the broker, and not yet the topic.
+            self.reread_policies();
+        }
+        Ok(match (self.log.rules().map(|rules| rules.is_importing()), is_for_import) {
+            (Ok(true), false) => Err(BrokerError::NotReady("an import is filling the topic, until its cut-over".into())),
+            (Ok(false), true) => Err(BrokerError::Terminated),
+            (Err(error), true) => Err(error.into()),
+            _ => Ok(()),
+        }?)
+    }
+
+    fn follow_import(&mut self) {
+        let Ok(is_importing) = self.log.rules().map(|rules| rules.is_importing()) else { return };
+        self.producers.dismiss(|producer| producer.importer.is_some() != is_importing);
+        let barred = self.subscriptions.values_mut().filter(|subscription| is_importing && subscription.is_durable());
+        barred.for_each(|subscription| subscription.close_consumers(&mut self.log));
     }
 
     fn end_by_policy(&mut self, ending: Ending) {

@@ -52,6 +52,12 @@ impl Bucket {
         self.levels = [self.levels[0] - spent.messages as f64, self.levels[1] - spent.bytes as f64];
     }
 
+    /// Like [`Bucket::wait`], after filling it.
+    pub(super) fn wait_from_now(&mut self) -> Option<Duration> {
+        self.allowance();
+        self.wait()
+    }
+
     /// How long until the next entry may pass. `None` if it may now.
     pub(super) fn wait(&self) -> Option<Duration> {
         let periods = self.levels.into_iter().zip(Self::sizes(self.rate)).map(|(level, size)| (1.0 - level) / size);

@@ -24,6 +24,7 @@ pub(super) fn command_for(name: &TopicName, remedy: Remedy<'_>) -> String {
         Remedy::ResumeDeletion(Level::Cluster) => "geminga deletion resume".into(),
         Remedy::ResumeDeletion(Level::Namespace) => format!("geminga deletion resume {}", name.namespace()),
         Remedy::ResumeDeletion(Level::Topic) => format!("geminga topics resume-deletion {whole}"),
+        Remedy::CutOver => format!("geminga cut-over {} --from-admin URL --dry-run", name.namespace()),
         Remedy::ConfirmClock => "geminga cluster confirm-clock".into(),
         Remedy::ShowLegalHold(name) => format!("geminga legal-holds show {}", quoted(name)),
         Remedy::Restore => {

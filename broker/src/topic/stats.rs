@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use geminga_ledger::{Amount, Blocked, CursorId};
-use geminga_wire::admin::{PublisherStats, ReplicationStats, Target, TopicStats};
+use geminga_wire::admin::{ImportStats, PublisherStats, ReplicationStats, Target, TopicStats};
 use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::units::SECOND;
 use serde::{Deserialize, Serialize};
@@ -50,11 +50,13 @@ struct SegmentStats {
     offloaded: bool,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 struct CursorStats {
     mark_delete_position: String,
     read_position: String,
+    /// As in `[(7:2..7:5],(7:8..8:0]]`.
+    individually_deleted_messages: String,
 }
 
 impl Inspector<'_> {
@@ -99,6 +101,10 @@ impl Inspector<'_> {
             reader_skipped_messages: self.log.reader_skipped_messages(),
             publishers: publishers.collect(),
             replication,
+            import: self.log.imported().map(|last| ImportStats {
+                last_source_id: last.position,
+                has_later_messages: last.sequence < end.sequence,
+            }),
             subscriptions: self
                 .subscriptions
                 .iter()
@@ -119,7 +125,10 @@ impl Inspector<'_> {
         let backlog = cursor.map(|cursor| cursor.backlog_between(&mark, &self.log.readable_end())).unwrap_or_default();
         let (out, then) = replicator.map(|one| (one.out, one.out_samples[0])).unwrap_or_default();
         let url = replicator.and_then(|one| one.producer.as_ref()).map(|producer| producer.url().into());
+        let lag = self.log.cursors().filter_map(|(id, ..)| self.lag_of(id, cluster)).max();
         Ok(ReplicationStats {
+            subscriptions_delay_in_seconds: lag.unwrap_or(0) / SECOND,
+            subscriptions_error: replicator.and_then(|one| one.acks.error()).map(ToString::to_string),
             connected: url.is_some(),
             outbound_connection: url,
             last_error: self.log.replication_error(id).map(String::from),
@@ -159,9 +168,16 @@ impl Inspector<'_> {
         let last = self.log.position_of(end.sequence).map_or(MessageIdData::earliest(), Into::into);
         let mut cursors = BTreeMap::new();
         for (name, subscription) in self.subscriptions {
+            if self.log.is_applying_acks(subscription.cursor()) {
+                return Err(JobError::Wait);
+            }
+            let ranges = self.log.cursor(subscription.cursor()).into_iter().flat_map(|cursor| cursor.acked_ranges());
+            let place = |sequence| self.log.position_of(sequence);
+            let ranges = ranges.filter_map(|it| Some(format!("({}..{}]", place(it.start - 1)?, place(it.end - 1)?)));
+            let individually_deleted_messages = format!("[{}]", Vec::from_iter(ranges).join(","));
             let after_last = MessageIdData { entry_id: last.entry_id.wrapping_add(1), ..last.clone() };
             let next = self.log.position_of(subscription.sent_through(self.log) + 1).map_or(after_last, Into::into);
-            let cursor = CursorStats { mark_delete_position: text(self.mark_of(name)?), read_position: text(next) };
+            let cursor = CursorStats { mark_delete_position: text(self.mark_of(name)?), read_position: text(next), individually_deleted_messages };
             cursors.insert(name.clone(), cursor);
         }
         let ledgers = self.log.segments().map(|(id, entries, size)| SegmentStats {

@@ -19,7 +19,7 @@ use super::meters::Meters;
 use super::publish::Producers;
 use super::replicator::Replicator;
 use super::subscription::{Dispatcher, Subscription};
-use super::{CLIENT_LINGER, Ending, Publish, Topic, TopicContext};
+use super::{CLIENT_LINGER, Ending, Publish, Topic, TopicContext, migration, positions};
 use crate::base::BrokerError;
 use crate::base::keys::volatile_key;
 use crate::ownership::BundleGuard;
@@ -74,6 +74,8 @@ pub(super) async fn run(
             .map(|(id, cursor, _)| (cursor.into(), Subscription::new(name, id, true, services.context.memory())))
             .collect(),
         replicators: BTreeMap::new(),
+        snapshots: Default::default(),
+        updates: Default::default(),
         in_order: VecDeque::new(),
         free: Vec::new(),
         limits: Limits::of(&Default::default()),
@@ -224,6 +226,9 @@ impl Topic {
         let mut free = std::mem::take(&mut self.free);
         free.retain_mut(|job| !job(self));
         self.free = free;
+        if self.ending.is_none() {
+            positions::take_markers(self);
+        }
 
         let has_clients = self.has_clients();
         self.log.set_has_clients(has_clients);
@@ -236,6 +241,7 @@ impl Topic {
         }
         self.replicate();
         self.dispatch();
+        migration::serve(&mut self.producers, &mut self.subscriptions, &mut self.log);
         self.log.shed();
         if self.ending.is_none() && !has_clients && self.in_order.is_empty() && self.free.is_empty() {
             self.consider_ending();
@@ -274,6 +280,8 @@ impl Topic {
                 self.replicators.insert(cluster.into(), Replicator::new(of));
             }
         }
+        self.replicators.iter_mut().for_each(|(cluster, one)| one.acks.serve(cluster, &self.services, log));
+        self.snapshots.serve(&self.services.config.cluster_name, &mut self.replicators, log);
         self.replicators.iter_mut().for_each(|(cluster, one)| one.serve(cluster, &self.services, log));
     }
 

@@ -1,7 +1,9 @@
-//! Partitions, owners, compaction, offloading and termination.
+//! Partitions, owners, compaction, offloading, termination, and what concerns other clusters.
+
+use std::collections::BTreeMap;
 
 use geminga_wire::admin::{Compaction, Offloading, Owner, PartitionedStats};
-use geminga_wire::http::Method;
+use geminga_wire::http::{Method, escape};
 use geminga_wire::{NamespaceName, Position};
 use serde_json::{Value, json};
 
@@ -10,6 +12,10 @@ use crate::Result;
 
 pub(super) fn under(topic: &str, rest: &str) -> Result<String> {
     Ok(format!("{PULSAR}/{}/{rest}", topic_path(topic)?))
+}
+
+fn replicated_status(topic: &str, subscription: &str) -> Result<String> {
+    under(topic, &format!("subscription/{}/replicatedSubscriptionStatus", escape(subscription)))
 }
 
 /// Negative numbers stand for no entry.
@@ -93,8 +99,36 @@ impl Admin {
 
     /// Like [`Admin::terminate`], for every partition of a topic. The entries are in the partitions' order.
     pub async fn terminate_partitions(&self, topic: &str) -> Result<Vec<Option<Position>>> {
-        let ids: std::collections::BTreeMap<u32, Value> =
+        let ids: BTreeMap<u32, Value> =
             self.call(Method::POST, &under(topic, "terminate/partitions")?, Value::Null).await?;
         Ok(ids.values().map(position_in).collect())
+    }
+
+    /// The clusters that a topic spans, by its own list or its namespace's.
+    pub async fn topic_clusters(&self, topic: &str) -> Result<Vec<String>> {
+        self.get(&under(topic, "replication?applied=true")?).await
+    }
+
+    /// Has a topic span these clusters, its own among them. With `None`, it spans its namespace's.
+    pub async fn set_topic_clusters(&self, topic: &str, clusters: Option<&[String]>) -> Result<()> {
+        let method = if clusters.is_some() { Method::POST } else { Method::DELETE };
+        self.call(method, &under(topic, "replication")?, json!(clusters)).await
+    }
+
+    /// Whether a subscription is replicated, by topic or partition.
+    pub async fn replicated_subscription_status(&self, topic: &str, subscription: &str) -> Result<BTreeMap<String, bool>> {
+        self.get(&replicated_status(topic, subscription)?).await
+    }
+
+    /// Has a subscription's acknowledgements cross to the topic's other clusters, or ends that.
+    pub async fn set_replicated_subscription(&self, topic: &str, subscription: &str, is_replicated: bool) -> Result<()> {
+        self.call(Method::POST, &replicated_status(topic, subscription)?, json!(is_replicated)).await
+    }
+
+    /// Where a topic or partition has the entry that `cluster` has at `position`. By default, that is the cluster
+    /// from which it was imported.
+    pub async fn translate_id(&self, topic: &str, position: Position, cluster: Option<&str>) -> Result<Position> {
+        let cluster = cluster.map(|name| format!("&cluster={}", escape(name))).unwrap_or_default();
+        self.get(&format!("{GEMINGA}/{}/translated-id?id={position}{cluster}", topic_path(topic)?)).await
     }
 }

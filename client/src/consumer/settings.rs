@@ -96,6 +96,13 @@ impl ConsumerBuilder {
         Self(Settings { read_compacted, ..self.0 })
     }
 
+    /// Has the subscription's acknowledgements cross to the topic's other clusters, so that a consumer can go on there.
+    ///
+    /// The subscription stays replicated until an operator ends that.
+    pub fn replicated(self, is_replicated: bool) -> Self {
+        Self(Settings { is_replicated, ..self.0 })
+    }
+
     /// Makes a [nack](Consumer::nack) wait for `first`, doubled with each redelivery so far, up to `longest`. By
     /// default it does not wait. Only Shared and Key_Shared subscriptions count redeliveries.
     pub fn nack_backoff(self, first: Duration, longest: Duration) -> Self {

@@ -15,6 +15,7 @@ use super::ProducerCore;
 use super::batch::{Batch, Sealer};
 use super::queue::Queue;
 use crate::client::reconnect_backoff;
+use crate::cluster::Cluster;
 use crate::connection::{Attached, Role, misfit};
 use crate::id::Origin;
 use crate::{Error, ErrorKind, MessageId, Result};
@@ -30,6 +31,10 @@ pub(super) struct Driver {
     bell: Arc<Notify>,
     sealer: Sealer,
     attached: Option<Attached>,
+    /// The cluster that the topic has been migrated to.
+    successor: Option<Arc<Cluster>>,
+    /// The number of the cluster that it was last connected to.
+    cluster: u16,
     attempts: u64,
     /// The sequence id after the last that the broker had committed when it connected.
     after_stored: u64,
@@ -64,6 +69,8 @@ impl Driver {
             bell: Arc::default(),
             sealer,
             attached: None,
+            successor: None,
+            cluster: 0,
             attempts: 0,
             after_stored: 0,
             topic_epoch: None,
@@ -101,11 +108,14 @@ impl Driver {
             initial_subscription_name: settings.initial_subscription.clone(),
             ..Default::default()
         };
-        let client = settings.client.clone();
+        let (client, successor, earlier) = (settings.client.clone(), self.successor.clone(), self.cluster);
         self.attempts += 1;
         async move {
-            let attached = Attached::new(client.connection_for(&topic).await?, Role::Producer);
-            let create = |request_id| commands::Producer { producer_id: attached.id(), request_id, ..create };
+            let cluster = successor.unwrap_or_else(|| client.cluster());
+            let attached = Attached::new(cluster.connection_for(&topic).await?, Role::Producer);
+            // Each cluster counts its own epochs.
+            let topic_epoch = create.topic_epoch.filter(|_| attached.connection().cluster() == earlier);
+            let create = |request_id| commands::Producer { producer_id: attached.id(), request_id, topic_epoch, ..create };
             match attached.connection().request(create).await? {
                 Command::ProducerSuccess(success) => Ok((attached, success)),
                 _ => Err(misfit()),
@@ -122,6 +132,7 @@ impl Driver {
         sealer.next_sequence = sealer.next_sequence.max(self.after_stored).max(waiting.map_or(0, |last| last + 1));
         sealer.producer_name = success.producer_name;
         sealer.chunk_above = self.core.settings.chunking.then_some(size_max);
+        self.cluster = attached.connection().cluster();
         self.attached = Some(attached);
         self.topic_epoch = success.topic_epoch.or(self.topic_epoch);
         self.send_from(0);
@@ -181,6 +192,13 @@ impl Driver {
                         }
                     }
                     Some(Command::CloseProducer(close)) if close.is_drained() => return false,
+                    Some(Command::TopicMigrated(notice)) => match self.core.settings.client.successor(&notice) {
+                        Ok(cluster) => self.successor = Some(cluster),
+                        Err(error) => {
+                            self.core.queues.lock().partitions[self.index].failure = Some(error.clone());
+                            self.fail_all(&error);
+                        }
+                    },
                     _ => break,
                 },
                 () = self.bell.notified() => {}

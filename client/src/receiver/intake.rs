@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use geminga_wire::admin::Cause;
+use geminga_wire::clock::{Clock, Millis, SystemClock};
 use geminga_wire::pulsar::commands::{Delivery, GapNotice};
 use geminga_wire::{Position, TopicName};
 use tokio::time::Instant;
@@ -31,6 +32,10 @@ pub(super) struct Intake {
     /// The entry that the values which a reader of the compacted view has been sent are as of.
     pub(super) served_through: Option<Position>,
     pub(super) chunks: Assembler,
+    /// The number of the cluster that the deliveries come from.
+    pub(super) cluster: u16,
+    /// A reader has had all that was published before, as far as its cluster had it. `None` at the very beginning.
+    pub(super) read_until: Option<Millis>,
     dead_letters: Option<DeadLetters>,
 }
 
@@ -47,6 +52,8 @@ impl Intake {
             resume,
             served_through: None,
             chunks: Assembler::default(),
+            cluster: 0,
+            read_until: (resume == Start::Latest).then(|| SystemClock.now()),
             dead_letters,
         }
     }
@@ -73,12 +80,16 @@ impl Intake {
         let (settings, origin, frame_bytes) = (&self.core.settings, self.origin, payload.len());
         let mut entry_id = origin.id(delivery.message_id.position().unwrap_or_default());
         entry_id.redelivery_count = delivery.redelivery_count();
+        entry_id.cluster = self.cluster;
         if settings.read_compacted && settings.is_reader() {
             let as_of = delivery.horizon.as_deref().unwrap_or(&delivery.message_id);
             self.served_through = self.served_through.max(as_of.position());
         }
         let (entry, bytes_max) = (Entry::parse(entry_id, payload), settings.client.max_message_bytes());
         let permits = entry.as_ref().map_or(1, |entry| entry.permits(&delivery.ack_set));
+        if let Some(entry) = entry.as_ref().ok().filter(|_| settings.is_reader()) {
+            self.read_until = Some(entry.metadata.publish_time.min(SystemClock.now()));
+        }
         let assembled = match entry {
             Ok(entry) if entry.metadata.num_chunks_from_msg() > 1 => self.chunks.add(entry, bytes_max),
             entry => Some((entry, Vec::new())),
@@ -94,10 +105,11 @@ impl Intake {
 
         let mut state = self.core.state.lock();
         let (share, limit) = (settings.prefetch_bytes / state.partitions.len().max(1), settings.prefetch_bytes);
+        let is_stopped = state.is_stopped;
         let Some(partition) = state.partitions.get_mut(&origin) else { return Ok(()) };
         partition.window.arrived(permits, bytes, share);
         partition.incomplete_bytes = self.chunks.bytes();
-        if partition.is_stopped {
+        if is_stopped {
             self.chunks = Assembler::default();
             return Ok(());
         } else if delivery.consumer_epoch.is_some_and(|epoch| epoch < partition.epoch) {

@@ -42,6 +42,7 @@ pub(crate) struct Settings {
     pub(crate) priority: u16,
     pub(crate) start: Start,
     pub(crate) read_compacted: bool,
+    pub(crate) is_replicated: bool,
     pub(crate) prefetch: u32,
     pub(crate) prefetch_bytes: usize,
     /// The first delay, and the longest.
@@ -61,6 +62,7 @@ impl Settings {
             priority: 0,
             start,
             read_compacted: false,
+            is_replicated: false,
             prefetch: 1000,
             prefetch_bytes: 64 << 20,
             nack_backoff: (Duration::ZERO, Duration::ZERO),

@@ -33,8 +33,8 @@ pub(super) struct PartitionState {
     pub(super) window: Window,
     /// In chunks whose messages are not whole yet.
     pub(super) incomplete_bytes: usize,
-    /// An embedded client had no memory for what it had fetched, and drops all that still comes.
-    pub(super) is_stopped: bool,
+    /// The number of the cluster that it was last attached in, or 0.
+    pub(super) cluster: u16,
     /// Deliveries of an earlier epoch were sent before a rewind.
     pub(super) epoch: u64,
     /// Each with its `ack_set`.
@@ -78,7 +78,7 @@ impl PartitionState {
             has_ended: false,
             window: Window::new(prefetch),
             incomplete_bytes: 0,
-            is_stopped: false,
+            cluster: 0,
             epoch: 0,
             acks: BTreeMap::new(),
             cumulative_ack: None,
@@ -110,8 +110,23 @@ impl PartitionState {
         self.chunks.extend(self.is_persistent.then_some((last, others)));
     }
 
+    /// Whether another cluster has delivered it. Here its position means nothing, or another message.
+    pub(super) fn is_foreign(&self, id: &MessageId) -> bool {
+        id.cluster != 0 && id.cluster != self.cluster
+    }
+
+    /// What has not reached the earlier cluster never will.
+    pub(super) fn move_to(&mut self, cluster: u16) {
+        if std::mem::replace(&mut self.cluster, cluster) != cluster {
+            let may_have_lost_acks = self.may_have_lost_acks || self.has_unsent_acks();
+            self.forget_acks();
+            self.may_have_lost_acks = may_have_lost_acks;
+        }
+    }
+
     pub(super) fn ack(&mut self, id: &MessageId) {
-        if !self.is_persistent {
+        self.may_have_lost_acks |= self.is_foreign(id);
+        if !self.is_persistent || self.is_foreign(id) {
             return;
         }
         for chunk in self.chunks.remove(&id.position).unwrap_or_default() {
@@ -133,7 +148,9 @@ impl PartitionState {
 
     pub(super) fn ack_cumulative(&mut self, id: MessageId) {
         let earlier = self.cumulative_ack;
-        if self.is_persistent && self.cumulative_ack.replace(earlier.map_or(id, |other| other.max(id))).is_none() {
+        if self.is_foreign(&id) {
+            self.may_have_lost_acks = true;
+        } else if self.is_persistent && self.cumulative_ack.replace(earlier.map_or(id, |other| other.max(id))).is_none() {
             self.notify.notify_one();
         }
     }

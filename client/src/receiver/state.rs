@@ -35,13 +35,15 @@ pub(super) struct State {
     /// It waits for the application to be through with the rest of its batch, which would come twice otherwise.
     held_nack: Option<MessageId>,
     pub(super) is_closed: bool,
+    /// An embedded client had no memory for what it had fetched, and drops all that still comes.
+    pub(super) is_stopped: bool,
     /// Of an embedded client, whose user hears of it ahead of the queue.
     failure: Option<Error>,
 }
 
 impl State {
     pub(super) fn push(&mut self, origin: Origin, items: impl IntoIterator<Item = Item>) {
-        if let Some(partition) = self.partitions.get_mut(&origin).filter(|partition| !partition.is_stopped) {
+        if let Some(partition) = self.partitions.get_mut(&origin).filter(|_| !self.is_stopped) {
             self.queue.extend(items.into_iter().inspect(|item| partition.window.hold(item.weight().1)));
             partition.send_permits();
         }
@@ -69,7 +71,7 @@ impl State {
         }
         self.queue = VecDeque::new();
         self.partitions.values_mut().for_each(|partition| partition.orders = None);
-        self.partitions.values_mut().for_each(|partition| partition.is_stopped = true);
+        self.is_stopped = true;
         let reason = "the broker has no memory left for the messages that wait for this socket";
         self.fail(Origin::default(), Error::refused(ServerError::TooManyRequests, reason), settings);
     }
@@ -146,7 +148,7 @@ impl State {
             self.held_nack = Some(id);
             return;
         }
-        let Some(partition) = self.partitions.get_mut(&id.origin).filter(|partition| partition.attachment.is_some())
+        let Some(partition) = self.partitions.get_mut(&id.origin).filter(|it| it.attachment.is_some() && !it.is_foreign(&id))
         else {
             return;
         };
@@ -195,7 +197,8 @@ impl State {
         self.queue.is_empty()
             && self.failure.is_none()
             && settings.topics.pattern.is_none()
-            && self.partitions.values().all(|it| it.has_ended && !it.is_stopped)
+            && !self.is_stopped
+            && self.partitions.values().all(|it| it.has_ended)
     }
 
     pub(super) fn poll_event(&mut self, context: &mut Context<'_>, settings: &Settings) -> Poll<Option<Result<Event>>> {
@@ -225,7 +228,7 @@ impl State {
                 Item::Message { message, ends_entry, .. } => {
                     // This tells the broker that it need not hold the entry any longer.
                     if ends_entry && settings.is_reader() {
-                        partition.ack_cumulative(origin.id(message.id.position));
+                        partition.ack_cumulative(MessageId { batch: None, ..message.id });
                     }
                     Ok(Event::Message(message))
                 }

@@ -22,12 +22,20 @@ pub(crate) struct TransactionalAcks {
     entries: BTreeMap<Position, (MessageId, Vec<i64>)>,
 }
 
+fn from_elsewhere() -> Error {
+    Error::new(ErrorKind::TransactionAborted, "the consumer has moved to another cluster, which sends the message again")
+}
+
 impl TransactionalAcks {
     /// Adds `id` to the one of `all` that it belongs to.
     pub(crate) fn add(all: &mut Vec<Self>, receiver: &Receiver, mut id: MessageId) -> Result<()> {
         let core = &receiver.core;
         let mut state = core.state.lock();
-        let topic = &state.partition_of(&mut id).ok_or_else(foreign)?.topic;
+        let partition = state.partition_of(&mut id).ok_or_else(foreign)?;
+        if partition.is_foreign(&id) {
+            return Err(from_elsewhere());
+        }
+        let topic = &partition.topic;
         let index =
             all.iter().position(|it| Arc::ptr_eq(&it.core, core) && it.origin == id.origin).unwrap_or_else(|| {
                 let subscription = TopicSubscription {
@@ -67,6 +75,9 @@ impl TransactionalAcks {
         let attachment = self.core.state.lock().partitions.get(&self.origin).and_then(|it| it.attachment.clone());
         let (connection, consumer_id) =
             attachment.ok_or_else(|| Error::new(ErrorKind::Unavailable, "the consumer is not connected"))?;
+        if self.entries.values().any(|(id, _)| id.cluster != 0 && id.cluster != connection.cluster()) {
+            return Err(from_elsewhere());
+        }
         // Even a set without a 1 is sent, so that the broker refuses it if any of the batch is acknowledged already.
         let to_wire = |(id, unacked): &(MessageId, Vec<i64>)| MessageIdData {
             ack_set: unacked.clone(),

@@ -2,12 +2,14 @@
 
 mod producers;
 mod record;
+mod sharing;
 mod sources;
 mod view;
 
 use crate::model::amount::markers_between;
 use crate::model::outcome::Span;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use geminga_wire::Position;
 use geminga_wire::clock::Millis;
@@ -15,7 +17,9 @@ use geminga_wire::deletion::Cause;
 pub(crate) use record::CursorRecord;
 
 pub(crate) use self::producers::Producers;
-pub(crate) use self::sources::{Seen, Sources};
+pub(crate) use self::sharing::Introduction;
+pub use self::sharing::{Peer, Sharing};
+pub(crate) use self::sources::{IMPORT, Seen, Sources};
 use self::view::ViewProgress;
 use crate::{Amount, EntryHeader, Stamp};
 
@@ -72,6 +76,10 @@ pub struct Cursor {
     expired_messages: u64,
     evicted_messages: u64,
     skipped_messages: u64,
+    /// What it has passed from here on, a consumer has acknowledged. `None` if format 1 stored it.
+    proved_from: Option<Position>,
+    has_had_consumer: bool,
+    sharing: Option<Box<Sharing>>,
 }
 
 impl Cursor {
@@ -93,6 +101,47 @@ impl Cursor {
 
     pub fn properties(&self) -> &BTreeMap<String, String> {
         &self.properties
+    }
+
+    /// `None` unless it is replicated, or has been sent another cluster's acknowledgements.
+    pub fn sharing(&self) -> Option<&Sharing> {
+        self.sharing.as_deref()
+    }
+
+    pub fn is_replicated(&self) -> bool {
+        self.sharing().is_some_and(Sharing::is_replicated)
+    }
+
+    /// Whether there is another cluster that is to hear of its acknowledgements.
+    pub(crate) fn has_peers(&self) -> bool {
+        self.sharing().is_some_and(|sharing| !sharing.peers.is_empty())
+    }
+
+    pub(crate) fn sharing_mut(&mut self) -> &mut Sharing {
+        self.sharing.get_or_insert_default()
+    }
+
+    pub fn proved_from(&self) -> Option<Position> {
+        self.proved_from
+    }
+
+    /// It has been placed after `last`, or before everything.
+    pub(crate) fn set_unproved_through(&mut self, last: Option<Position>) {
+        self.proved_from = Some(last.map(Position::next).unwrap_or_default());
+    }
+
+    /// It has passed the entry at `position`, which no consumer need have had.
+    pub(crate) fn note_unproved(&mut self, position: Position) {
+        self.proved_from = self.proved_from.max(Some(position.next()));
+    }
+
+    pub(crate) fn has_had_consumer(&self) -> bool {
+        self.has_had_consumer
+    }
+
+    /// The fence may not pass this.
+    pub(crate) fn floor(&self) -> Stamp {
+        self.sharing().and_then(|sharing| sharing.held).map_or(self.mark, |held| held.earlier(self.mark))
     }
 
     pub(crate) fn producers(&self) -> &Producers {
@@ -125,6 +174,7 @@ impl Cursor {
 
     pub(crate) fn set_idle_since(&mut self, time: Option<Millis>) {
         self.idle_since = time;
+        self.has_had_consumer |= time.is_none();
     }
 
     pub(crate) fn set_properties(&mut self, properties: BTreeMap<String, String>) {
@@ -226,6 +276,16 @@ impl Cursor {
 
     pub fn is_acked(&self, sequence: u64) -> bool {
         self.next_unacked(sequence) != sequence
+    }
+
+    /// The sequence numbers of what is acknowledged beyond the mark.
+    pub fn acked_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.spans.iter().map(|(first, span)| *first..span.through.sequence + 1)
+    }
+
+    /// The first batch from `sequence` on that is acknowledged in part.
+    pub(crate) fn next_partial(&self, sequence: u64) -> Option<u64> {
+        self.partials.range(sequence..).next().map(|(sequence, _)| *sequence)
     }
 
     /// The sequence number of the `count`th unacknowledged entry, were the log endless.
@@ -374,9 +434,13 @@ impl Cursor {
         self.last_seek = now;
         self.view = Default::default();
         self.redeliveries = Default::default();
+        if let Some(sharing) = &mut self.sharing {
+            (sharing.received, sharing.unproved) = Default::default();
+        }
     }
 
     pub(crate) fn count_gap(&mut self, gap: &Gap) {
+        self.note_unproved(gap.last);
         *match gap.cause {
             Cause::Ttl => &mut self.expired_messages,
             Cause::SizeQuota | Cause::AgeQuota => &mut self.evicted_messages,

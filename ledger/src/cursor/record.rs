@@ -6,7 +6,8 @@ use geminga_wire::clock::Millis;
 use geminga_wire::deletion::Cause;
 use prost::Message;
 
-use super::{Cursor, Gap, Partial, Seen, Span};
+use super::sharing::SharingRecord;
+use super::{Cursor, Gap, Partial, Seen, Sharing, Span};
 use crate::Stamp;
 use crate::records::{Mark, Place};
 
@@ -41,6 +42,10 @@ pub(crate) struct CursorRecord {
     served_through: Option<Mark>,
     #[prost(btree_map = "string, string", tag = 13)]
     properties: BTreeMap<String, String>,
+    #[prost(message, optional, tag = 14)]
+    proved_from: Option<Place>,
+    #[prost(bool, tag = 15)]
+    has_had_consumer: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -77,6 +82,8 @@ struct Acks {
     /// Two numbers a span, if any is not 0: the counts of transactions' markers before it and through it.
     #[prost(uint32, repeated, tag = 8)]
     span_markers: Vec<u32>,
+    #[prost(message, optional, tag = 9)]
+    sharing: Option<SharingRecord>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -143,6 +150,7 @@ impl Cursor {
                 self.spans.values().flat_map(|span| [span.before.markers, span.through.markers]).collect();
         }
         acks.redeliveries = self.redeliveries.clone();
+        acks.sharing = self.sharing().and_then(Sharing::to_record);
         for (start, end) in &self.view.acked {
             acks.in_view.push(ViewAckRecord { start: (*start).into(), end: Some((*end).into()), unacked: Vec::new() });
         }
@@ -176,6 +184,8 @@ impl Cursor {
             place_in_view: self.view.place.map(Place::from),
             served_through: self.view.served_through,
             properties: self.properties.clone(),
+            proved_from: self.proved_from.map(Place::from),
+            has_had_consumer: self.has_had_consumer,
             ..CursorRecord::default()
         };
         (record, acks.encode_to_vec())
@@ -200,6 +210,9 @@ impl Cursor {
             skipped_messages,
             properties: record.properties,
             redeliveries: acks.redeliveries,
+            proved_from: record.proved_from.map(Into::into),
+            has_had_consumer: record.has_had_consumer,
+            sharing: acks.sharing.map(|record| Sharing::from_record(record).into()),
             ..Self::at(mark)
         };
         cursor.view.place = record.place_in_view.map(Into::into);

@@ -1,19 +1,25 @@
 use std::collections::BTreeMap;
 
 use geminga_wire::clock::Millis;
+use geminga_wire::pulsar::acks::Origin;
 use geminga_wire::pulsar::replica::Source;
 use prost::Message;
 
 const CLUSTERS_MAX: usize = 64;
+/// In place of a cluster's name, for the topic's import. Its run is the source's origin.
+pub(crate) const IMPORT: &str = "\0import";
 
 /// How far the replicas from one cluster have come.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
 pub(crate) struct Seen {
     #[prost(message, required, tag = 1)]
     pub(crate) last: Source,
-    /// The latest that any of them has.
+    /// The latest that any of them has. Of an import, the last one's.
     #[prost(uint64, tag = 2)]
     pub(crate) publish_time: Millis,
+    /// The last one's sequence number here, or 0 if format 1 stored it.
+    #[prost(uint64, tag = 3)]
+    pub(crate) sequence: u64,
 }
 
 impl Seen {
@@ -40,10 +46,20 @@ impl Sources {
         self.0.get(cluster).copied()
     }
 
+    /// An origin comes twice if replicas have followed its import.
+    pub(crate) fn by_origin(&self) -> impl Iterator<Item = (Origin, Seen)> {
+        self.0.iter().map(|(name, seen)| (if name == IMPORT { Origin(seen.last.run) } else { Origin::of(name) }, *seen))
+    }
+
+    pub(crate) fn last_of(&self, origin: Origin) -> Option<Seen> {
+        self.by_origin().filter(|(of, _)| *of == origin).map(|(_, seen)| seen).max_by_key(|seen| seen.last.position())
+    }
+
     pub(crate) fn note(&mut self, cluster: String, seen: Seen) {
         if self.0.len() >= CLUSTERS_MAX
             && !self.0.contains_key(&cluster)
-            && let Some(oldest) = self.0.iter().min_by_key(|(_, seen)| seen.publish_time).map(|(name, _)| name.clone())
+            && let Some(oldest) =
+                self.0.iter().min_by_key(|(name, seen)| (*name == IMPORT, seen.publish_time)).map(|(it, _)| it.clone())
         {
             self.0.remove(&oldest);
         }
@@ -57,7 +73,7 @@ mod tests {
 
     #[test]
     fn a_replica_is_new_by_its_position_or_its_run() {
-        let at = |run, entry, publish_time| Seen { last: Source { run, segment: 5, entry }, publish_time };
+        let at = |run, entry, publish_time| Seen { last: Source { run, segment: 5, entry, ..Source::default() }, publish_time, sequence: 0 };
         for (earlier, next, is_new) in [
             (at(1, 7, 100), at(1, 8, 50), true),
             (at(1, 7, 100), at(1, 7, 100), false),

@@ -60,6 +60,11 @@ impl<'a> CursorControl<'a> {
         self.cursors.go_by_acks(id);
     }
 
+    /// The reader takes each chunk where it is stored.
+    pub fn read_entries(&mut self, id: CursorId) {
+        self.cursors.read_entries(id);
+    }
+
     pub fn delete(&mut self, id: CursorId) {
         self.cursors.unsubscribe(self.core, id, "by its consumer");
     }
@@ -97,18 +102,18 @@ impl<'a> CursorControl<'a> {
         };
         let header = self.reader().header(sequence)?;
         let earlier = if is_cumulative { Some(self.reader().stamp(sequence - 1)?) } else { None };
-        self.change(id, |cursor| {
-            if let Some(earlier) = earlier {
-                cursor.ack_through(earlier);
-            }
-            cursor.ack(&header, ack_set);
-        });
+        earlier.into_iter().for_each(|earlier| self.cursors.acknowledge_through(self.core, id, earlier));
+        self.cursors.acknowledge(self.core, id, &header, ack_set);
         Ok(())
     }
 
-    /// Acknowledges the messages of a batch that have a 0 in `ack_set`.
-    pub fn acknowledge_part(&mut self, id: CursorId, header: &EntryHeader, ack_set: &[i64]) {
-        self.change(id, |cursor| cursor.ack(header, ack_set));
+    /// For a seek into a batch: passes over the messages that have a 0 in `ack_set`.
+    pub fn skip_part(&mut self, id: CursorId, header: &EntryHeader, ack_set: &[i64]) {
+        let position = self.core.position_of(header.stamp.sequence);
+        self.change(id, |cursor| {
+            cursor.ack(header, ack_set);
+            position.into_iter().for_each(|position| cursor.note_unproved(position));
+        });
     }
 
     /// Counts one more redelivery of each of these entries.

@@ -13,6 +13,7 @@ mod cursors;
 mod meter;
 mod open_close;
 mod orders;
+mod positions;
 mod queries;
 mod read;
 mod recovery;
@@ -42,6 +43,8 @@ use self::cursors::Cursors;
 pub use self::cursors::{COMPACTION, is_reserved};
 use self::meter::Meter;
 pub use self::orders::{Cut, Step};
+use self::positions::Positions;
+pub use self::positions::{Cumulative, PositionAccess, SourceSearch};
 use self::read::Reader;
 pub use self::read::{ChunkWalk, Fetched, LogReader, ReadLane, Walked};
 use self::repairer::Repairer;
@@ -56,7 +59,7 @@ pub use self::transactions::{AckKind, AckRefusal, EndedAck, PendingAck, Standing
 use self::transactions::{Parts, Transactions};
 pub use self::unnamed::UnnamedLog;
 use self::write::Writer;
-pub use self::write::{Appended, LogWriter, ProducerSequence, QuotaBreach};
+pub use self::write::{Appended, Imported, LogWriter, ProducerSequence, QuotaBreach};
 use crate::LedgerError;
 use crate::policy::Rules;
 
@@ -69,6 +72,7 @@ pub struct ManagedLog {
     writer: Writer,
     transactions: Transactions,
     replicators: Replicators,
+    positions: Positions,
     reclaimer: Reclaimer,
     deleter: Deleter,
     undo_window: UndoWindow,
@@ -100,6 +104,11 @@ impl ManagedLog {
     pub fn transactions(&mut self) -> TransactionAccess<'_> {
         let Self { core, cursors, reader, writer, transactions, meter, .. } = self;
         TransactionAccess::new(Parts { core, cursors, reader, writer, meter }, transactions)
+    }
+
+    /// Subscriptions' positions, in the terms of other clusters.
+    pub fn positions(&mut self) -> PositionAccess<'_> {
+        PositionAccess::new(&mut self.core, &mut self.cursors, self.reader.headers_mut())
     }
 
     pub fn report(&mut self) -> Report<'_> {
@@ -187,6 +196,7 @@ impl ManagedLog {
         let now = Instant::now();
         self.follow_policies();
         self.transactions().drive(now);
+        self.positions.drive(&mut self.core, &mut self.cursors, self.reader.headers_mut());
         self.compactor.drive(&mut self.core, &mut self.cursors, self.deleter.order().is_some(), now);
         // Asked once, so that a refusal always sets the timer.
         let permits = self.core.gate().upkeep();

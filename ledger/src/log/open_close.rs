@@ -36,6 +36,7 @@ impl ManagedLog {
             cursors,
             writer,
             replicators: Default::default(),
+            positions: Default::default(),
             transactions: Default::default(),
             reclaimer,
             deleter: Deleter::new(),
@@ -162,6 +163,7 @@ impl ManagedLog {
             has_upkeep.then_some(now),
             self.offloader.next_due(),
             self.replicators.next_due(core, &self.cursors, now).filter(|_| core.is_named()),
+            self.positions.next_due(core, &self.cursors, now).filter(|_| core.is_named()),
             self.compactor.view().and_then(|view| view.log().next_due()),
         ];
         times.into_iter().flatten().min()

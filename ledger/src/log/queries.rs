@@ -11,7 +11,7 @@ use super::core::{Awaited, CursorId, LogCore, LogKind, Ticket};
 use super::cursors::CursorKind;
 use super::report::{assess_losses, progress_of_order, readable_in};
 use super::tiering::OffloadInput;
-use super::{CompactionStatus, ManagedLog, PendingAck, Replication, Scan, replicators};
+use super::{CompactionStatus, Imported, ManagedLog, PendingAck, Replication, Scan, replicators};
 use crate::gate::Gate;
 use crate::policy::Rules;
 use crate::{Amount, Cursor, LedgerError, NewEntry, QuotaBreach, Stamp};
@@ -229,6 +229,16 @@ impl ManagedLog {
 
     pub fn replication_error(&self, id: CursorId) -> Option<&str> {
         self.replicators.error_of(id)
+    }
+
+    /// Whether another cluster has acknowledged entries that the cursor does not show yet. Nothing is sent meanwhile.
+    pub fn is_applying_acks(&self, id: CursorId) -> bool {
+        self.positions.is_applying(id)
+    }
+
+    /// How far an import has come, as far as that is committed.
+    pub fn imported(&self) -> Option<Imported> {
+        self.writer.imported(&self.cursors)
     }
 
     pub fn compaction_status(&self) -> &CompactionStatus {

@@ -74,8 +74,7 @@ fn place(
                 return false;
             }
         };
-        cursors.change(core, id, |cursor| cursor.seek(start, since));
-        cursors.pass_aborted(core, id);
+        cursors.place(core, id, start, since);
         cursors.ticket_for(id);
     }
     cursors.start_replicating(id);

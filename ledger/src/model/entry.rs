@@ -2,7 +2,9 @@ use super::outcome::Outcome;
 use bytes::{BufMut, Bytes, BytesMut};
 use geminga_bookie::records::Loss;
 use geminga_wire::clock::Millis;
-use geminga_wire::stable_hash;
+use geminga_wire::pulsar::acks::{EntryKey, Origin};
+use geminga_wire::pulsar::replica::Source;
+use geminga_wire::{Position, stable_hash};
 use prost::Message;
 
 use crate::records::Place;
@@ -24,7 +26,42 @@ pub struct NewEntry {
     pub due: Option<Millis>,
     /// It comes from another cluster.
     pub is_replica: bool,
+    pub source: Option<EntrySource>,
+    /// Its producer has named the clusters that it goes to.
+    pub is_restricted: bool,
     pub transaction: Option<TransactionalSend>,
+}
+
+/// Where a replica or an imported entry was first stored. Together, these map positions between clusters.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct EntrySource {
+    #[prost(fixed64, tag = 1)]
+    origin: u64,
+    #[prost(uint64, tag = 2)]
+    segment: u64,
+    #[prost(uint64, tag = 3)]
+    entry: u64,
+    /// As in [`Source`].
+    #[prost(uint32, tag = 4)]
+    covers: u32,
+    #[prost(bool, tag = 5)]
+    pub(crate) is_imported: bool,
+}
+
+impl EntrySource {
+    pub(crate) fn new(origin: Origin, Source { segment, entry, covers, .. }: Source, is_imported: bool) -> Self {
+        Self { origin: origin.0, segment, entry, covers, is_imported }
+    }
+
+    pub(crate) fn key(&self) -> EntryKey {
+        Origin(self.origin).at(Position { segment: self.segment, entry: self.entry })
+    }
+
+    /// The positions at its origin among which it is the only message.
+    pub(crate) fn range(&self) -> std::ops::Range<Position> {
+        let position = self.key().position;
+        Position { entry: self.entry.saturating_sub(self.covers.into()), ..position }..position.next()
+    }
 }
 
 /// What an entry has if it is sent in a transaction.
@@ -88,6 +125,11 @@ pub struct EntryHeader {
     /// In a compacted view: how many messages were compacted out of the batches before it. Stamps still count them.
     #[prost(uint64, tag = 16)]
     pub(crate) blanked_before: u64,
+    /// A replica lacks it if its cluster gave no position, or if format 1 stored it.
+    #[prost(message, optional, tag = 17)]
+    pub(crate) source: Option<EntrySource>,
+    #[prost(bool, tag = 18)]
+    pub(crate) is_restricted: bool,
 }
 
 const SINGLE: u32 = 0;
@@ -128,6 +170,8 @@ impl EntryHeader {
             kind,
             due,
             is_replica: new.is_replica,
+            source: new.source,
+            is_restricted: new.is_restricted,
             transaction: new.transaction.map_or(0, |send| send.number),
             sender: new.transaction.map_or(0, |send| send.sender),
             fingerprint: new.transaction.map_or(0, |send| send.fingerprint),

@@ -1,12 +1,12 @@
 //! Policies: one record for every level, one validator, one resolver.
 
+mod clusters;
 mod outer;
 mod record;
 mod stored;
 mod validate;
 
 use crate::keys::{NAMESPACE_POLICIES, TOPIC_POLICIES};
-use std::collections::BTreeSet;
 
 pub use geminga_bookie::records::CLUSTER_POLICIES;
 use geminga_metadata::{ABSENT, Error, Revision, Snapshot, Txn};
@@ -19,7 +19,7 @@ use geminga_wire::policy::{
 use geminga_wire::{NamespaceName, TopicName};
 use outer::Outer;
 pub use outer::TenantLimitsRecord;
-pub use record::PolicyRecord;
+pub use record::{Migration, PolicyRecord};
 pub use validate::{PARTITIONS_MAX, PolicyError};
 
 /// Whose policies.
@@ -123,6 +123,11 @@ impl Layer {
         let rank = if self.record.state.is_pause_by_tenant { Rank::TenantAdmin } else { Rank::Superuser };
         (self.policies.deletion_paused == Some(true)).then_some(rank)
     }
+
+    /// The same, where an import counts as a tenant admin's pause.
+    fn pause_in_effect(&self) -> Option<Rank> {
+        self.pause().or((self.policies.importing == Some(true)).then_some(Rank::TenantAdmin))
+    }
 }
 
 impl Rules {
@@ -184,9 +189,13 @@ impl Rules {
             applied.version = applied.version.max(*revision);
         }
         if let [cluster, namespace, topic] = &layers[..]
-            && [cluster, namespace, topic].map(Layer::pause) == [None, None, Some(Rank::TenantAdmin)]
+            && [cluster, namespace, topic].map(Layer::pause_in_effect) == [None, None, Some(Rank::TenantAdmin)]
         {
             applied.cap_despite_pause = namespace.policies.retention.filter(|retention| retention.hard);
+        }
+        if applied.values.importing == Some(true) && applied.values.deletion_paused != Some(true) {
+            applied.values.deletion_paused = Some(true);
+            applied.sources.insert(PolicyKind::DeletionPaused, Level::Topic);
         }
         let copies = layers[0].record.state.default_copies.max(1);
         applied.values.persistence.get_or_insert(Persistence::new(copies, copies, copies / 2 + 1));
@@ -220,48 +229,8 @@ impl Rules {
     /// As they would be if no level paused deletion.
     pub(crate) fn resumed(&self) -> Self {
         let mut layers = self.layers.clone();
-        layers.iter_mut().for_each(|layer| layer.policies.deletion_paused = None);
+        layers.iter_mut().for_each(|layer| (layer.policies.deletion_paused, layer.policies.importing) = (None, None));
         Self::resolve(layers, self.outer.clone())
-    }
-
-    /// The other clusters that the subject replicates to, each with the time from which messages go there.
-    pub fn remotes(&self) -> impl Iterator<Item = (&str, Millis)> {
-        let remotes = self.layers.get(1).into_iter().flat_map(|layer| &layer.record.state.remotes);
-        remotes.filter(|(name, _)| self.own_clusters().is_none_or(|own| own.contains(name))).map(|(name, since)| {
-            let rejoined = self.layers.get(2).and_then(|topic| topic.record.state.rejoined.get(name));
-            (name.as_str(), *since.max(rejoined.unwrap_or(since)))
-        })
-    }
-
-    /// The clusters that a topic keeps to, if it names any.
-    pub fn own_clusters(&self) -> Option<&[String]> {
-        self.layers.get(2).map(|topic| &topic.record.state.own_clusters[..]).filter(|names| !names.is_empty())
-    }
-
-    /// As they would be if the topic kept to `names`, or with none, to no list. Its [`Rules::change`] stores that.
-    pub fn with_own_clusters(&self, names: &BTreeSet<String>, now: Millis) -> Self {
-        let mut rules = self.clone();
-        if let [_, namespace, topic] = &mut rules.layers[..] {
-            let (remotes, record) = (&namespace.record.state.remotes, &mut topic.record);
-            record.state.own_clusters = names.iter().cloned().collect();
-            record.state.rejoined.retain(|name, _| remotes.contains_key(name));
-            // What was published while a cluster was left out never goes there.
-            let left_out = remotes.keys().filter(|name| self.own_clusters().is_some_and(|own| !own.contains(name)));
-            record.state.rejoined.extend(left_out.map(|name| (name.clone(), now)));
-        }
-        rules
-    }
-
-    /// As they would be if the namespace replicated to `names`. A namespace's [`Rules::change`] stores that.
-    pub fn with_remotes(&self, names: BTreeSet<String>, now: Millis) -> Self {
-        let mut rules = self.clone();
-        if let Some(remotes) = rules.layers.get_mut(1).map(|layer| &mut layer.record.state.remotes) {
-            remotes.retain(|name, _| names.contains(name));
-            for name in names {
-                remotes.entry(name).or_insert(now.max(1));
-            }
-        }
-        rules
     }
 
     /// Adds guards that fail once any of the levels has changed, or has been made.
@@ -357,6 +326,10 @@ impl Rules {
 
     pub fn is_paused(&self) -> bool {
         self.applied.values.deletion_paused == Some(true)
+    }
+
+    pub fn is_importing(&self) -> bool {
+        self.applied.values.importing == Some(true)
     }
 
     /// Whether the cluster's pause comes from a restore. Operators' orders then wait too.

@@ -37,7 +37,7 @@ impl Stored {
             Policy::SchemaCompatibility(strategy) | Policy::SchemaAutoUpdateStrategy(strategy) => {
                 Self::Number(number_of(&STRATEGIES, &strategy).into())
             }
-            Policy::PublishRate(rate) | Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) => {
+            Policy::PublishRate(rate) | Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) | Policy::ReplicatorDispatchRate(rate) => {
                 Self::message(StoredRate::from(rate))
             }
             Policy::DelayedDelivery(DelayedDelivery { enabled, max_delay_ms, tick_ms }) => {
@@ -89,6 +89,7 @@ impl Stored {
             PolicyKind::PublishRate => Policy::PublishRate(rate()?),
             PolicyKind::DispatchRate => Policy::DispatchRate(rate()?),
             PolicyKind::SubscriptionDispatchRate => Policy::SubscriptionDispatchRate(rate()?),
+            PolicyKind::ReplicatorDispatchRate => Policy::ReplicatorDispatchRate(rate()?),
             PolicyKind::DelayedDelivery => {
                 let Delays { enabled, max_delay_ms, tick_ms } = self.as_message()?;
                 Policy::DelayedDelivery(DelayedDelivery { enabled, max_delay_ms, tick_ms })

@@ -43,7 +43,7 @@ pub(super) fn check(policy: &Policy) -> Result<(), PolicyError> {
             "a longest delay of 0 could mean no delay or any; disable delays, or give no limit".into()
         }
         Policy::PublishRate(rate) if rate.period_ms != SECOND => "a publish rate's period is 1s".into(),
-        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate)
+        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) | Policy::ReplicatorDispatchRate(rate)
             if !(SECOND..=DAY).contains(&rate.period_ms) =>
         {
             format!("the period {} is invalid; it must be from 1s to 1d", format_duration(rate.period_ms))

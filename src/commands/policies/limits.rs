@@ -36,9 +36,13 @@ impl PolicyFlags for PublishRateFlags {
     }
 }
 
+pub const FOR_TOPIC: usize = 0;
+pub const FOR_SUBSCRIPTION: usize = 1;
+pub const FOR_REPLICATOR: usize = 2;
+
 #[derive(Args)]
 #[group(required = true, multiple = true, args = ["msg_dispatch_rate", "byte_dispatch_rate"])]
-pub struct DispatchRateFlags<const IS_FOR_SUBSCRIPTION: bool> {
+pub struct DispatchRateFlags<const KIND: usize> {
     /// Messages in each period; -1 is unlimited
     #[arg(long, value_name = "COUNT", allow_hyphen_values = true, value_parser = message_limit)]
     msg_dispatch_rate: Option<Limit>,
@@ -50,10 +54,14 @@ pub struct DispatchRateFlags<const IS_FOR_SUBSCRIPTION: bool> {
     dispatch_rate_period: u64,
 }
 
-impl<const IS_FOR_SUBSCRIPTION: bool> PolicyFlags for DispatchRateFlags<IS_FOR_SUBSCRIPTION> {
+impl<const KIND: usize> PolicyFlags for DispatchRateFlags<KIND> {
     fn into_policy(self) -> Result<Policy> {
         let period = Duration::from_millis(self.dispatch_rate_period);
         let rate = rate_of(self.msg_dispatch_rate, self.byte_dispatch_rate).with_period(period);
-        Ok(if IS_FOR_SUBSCRIPTION { Policy::SubscriptionDispatchRate(rate) } else { Policy::DispatchRate(rate) })
+        Ok(match KIND {
+            FOR_SUBSCRIPTION => Policy::SubscriptionDispatchRate(rate),
+            FOR_REPLICATOR => Policy::ReplicatorDispatchRate(rate),
+            _ => Policy::DispatchRate(rate),
+        })
     }
 }

@@ -77,7 +77,7 @@ fn shape(policy: Policy) -> Value {
             "publishThrottlingRateInMsg": in_units(rate.messages, 1),
             "publishThrottlingRateInByte": in_units(rate.bytes, 1),
         }),
-        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) => json!({
+        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) | Policy::ReplicatorDispatchRate(rate) => json!({
             "dispatchThrottlingRateInMsg": in_units(rate.messages, 1),
             "dispatchThrottlingRateInByte": in_units(rate.bytes, 1),
             "ratePeriodInSecond": rate.period_ms.div_ceil(SECOND),

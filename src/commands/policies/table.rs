@@ -9,7 +9,7 @@ use geminga_wire::units::{parse_duration, parse_size};
 
 use super::clients::{CreationFlags, DelayFlags, OlderStrategyFlags};
 use super::flags::{PolicyFlags, StrategyFlags, Switch};
-use super::limits::{DispatchRateFlags, PublishRateFlags};
+use super::limits::{DispatchRateFlags, FOR_REPLICATOR, FOR_SUBSCRIPTION, FOR_TOPIC, PublishRateFlags};
 use super::macros::{commands, plain_flags};
 use super::offload::ThresholdFlags;
 use super::{Get, SetSafely, Subject, remove_safely};
@@ -51,14 +51,18 @@ commands! {
         "publish-rate",
         "limit on how fast a topic takes messages",
         "Limit how fast a topic takes messages";
-    SetDispatchRate GetDispatchRate RemoveDispatchRate, DispatchRate, DispatchRateFlags<false>,
+    SetDispatchRate GetDispatchRate RemoveDispatchRate, DispatchRate, DispatchRateFlags<FOR_TOPIC>,
         "dispatch-rate",
         "limit on how fast a topic delivers, to all its subscriptions together",
         "Limit how fast a topic delivers, to all its subscriptions together";
-    SetOwnRate GetOwnRate RemoveOwnRate, SubscriptionDispatchRate, DispatchRateFlags<true>,
+    SetOwnRate GetOwnRate RemoveOwnRate, SubscriptionDispatchRate, DispatchRateFlags<FOR_SUBSCRIPTION>,
         "subscription-dispatch-rate",
         "limit on how fast a topic delivers to each subscription",
         "Limit how fast a topic delivers to each subscription";
+    SetReplicatorRate GetReplicatorRate RemoveReplicatorRate, ReplicatorDispatchRate, DispatchRateFlags<FOR_REPLICATOR>,
+        "replicator-dispatch-rate",
+        "limit on how fast a topic sends messages to each other cluster",
+        "Limit how fast a topic sends messages to each other cluster";
     SetProducers GetProducers RemoveProducers, MaxProducers, ProducersFlags,
         "max-producers-per-topic" | "max-producers",
         "limit on a topic's producers",

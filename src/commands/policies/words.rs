@@ -6,7 +6,7 @@ use geminga_wire::policy::{AppliedPolicies, DECLARATIONS, PolicyKind};
 use crate::cli::output::{say, time};
 
 /// Related policies are printed together. Any that is not named here comes after these.
-const ORDER: [PolicyKind; 31] = [
+const ORDER: [PolicyKind; 32] = [
     PolicyKind::Retention,
     PolicyKind::MessageTtl,
     PolicyKind::SizeQuota,
@@ -31,6 +31,7 @@ const ORDER: [PolicyKind; 31] = [
     PolicyKind::PublishRate,
     PolicyKind::DispatchRate,
     PolicyKind::SubscriptionDispatchRate,
+    PolicyKind::ReplicatorDispatchRate,
     PolicyKind::MaxTopics,
     PolicyKind::MaxProducers,
     PolicyKind::MaxConsumers,

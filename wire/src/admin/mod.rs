@@ -38,7 +38,7 @@ pub use preview::{Loss, Preview, TopicPreview, ViewPreview};
 pub use schemas::{Schema, SchemaVersion};
 use serde::{Deserialize, Serialize};
 pub use stats::{
-    Compaction, CompactionState, ConsumerStats, Offloading, OffloadingState, PartitionedStats, PublisherStats,
+    Compaction, CompactionState, ConsumerStats, ImportStats, Offloading, OffloadingState, PartitionedStats, PublisherStats,
     ReplicationStats, SubscriptionStats, TopicStats,
 };
 pub use transactions::{TransactionId, TransactionIdError, TransactionInfo, TransactionState};

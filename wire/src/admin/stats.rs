@@ -49,6 +49,20 @@ pub struct TopicStats {
     pub subscriptions: BTreeMap<String, SubscriptionStats>,
     /// By the cluster that it replicates to.
     pub replication: BTreeMap<String, ReplicationStats>,
+    /// If messages were imported into it. A partitioned topic has this only for each partition.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub import: Option<ImportStats>,
+}
+
+/// How far an import has filled a topic.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[cfg_attr(not(feature = "cluster"), non_exhaustive)]
+pub struct ImportStats {
+    /// The id that the last imported entry has in the source.
+    pub last_source_id: Position,
+    /// Whether other messages have been stored since.
+    pub has_later_messages: bool,
 }
 
 /// How a topic's replication to one other cluster stands.
@@ -73,6 +87,11 @@ pub struct ReplicationStats {
     pub backlog_size: u64,
     /// The age of the oldest, or 0.
     pub replication_delay_in_seconds: u64,
+    /// For how many seconds it has lacked acknowledgements of replicated subscriptions, or 0.
+    pub subscriptions_delay_in_seconds: u64,
+    /// Why those cannot be sent, while they cannot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subscriptions_error: Option<String>,
     /// Messages confirmed a second.
     pub msg_rate_out: f64,
     /// Bytes confirmed a second.
@@ -118,6 +137,12 @@ pub struct SubscriptionStats {
     /// False for a reader.
     #[serde(rename = "durable")]
     pub is_durable: bool,
+    /// Its acknowledgements cross to the topic's other clusters.
+    #[serde(rename = "replicated")]
+    pub is_replicated: bool,
+    /// By cluster: for how many milliseconds that has lacked some of them, or 0.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub replication_lag_ms: BTreeMap<String, u64>,
     /// Unacknowledged entries, as Pulsar counts.
     pub msg_backlog: u64,
     /// The same, without `msg_delayed`.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::declaration::{ABOVE_TOPICS, policies, post, put, query};
 use super::values::millis;
 use super::{
-    AutoTopicCreation, BacklogQuota, Declaration, DelayedDelivery, InactiveMode, InactiveTopics, OFFLOAD_DELETION_LAG,
+    AutoTopicCreation, BacklogQuota, Declaration, DelayedDelivery, InactiveMode, InactiveTopics, Level, OFFLOAD_DELETION_LAG,
     OffloadThreshold, Persistence, PolicyChange, QuotaAction, Rate, Retention, Rollover, SchemaCompatibility, Unit,
 };
 use crate::units::{MINUTE, SECOND, counted, format_duration, format_size};
@@ -437,6 +437,30 @@ policies! {
         unit: Some(Unit::Millis { pulsar_unit: 1 }),
         unset: Some(Policy::UndoWindow(0)),
         allowed: 0..=366 * crate::units::DAY,
+    }
+
+    /// How fast a topic or partition sends messages to each other cluster.
+    replicator_dispatch_rate: ReplicatorDispatchRate(Rate) {
+        name: "replicator dispatch rate",
+        words: |rate| format!("each other cluster is sent {rate}"),
+        tag: 62,
+        unset: Some(Policy::ReplicatorDispatchRate(Rate::UNLIMITED)),
+        is_limit: true,
+        namespace_route: post("replicatorDispatchRate"),
+        topic_route: post("replicatorDispatchRate"),
+    }
+
+    /// An import is filling the topic. It pauses deletion, and keeps producers and consumers waiting.
+    importing: Importing(bool) {
+        name: "import",
+        words: |is_on| match is_on {
+            true => "an import is filling the topic, so producers and consumers wait".into(),
+            false => "no import is filling the topic".into(),
+        },
+        tag: 63,
+        unit: Some(Unit::Switch),
+        unset: Some(Policy::Importing(false)),
+        levels: &[Level::Topic],
     }
 }
 

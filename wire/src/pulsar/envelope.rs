@@ -110,6 +110,7 @@ commands! {
     WatchTopicListSuccess = 65,
     TopicListUpdate = 66,
     CloseWatcher = 67,
+    TopicMigrated = 68,
     WatchLayout = 70,
     LayoutUpdate = 71,
     CloseLayout = 72,
@@ -125,6 +126,7 @@ commands! {
     GapNotice = 1000,
     GapSeen = 1001,
     Heartbeat = 1002,
+    ShareAcks = 1003,
     ;
     NewTxnResponse = 51,
     AddPartitionResponse = 53,

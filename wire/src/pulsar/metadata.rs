@@ -114,11 +114,13 @@ pub struct MessageMetadata {
     pub null_partition_key: Option<bool>,
 }
 
-/// The part of [`MessageMetadata`] that a broker acts on. It decodes without allocating.
+/// The part of [`MessageMetadata`] that a broker acts on. It usually decodes without allocating.
 #[derive(Clone, PartialEq, Message)]
 pub struct RoutingMetadata {
     #[prost(uint64, tag = 3)]
     pub publish_time: u64,
+    #[prost(bytes = "vec", repeated, tag = 7)]
+    pub replicate_to: Vec<Vec<u8>>,
     #[prost(int32, optional, tag = 11)]
     pub num_messages_in_batch: Option<i32>,
     #[prost(int64, optional, tag = 19)]

@@ -2,11 +2,13 @@
 //!
 //! A frame is its length, the command's length, the command and, for sends and deliveries, a [`Payload`].
 
+pub mod acks;
 pub mod commands;
 mod compression;
 mod envelope;
 mod handshake;
 pub mod keys;
+pub mod markers;
 mod metadata;
 mod payload;
 pub mod replica;

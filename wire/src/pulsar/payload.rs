@@ -31,10 +31,17 @@ pub struct Payload {
 
 impl Payload {
     pub fn encode(metadata: &MessageMetadata, content: &[u8]) -> Bytes {
-        let size = metadata.encoded_len();
+        Self::encode_with(metadata, &(), content)
+    }
+
+    /// `more` has further fields of the metadata.
+    #[inline]
+    pub(super) fn encode_with(metadata: &MessageMetadata, more: &impl Message, content: &[u8]) -> Bytes {
+        let size = metadata.encoded_len() + more.encoded_len();
         checksummed(4 + size + content.len(), |buffer| {
             buffer.put_u32(size as u32);
             metadata.encode_raw(buffer);
+            more.encode_raw(buffer);
             buffer.put_slice(content);
         })
     }

@@ -33,9 +33,19 @@ pub struct Source {
     pub segment: u64,
     #[prost(uint64, tag = 3)]
     pub entry: u64,
+    /// So many entries right before it in its segment are no messages of that cluster's own.
+    #[prost(uint32, tag = 4)]
+    pub covers: u32,
+    /// Its producer has named the clusters that it goes to.
+    #[prost(bool, tag = 5)]
+    pub is_restricted: bool,
 }
 
 impl Source {
+    pub fn at(run: u64, Position { segment, entry }: Position) -> Self {
+        Self { run, segment, entry, ..Self::default() }
+    }
+
     pub fn position(&self) -> Position {
         Position { segment: self.segment, entry: self.entry }
     }
@@ -69,13 +79,16 @@ pub struct ReplicaMetadata {
 }
 
 impl ReplicaMetadata {
+    pub(super) fn of_marker(kind: i32, cluster: &str) -> Self {
+        Self { marker_type: Some(kind), replicated_from: cluster.into(), ..Self::default() }
+    }
+
     /// Older Pulsars do not say.
     pub fn source(&self) -> Option<Source> {
         self.source.or_else(|| {
             // An application may have copied an earlier one along with other properties.
             let given = self.properties.iter().rfind(|property| property.key == POSITION_PROPERTY)?;
-            let Position { segment, entry } = given.value.parse().ok()?;
-            Some(Source { run: 0, segment, entry })
+            Some(Source::at(0, given.value.parse().ok()?))
         })
     }
 }
@@ -108,6 +121,12 @@ impl Payload {
             _ => matches!(tag, 5 | 7 | 16 | 20 | 22 | 23 | 1000),
         })
     }
+
+    /// As an import stores it: without its transaction, and with the target's number for its schema.
+    pub fn imported(&self, source: Source, schema_version: Bytes) -> Result<Bytes, PayloadError> {
+        let amendment = ReplicaMetadata { source: Some(source), schema_version, ..ReplicaMetadata::default() };
+        self.amended(&amendment, |tag, _| matches!(tag, 16 | 22 | 23 | 1000))
+    }
 }
 
 #[cfg(test)]
@@ -127,7 +146,7 @@ mod tests {
         };
         let mut payload = Payload::parse(Payload::encode(&metadata, b"coffee")).unwrap();
         for (entry, is_for_geminga) in [(1, false), (2, true), (3, false), (4, false)] {
-            let source = Source { run: is_for_geminga.into(), segment: 9, entry };
+            let source = Source::at(is_for_geminga.into(), Position { segment: 9, entry });
             let label = Label { cluster: "east", source, schema_version: Bytes::new(), is_for_geminga };
             payload = Payload::parse(payload.labelled(label).unwrap()).unwrap();
             let replica: ReplicaMetadata = payload.metadata().unwrap();

@@ -142,13 +142,7 @@ async fn check(
         }
         Step::Clusters(subject, clusters) if !clusters.is_empty() => {
             let Some(namespace) = subject.namespace().cloned() else { return Ok(Vec::new()) };
-            let (mut possible, of_namespace) =
-                (allowed_for(services, changes, &namespace).await?, Subject::Namespace(namespace));
-            if *subject != of_namespace {
-                let rules =
-                    changes.bearing_on(&of_namespace, own).apply(&catalog.fresh_rules(&of_namespace).await?, 0)?;
-                possible = services.replication.replication_clusters(&rules);
-            }
+            let possible = allowed_for(services, changes, &namespace).await?;
             if !clusters.contains(own) || !clusters.is_subset(&possible) {
                 return refuse(format!("the clusters must include {own}, and be among {possible:?}"));
             }

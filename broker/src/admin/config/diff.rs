@@ -142,6 +142,10 @@ impl Diff {
                     );
                     continue;
                 }
+                _ if kind == PolicyKind::Importing => {
+                    self.check::<()>(&path, Err("only `geminga import` sets this, so it cannot be declared"));
+                    continue;
+                }
                 (None, Some(new)) => (Add, format!("{kind}: {new}")),
                 (Some(old), None) => (Remove, format!("{kind}: {old}")),
                 (Some(old), Some(new)) if json!(old) != json!(new) => (Change, format!("{kind}: {new} (now: {old})")),

@@ -8,7 +8,7 @@ use crate::admin::AdminServices;
 use crate::base::BrokerError;
 
 fn policies_in(rules: &Rules) -> Policies {
-    Policies { deletion_paused: None, ..rules.own().clone() }
+    Policies { deletion_paused: None, importing: None, ..rules.own().clone() }
 }
 
 pub(super) async fn export(services: &AdminServices) -> Result<Config, BrokerError> {

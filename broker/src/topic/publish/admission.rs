@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use geminga_ledger::Ticket;
+use geminga_ledger::{Imported, Ticket};
 use geminga_wire::admin::Target;
 use geminga_wire::pulsar::Command;
-use geminga_wire::pulsar::commands::AccessMode;
+use geminga_wire::pulsar::acks::Origin;
+use geminga_wire::pulsar::commands::{AccessMode, Importer};
 use geminga_wire::pulsar::replica::replicated_cluster;
 
 use crate::base::BrokerError;
-use crate::topic::{ClientHandle, JobError, Peer, Topic};
+use crate::topic::{ClientHandle, JobError, Peer, Topic, migration};
 
 pub(crate) struct NewProducer {
     pub(crate) client: Arc<ClientHandle>,
@@ -20,11 +21,17 @@ pub(crate) struct NewProducer {
     /// What it was given when it last had the topic to itself.
     pub(crate) topic_epoch: Option<u64>,
     pub(crate) initial_subscription: Option<String>,
+    pub(crate) importer: Option<Box<Importer>>,
 }
 
 impl NewProducer {
     pub(super) fn is_replicator(&self) -> bool {
         replicated_cluster(&self.name).is_some()
+    }
+
+    /// It passes on what another cluster has taken, and so no limit for clients applies to it.
+    pub(super) fn is_forwarder(&self) -> bool {
+        self.is_replicator() || self.importer.is_some()
     }
 }
 
@@ -32,6 +39,7 @@ pub(crate) struct Admitted {
     pub(crate) last_sequence_id: i64,
     pub(crate) waiting_sequence_id: Option<i64>,
     pub(crate) topic_epoch: Option<u64>,
+    pub(crate) last_imported: Option<Imported>,
     /// Its client is told once these are durable.
     pub(crate) tickets: Vec<Ticket>,
 }
@@ -49,7 +57,7 @@ impl Topic {
             || !self.producers.waiting.is_empty();
         if new.mode != AccessMode::ExclusiveWithFencing
             && !self.producers.by_name.contains_key(&new.name)
-            && !new.is_replicator()
+            && !new.is_forwarder()
         {
             let connected = self.producers.by_name.values().filter(|it| !it.is_replicator()).count();
             self.limits.check_room_for_producer(connected + self.producers.waiting.len())?;
@@ -129,9 +137,22 @@ impl Topic {
         {
             return Err(BrokerError::ProducerFenced("another producer has had the topic since".into()).into());
         }
+        self.check_import(new.importer.is_some())?;
+        if self.log.rules().is_ok_and(|rules| rules.migration().is_some()) && !new.is_forwarder() {
+            // It is let in only to be sent on.
+            let waits = || BrokerError::NotReady("the topic is migrated, and its last messages are on their way".into());
+            return migration::is_settled(&self.log).then_some(()).ok_or_else(|| waits().into());
+        }
         let mut writer = self.log.writer();
+        if let Some(source) = new.importer.as_ref().map(|importer| &importer.cluster) {
+            if *source == self.services.config.cluster_name {
+                return Err(BrokerError::NotAllowed(format!("the source has this cluster's name, {source}")).into());
+            } else if !writer.may_import(Origin::of(source)) {
+                return Err(BrokerError::NotAllowed(format!("it has messages that are not from {source}")).into());
+            }
+        }
         let is_midway = writer.has_open_transaction(&new.name);
-        match if is_midway { writer.check_budget() } else { writer.check_quota(new.is_replicator())? } {
+        match if is_midway || new.importer.is_some() { writer.check_budget() } else { writer.check_quota(new.is_replicator())? } {
             Some(breach) => Err(BrokerError::Quota(breach).into()),
             None => Ok(writer.check_writable()?),
         }
@@ -145,7 +166,8 @@ impl Topic {
         if self.log.writer().awaits_sends_of(&new.name) {
             return Err(JobError::Wait);
         }
-        let prepared = if new.is_replicator() { self.log.writer().expect_replicas()? } else { None };
+        let prepared = if new.is_forwarder() { self.log.writer().expect_replicas()? } else { None };
+        let adopted = new.importer.as_ref().and_then(|it| self.log.writer().adopt_sequence_ids(&it.sequence_ids));
         let missing = new.initial_subscription.as_ref().filter(|name| !self.subscriptions.contains_key(*name));
         if let Some(name) = missing.filter(|_| !self.limits.makes_subscriptions) {
             let refusal = format!("subscription {name:?} does not exist, and the policy lets no client make one");
@@ -164,7 +186,8 @@ impl Topic {
             last_sequence_id: waiting.filter(|_| !is_geminga).map_or(last_sequence_id, |it| it.max(last_sequence_id)),
             waiting_sequence_id: waiting.filter(|_| is_geminga),
             topic_epoch,
-            tickets: [subscribed, fenced, remembering, prepared]
+            last_imported: self.log.imported().filter(|_| new.importer.is_some()),
+            tickets: [subscribed, fenced, remembering, prepared, adopted]
                 .into_iter()
                 .flatten()
                 .chain(self.log.replication_tickets())

@@ -6,10 +6,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use bytes::Bytes;
+use geminga_ledger::policy::Migration;
 use geminga_ledger::{Appended, Blocked, ManagedLog, NewEntry, ProducerSequence};
 use geminga_wire::Limit;
 use geminga_wire::memory::Debit;
-use geminga_wire::pulsar::commands::{self, CloseProducer, SendError, SendReceipt, ServerError};
+use geminga_wire::pulsar::commands::{self, CloseProducer, ResourceType, SendError, SendReceipt, ServerError};
+use geminga_wire::pulsar::markers::Marker;
 use geminga_wire::pulsar::replica::{ReplicaMetadata, replicated_cluster};
 use geminga_wire::pulsar::{Command, MessageIdData, Payload};
 use geminga_wire::units::format_duration;
@@ -20,10 +23,12 @@ use crate::ownership::Ownership;
 use crate::topic::client::NO_REQUEST;
 use crate::topic::limits::Limits;
 use crate::topic::transactions::{Claim, Refusal};
-use crate::topic::{ClientHandle, JobError};
+use crate::topic::{ClientHandle, JobError, migration};
 
 /// What a send costs beyond its bytes, so that the budget also bounds a flood of empty ones.
 const SEND_OVERHEAD_BYTES: usize = 256;
+/// Beyond it they are dropped, and a later snapshot makes up for that.
+const MARKERS_MAX: usize = 4096;
 
 /// One send.
 pub(crate) struct PendingSend {
@@ -61,6 +66,8 @@ pub(super) struct Producers {
     last_accepted: u64,
     /// Those that wait to hear how a transaction stands, and their producers' later ones.
     held: VecDeque<(Publish, Option<Claim>)>,
+    /// Each with the cluster that it comes from.
+    markers: Vec<(String, Marker)>,
 }
 
 enum Answer {
@@ -113,6 +120,10 @@ impl Producers {
         self.by_name.values()
     }
 
+    pub(super) fn take_markers(&mut self) -> Vec<(String, Marker)> {
+        std::mem::take(&mut self.markers)
+    }
+
     pub(super) fn last_accepted(&self) -> u64 {
         self.last_accepted
     }
@@ -143,15 +154,19 @@ impl Producers {
             return self.held.push_back((publish, claim));
         }
         let Publish { client, name, sends, budget } = publish;
-        let is_admitted = self.by_name.get(&name).is_some_and(|admitted| Arc::ptr_eq(&admitted.client, &client));
-        let is_replicator = replicated_cluster(&name).is_some();
+        let admitted = self.by_name.get(&name).filter(|admitted| Arc::ptr_eq(&admitted.client, &client));
+        let (is_admitted, is_importer) = (admitted.is_some(), admitted.is_some_and(|it| it.importer.is_some()));
+        let is_forwarder = admitted.is_some_and(|admitted| admitted.is_forwarder());
+        if let Some(to) = log.rules().ok().and_then(|rules| rules.migration()).filter(|_| is_admitted && !is_forwarder) {
+            self.close_for(&client, Some(to).filter(|_| migration::is_settled(log)));
+        }
         // What another cluster has taken is taken here too.
         let limit = log.rules().ok().and_then(|rules| rules.applied().values.max_message_bytes);
-        let limit = limit.filter(|limit| *limit > 0 && !is_replicator);
+        let limit = limit.filter(|limit| *limit > 0 && !is_forwarder);
         let mut sends = sends.into_iter();
         while let Some(mut send) = sends.next().filter(|_| !client.is_closed() && is_admitted) {
             let named = Claim::of(send.command.txnid_most_bits(), send.command.txnid_least_bits());
-            if let Some(mut claim) = claim.take().or(named).filter(|_| !is_replicator) {
+            if let Some(mut claim) = claim.take().or(named).filter(|_| !is_forwarder) {
                 match join(&mut send, &mut claim, &client, &name, log) {
                     Ok(()) => {}
                     Err(JobError::Wait) => {
@@ -175,20 +190,21 @@ impl Producers {
                 ));
             }
             let too_late = entry.as_ref().ok().and_then(|entry| limits.delay_exceeded_by(entry));
-            if let Some(longest) = too_late.filter(|_| !is_replicator).map(format_duration) {
+            if let Some(longest) = too_late.filter(|_| !is_forwarder).map(format_duration) {
                 entry = Err((ServerError::NotAllowed, format!("the delay is over the topic's limit of {longest}")));
             }
             // A quota takes or refuses a message whole.
             let is_let_in = entry.as_ref().is_ok_and(|entry| log.writer().continues_message(entry));
             let lack =
-                entry.as_ref().ok().filter(|_| !is_let_in && !is_replicator).and_then(|it| log.lacks_room_for(it));
+                entry.as_ref().ok().filter(|_| !is_let_in && !is_forwarder).and_then(|it| log.lacks_room_for(it));
             if let Some(breach) = lack {
                 entry = Err((ServerError::NotAllowed, format!("there is no room for the whole message: {breach}")));
             }
             let breach = match &entry {
                 _ if is_let_in => Ok(None),
                 Ok(entry) if log.writer().continues_transaction(entry) => Ok(log.writer().check_budget()),
-                _ => log.writer().check_quota(is_replicator),
+                _ if is_importer => Ok(log.writer().check_budget()),
+                _ => log.writer().check_quota(is_forwarder),
             };
             match (entry, breach) {
                 (Err((error, message)), _) => {
@@ -196,7 +212,7 @@ impl Producers {
                     // Its client sends it again, which would count as a duplicate once a later send is stored.
                     let deduplicates =
                         || log.rules().is_ok_and(|rules| rules.applied().values.deduplication == Some(true));
-                    if is_replicator || (error == ServerError::Checksum && (deduplicates() || command.is_chunk())) {
+                    if is_forwarder || (error == ServerError::Checksum && (deduplicates() || command.is_chunk())) {
                         self.close(&client, true);
                     }
                 }
@@ -216,10 +232,9 @@ impl Producers {
                         (command.sequence_id as i64, entry.chunk.is_none_or(|it| it.is_last));
                     let last_id = ends_message.then(|| first_id.max(command.highest_sequence_id() as i64));
                     let claim = ProducerSequence { producer: &name, first_id, last_id };
-                    let appended = if is_replicator {
-                        take_replica(log, entry, claim)
-                    } else {
-                        log.writer().append_once(entry, claim)
+                    let appended = match is_forwarder {
+                        true => self.take_forwarded(log, entry, claim, is_importer),
+                        false => log.writer().append_once(entry, claim),
                     };
                     let answer = match appended {
                         Appended::Stored(sequence) => {
@@ -244,6 +259,24 @@ impl Producers {
         self.answers.push_back((self.last_accepted, Answer::Budget(budget)));
     }
 
+    /// The markers that brokers send each other are answered as duplicates are.
+    fn take_forwarded(&mut self, log: &mut ManagedLog, entry: NewEntry, claim: ProducerSequence<'_>, is_imported: bool) -> Appended {
+        let payload = Payload::stored(entry.body.clone()).ok();
+        let metadata: ReplicaMetadata = payload.as_ref().and_then(|payload| payload.metadata().ok()).unwrap_or_default();
+        match metadata.marker_type {
+            None if is_imported => {
+                log.writer().append_imported(entry, &metadata, claim.producer).unwrap_or(Appended::SendAgain)
+            }
+            None => log.writer().append_replica(entry, &metadata, claim),
+            Some(kind) => {
+                let marker = payload.and_then(|it| Marker::parse(kind, Bytes::copy_from_slice(&it.content())));
+                let from = replicated_cluster(claim.producer).filter(|_| self.markers.len() < MARKERS_MAX);
+                self.markers.extend(from.map(String::from).zip(marker));
+                Appended::Duplicate
+            }
+        }
+    }
+
     pub(super) fn send_receipts(&mut self, log: &ManagedLog) {
         let end = log.committed().sequence;
         let ready = self.answers.partition_point(|(sequence, _)| *sequence <= end);
@@ -263,6 +296,25 @@ impl Producers {
             self.close(&producer.client, true);
         }
         self.waiting.clear();
+    }
+
+    pub(super) fn dismiss(&mut self, is_barred: impl Fn(&NewProducer) -> bool) {
+        for producer in Vec::from_iter(self.by_name.values().filter(|it| is_barred(it)).cloned()) {
+            self.close(&producer.client, true);
+        }
+    }
+
+    /// Its client connects again: to the cluster `to`, if there is one.
+    fn close_for(&mut self, client: &Arc<ClientHandle>, to: Option<&Migration>) {
+        if let Some(to) = to.filter(|_| !client.is_closed()) {
+            self.answer_in_turn(client, migration::notice(client, ResourceType::Producer, to));
+        }
+        self.close(client, true);
+    }
+
+    pub(super) fn send_on(&mut self, to: &Migration) {
+        let clients = self.by_name.values().filter(|it| !it.is_forwarder() && it.client.is_announced());
+        Vec::from_iter(clients.map(|it| it.client.clone())).iter().for_each(|client| self.close_for(client, Some(to)));
     }
 
     /// Gives up on the sends that have no receipt yet.
@@ -308,13 +360,4 @@ fn join(
 
 fn refusal(client: &ClientHandle, send: &commands::Send, error: ServerError, message: String) -> SendError {
     SendError { producer_id: client.id, sequence_id: send.sequence_id, error: error.into(), message }
-}
-
-/// The markers that Pulsar's brokers send each other are answered as duplicates are.
-fn take_replica(log: &mut ManagedLog, entry: NewEntry, claim: ProducerSequence<'_>) -> Appended {
-    let metadata = Payload::stored(entry.body.clone()).and_then(|payload| payload.metadata::<ReplicaMetadata>());
-    match metadata.unwrap_or_default() {
-        metadata if metadata.marker_type.is_some() => Appended::Duplicate,
-        metadata => log.writer().append_replica(entry, &metadata, claim),
-    }
 }

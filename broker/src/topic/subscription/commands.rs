@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::{Subscription, partition_of};
 use crate::base::BrokerError;
 use crate::base::annotations::Properties;
-use crate::topic::{ClientHandle, JobError, Peer, Topic};
+use crate::topic::{ClientHandle, JobError, Peer, Topic, positions};
 
 /// How long a reader's cursor waits for its client to come back from a seek.
 const SEEK_RETURN_TIME: Duration = Duration::from_secs(30);
@@ -42,6 +42,9 @@ pub(crate) struct Subscribe {
     /// What a reader of the view that comes back has values as of.
     pub(crate) served_through: Option<Position>,
     pub(crate) acks_what_it_takes: bool,
+    pub(crate) reads_entries: bool,
+    /// Without it, a replicated subscription stays so.
+    pub(crate) replicates: bool,
     pub(crate) epoch: Option<u64>,
 }
 
@@ -129,6 +132,9 @@ impl Topic {
     pub(crate) fn subscribe(&mut self, request: &Subscribe) -> Result<Ticket, JobError> {
         let Subscribe { subscription: name, is_durable, start, start_is_read, reads_compacted, .. } = request;
         check_properties(&request.properties)?;
+        if *is_durable {
+            self.check_import(false)?;
+        }
         let others: Vec<_> = self
             .subscriptions
             .get(&**name)
@@ -147,7 +153,11 @@ impl Topic {
                 return Err(BrokerError::NoSubscription(name.to_string()).into());
             }
             None => {
-                let cursor = self.add_subscription(name, *is_durable, *start, *start_is_read, *reads_compacted)?;
+                let start = positions::localized(self, *start)?;
+                let cursor = self.add_subscription(name, *is_durable, start, *start_is_read, *reads_compacted)?;
+                if let Target::At(position) = start {
+                    self.subscription(name)?.named_start = self.log.sequence_of(position).filter(|_| !request.client.peer.is_geminga);
+                }
                 request.served_through.into_iter().for_each(|served| self.log.view().resume(cursor, served));
             }
             Some(found) if found.is_durable != *is_durable && !self.log.is_volatile() => {
@@ -162,6 +172,13 @@ impl Topic {
         let cursor = subscription.cursor;
         if request.acks_what_it_takes {
             self.log.cursor_control().go_by_acks(cursor);
+        }
+        if request.reads_entries {
+            self.log.cursor_control().read_entries(cursor);
+        }
+        // An earlier release would forget it, and took the consumer without replicating anything.
+        if request.replicates && !self.log.is_volatile() && self.log.rules().is_ok_and(|rules| rules.has_format_2()) {
+            self.log.positions().set_replicated(cursor, true);
         }
         if !request.properties.is_empty() && self.log.cursor(cursor).is_some_and(|it| it.properties().is_empty()) {
             self.log.cursor_control().set_properties(cursor, request.properties.clone());
@@ -314,6 +331,7 @@ impl Topic {
         target: Target,
         ack_set: &[i64],
     ) -> Result<Ticket, JobError> {
+        let target = positions::localized(self, target)?;
         let subscription = self.subscription_of(name, client)?;
         let (cursor, reads_compacted) =
             (subscription.cursor, subscription.consumers.iter().any(|consumer| consumer.reads_compacted));
@@ -324,7 +342,7 @@ impl Topic {
         };
         let start = self.start_in_log(target, in_view);
         self.log.cursor_control().seek(cursor, start)?;
-        batch.iter().for_each(|header| self.log.cursor_control().acknowledge_part(cursor, header, ack_set));
+        batch.iter().for_each(|header| self.log.cursor_control().skip_part(cursor, header, ack_set));
         self.log.view().set_place(cursor, in_view);
         self.restart_consumers(name);
         Ok(self.log.cursor_control().ticket_for(cursor))
@@ -339,6 +357,7 @@ impl Topic {
             subscription.close_consumers(&mut self.log);
             subscription.kept_until = Some(Instant::now() + SEEK_RETURN_TIME);
             subscription.was_moved = true;
+            subscription.named_start = None;
         }
     }
 

@@ -83,7 +83,7 @@ impl Subscription {
         self.forget_through(log.cursor(self.cursor).map_or(0, |cursor| cursor.mark().sequence));
         self.dispatched_at = log.now();
         self.release_due();
-        let mut may_go_on = self.continue_transfers(log, waiters, out) && !self.awaits_handover(log);
+        let mut may_go_on = self.continue_transfers(log, waiters, out) && !self.awaits_handover(log) && !log.is_applying_acks(self.cursor);
         if may_go_on {
             self.tell_gaps(log);
             let of_view = self.active_index().filter(|index| self.consumers[*index].reads_compacted);
@@ -227,7 +227,7 @@ impl Subscription {
             entry.body = Bytes::copy_from_slice(&entry.body);
         }
         let is_continued = chunk.as_ref().is_some_and(|chunk| !is_last(chunk));
-        let walk = ChunkWalk::before(&entry.header);
+        let walk = ChunkWalk::before(&entry.header).filter(|_| !self.consumers[index].reads_entries);
         out.add(self.send(
             index,
             PendingDelivery { entry, position, ack_set, time_left, slot, horizon: None, walk, is_continued },

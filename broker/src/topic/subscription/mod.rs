@@ -16,13 +16,14 @@ mod transfers;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use geminga_ledger::policy::Migration;
 use geminga_ledger::transaction::Outcome;
 use geminga_ledger::{CursorId, EndedAck, ManagedLog};
 use geminga_wire::TopicName;
 use geminga_wire::clock::Millis;
 use geminga_wire::memory::{Charge, Memory};
 use geminga_wire::pulsar::MessageIdData;
-use geminga_wire::pulsar::commands::{CloseConsumer, GapNotice, IntRange, KeySharedMode, SubType};
+use geminga_wire::pulsar::commands::{CloseConsumer, GapNotice, IntRange, KeySharedMode, ResourceType, SubType};
 use tokio::time::Instant;
 
 pub(crate) use self::commands::Subscribe;
@@ -35,11 +36,11 @@ use self::keyed::KeyRouter;
 pub(crate) use self::transactional::TransactionalAck;
 use self::transfers::Transfer;
 use crate::base::BrokerError;
-use crate::topic::ClientHandle;
 use crate::topic::client::NO_REQUEST;
 use crate::topic::limits::Limits;
 use crate::topic::meters::Count;
 use crate::topic::rates::Bucket;
+use crate::topic::{ClientHandle, migration};
 
 /// Counts a subscription's consumers as they come.
 type ConsumerId = u64;
@@ -52,6 +53,8 @@ struct Consumer {
     /// 0 is the highest.
     priority: i32,
     reads_compacted: bool,
+    /// It takes each chunk where that is stored.
+    reads_entries: bool,
     /// A reader that names any gets only the keys in those slots.
     key_ranges: Vec<IntRange>,
     /// May go below zero, since an entry is never split.
@@ -113,6 +116,8 @@ pub(super) struct Subscription {
     notices_sent: u64,
     /// A reader outlives its consumer only while that comes back from a seek.
     kept_until: Option<Instant>,
+    /// The entry that a reader has named as its start. A stock client may drop that one, and then never acknowledges it.
+    named_start: Option<u64>,
     /// It has been moved by a seek or a reset since the topic was opened.
     was_moved: bool,
     limits: Limits,
@@ -174,6 +179,7 @@ impl Subscription {
             told: None,
             notices_sent: 0,
             kept_until: None,
+            named_start: None,
             was_moved: false,
             limits: Limits::of(&Default::default()),
             unacked_messages: 0,
@@ -258,6 +264,7 @@ impl Subscription {
             metadata: request.metadata.clone(),
             priority: request.priority,
             reads_compacted: request.reads_compacted,
+            reads_entries: request.reads_entries,
             permits: 0,
             epoch: request.epoch,
             unacked_messages: 0,
@@ -315,6 +322,20 @@ impl Subscription {
                 client.peer.outbox.send(CloseConsumer { consumer_id: client.id, request_id: NO_REQUEST });
             }
             self.remove_consumer(&client, log);
+        }
+    }
+
+    /// Sends the consumers to another cluster, once they have acknowledged all that this one has.
+    pub(super) fn send_on_if_drained(&mut self, to: &Migration, log: &mut ManagedLog) {
+        let (Some(cursor), end) = (log.cursor(self.cursor), log.committed()) else { return };
+        let last = cursor.last_unacked(end.sequence);
+        let has_only_start = self.named_start == Some(last) && self.sent_through(log) >= last;
+        let is_drained = cursor.unacked_between(&cursor.mark(), &end).messages == 0 || has_only_start;
+        if is_drained && cursor.view().place().is_none() && self.consumers.iter().all(|it| it.client.is_announced()) {
+            for client in self.consumers.iter().map(|consumer| &consumer.client).filter(|client| !client.is_closed()) {
+                client.peer.outbox.send(migration::notice(client, ResourceType::Consumer, to));
+            }
+            self.close_consumers(log);
         }
     }
 

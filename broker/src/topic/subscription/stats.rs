@@ -33,6 +33,10 @@ impl Inspector<'_> {
             active_consumer_name: subscription.active_index().map(|index| subscription.consumers[index].name.clone()),
             msg_delayed: subscription.delays.len() as u64,
             is_durable: subscription.is_durable,
+            is_replicated: cursor.is_replicated(),
+            replication_lag_ms: (self.replicators.keys())
+                .filter_map(|cluster| Some((cluster.clone(), self.lag_of(subscription.cursor, cluster)?)))
+                .collect(),
             msg_backlog: backlog.entries,
             msg_backlog_no_delayed: backlog.entries.saturating_sub(subscription.delays.len() as u64),
             blocked_subscription_on_unacked_msgs: subscription.unacked_messages >= self.limits.unacked_per_subscription,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use geminga_wire::TopicName;
+use geminga_wire::clock::{Clock, SystemClock};
 use geminga_wire::pulsar::commands::{
     GetLastMessageId, GetLastMessageIdResponse, InitialPosition, IntRange, KeySharedMeta, KeySharedMode, SubType,
     Subscribe,
@@ -19,10 +20,14 @@ use super::intake::{CHUNK_CHECK_INTERVAL, Flooded, Intake};
 use super::partition::PartitionState;
 use super::{Order, Orders, ReceiverCore, Settings};
 use crate::client::reconnect_backoff;
+use crate::cluster::Cluster;
 use crate::connection::{Attached, Connection, Role, misfit};
 use crate::discovery::Found;
 use crate::id::Origin;
 use crate::{Error, ErrorKind, Result, Start};
+
+/// After a failover, a reader goes back so much further, for messages that had not reached the earlier cluster.
+const FAILOVER_OVERLAP_SECONDS: u64 = 30;
 
 pub(super) struct Driver {
     core: Arc<ReceiverCore>,
@@ -36,6 +41,8 @@ pub(super) struct Driver {
     subscription: String,
     intake: Intake,
     attached: Option<Attached>,
+    /// The cluster that the topic has been migrated to.
+    successor: Option<Arc<Cluster>>,
 }
 
 /// A partition that is taken away can be discovered again.
@@ -87,6 +94,7 @@ impl Driver {
             },
             subscription: String::new(),
             attached: None,
+            successor: None,
         };
         match driver.attach_in_time(false).await {
             Err(error) if is_match && error.kind() == ErrorKind::NotFound => return Ok(()),
@@ -124,9 +132,21 @@ impl Driver {
             self.subscription =
                 settings.subscription.clone().unwrap_or_else(|| format!("reader-{:016x}", fastrand::u64(..)));
         }
-        let attached = Attached::new(settings.client.connection_for(&self.topic).await?, Role::Consumer);
-        let ((start, start_is_read), epoch) =
-            (self.intake.resume.to_wire(), self.partition(|partition| partition.epoch));
+        let cluster = self.successor.clone().unwrap_or_else(|| settings.client.cluster());
+        let attached = Attached::new(cluster.connection_for(&self.topic).await?, Role::Consumer);
+        let cluster = attached.connection().cluster();
+        // Each cluster has ids of its own, so a reader finds its place in another by the time.
+        let has_moved = settings.is_reader() && ![0, cluster].contains(&self.intake.cluster);
+        let overlap = if self.successor.is_some() { 1 } else { FAILOVER_OVERLAP_SECONDS };
+        let rollback = self.intake.read_until.filter(|_| has_moved && !settings.read_compacted);
+        let rollback = rollback.map(|time| SystemClock.now().saturating_sub(time).div_ceil(1000) + overlap);
+        let mut resume = match rollback {
+            Some(_) => Start::Latest,
+            None if has_moved => Start::Earliest,
+            None => self.intake.resume,
+        };
+        let served_through = self.intake.served_through.filter(|_| !has_moved);
+        let ((start, start_is_read), epoch) = (resume.to_wire(), self.partition(|partition| partition.epoch));
         let subscribe = |request_id| Subscribe {
             topic: self.topic.to_string(),
             subscription: self.subscription.clone(),
@@ -143,14 +163,16 @@ impl Driver {
             key_shared_meta: (settings.kind == SubType::KeyShared).then(|| key_sharing(settings)),
             consumer_epoch: Some(epoch),
             start_is_read: (start_is_read && attached.connection().is_geminga()).then_some(true),
-            served_through: self.intake.served_through.filter(|_| attached.connection().is_geminga()).map(Into::into),
+            start_message_rollback_duration_sec: rollback,
+            replicate_subscription_state: settings.is_replicated.then_some(true),
+            served_through: served_through.filter(|_| attached.connection().is_geminga()).map(Into::into),
             acks_what_it_takes: (settings.is_embedded() && settings.is_reader()).then_some(true),
             ..Subscribe::default()
         };
         attached.connection().request(subscribe).await?;
         // Either would mean something else on the next connection, and hide a gap. But a compacted view begins before
         // the earliest entry.
-        let is_vague = match self.intake.resume {
+        let is_vague = match resume {
             Start::Earliest => !settings.read_compacted,
             resume => resume == Start::Latest,
         };
@@ -158,12 +180,17 @@ impl Driver {
             let mark = last_ids(attached.connection(), attached.id()).await?.consumer_mark_delete_position;
             let mark = mark.unwrap_or_else(MessageIdData::earliest);
             let before_first = Start::At(mark.start().unwrap_or_default().into());
-            self.intake.resume = mark.position().map_or(before_first, |last| Start::After(last.into()));
+            resume = mark.position().map_or(before_first, |last| Start::After(last.into()));
         }
+        if std::mem::replace(&mut self.intake.cluster, cluster) != cluster {
+            self.intake.chunks = Assembler::default();
+        }
+        (self.intake.resume, self.intake.served_through) = (resume, served_through);
         let mut state = self.core.state.lock();
         let share = settings.prefetch_bytes / state.partitions.len().max(1);
         if let Some(partition) = state.partitions.get_mut(&self.origin) {
             partition.attachment = Some((attached.connection().clone(), attached.id()));
+            partition.move_to(cluster);
             partition.has_ended = false;
             partition.window.reopen(share);
             partition.send_acks();
@@ -195,6 +222,7 @@ impl Driver {
         self.core.state.lock().discard(self.origin, |_| true);
         self.intake.resume = resume;
         self.intake.served_through = None;
+        self.intake.read_until = (resume == Start::Latest).then(|| SystemClock.now());
         self.intake.chunks = Assembler::default();
     }
 
@@ -286,6 +314,10 @@ impl Driver {
                     self.detach();
                 }
             }
+            Some((Command::TopicMigrated(notice), _)) => match self.core.settings.client.successor(&notice) {
+                Ok(cluster) => self.successor = Some(cluster),
+                Err(error) => self.report(error),
+            },
             Some((Command::GapNotice(notice), _)) => self.intake.take_gap(&notice),
             Some((Command::ReachedEndOfTopic(_), _)) => {
                 self.partition(|partition| partition.has_ended = true);

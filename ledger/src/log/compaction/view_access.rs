@@ -80,7 +80,7 @@ impl<'a> ViewAccess<'a> {
 
     /// Takes a cursor past entries that the view stands in for. That is no gap.
     pub fn pass_compacted(&mut self, id: CursorId, through: Stamp) {
-        self.cursors.change(self.core, id, |cursor| cursor.ack_through(through));
+        self.cursors.acknowledge_through(self.core, id, through);
     }
 
     /// The view's first entry at or after `from`, with its position in the topic. `None` at its end.

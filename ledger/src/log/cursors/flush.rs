@@ -98,9 +98,13 @@ impl Cursors {
 
     fn adopt_one(&mut self, core: &mut LogCore, StoredCursor { name, mut cursor, flush }: StoredCursor) {
         // After a restore it may have been moved, and its stored mark would hold the fence.
-        let needs_saving = cursor.idle_since().is_none() || flush.floor != cursor.mark();
+        let needs_saving = cursor.idle_since().is_none() || flush.floor != cursor.floor();
         let is_behind = cursor.mark().sequence < core.fence().sequence;
         cursor.set_idle_since(cursor.idle_since().or(Some(core.now())).max(Some(core.epoch().undeleted_at)));
+        if cursor.proved_from().is_none() {
+            let furthest = cursor.furthest().sequence.clamp(core.fence().sequence, core.end().sequence);
+            cursor.set_unproved_through(core.position_of(furthest));
+        }
         let id = self.insert(name, cursor, Some(flush));
         self.pass_aborted(core, id);
         if let Some(latest) = core.history().deletions.last().filter(|_| is_behind) {
@@ -160,7 +164,7 @@ impl Cursors {
     /// The lowest mark that any durable cursor has, or could have after a crash.
     pub(crate) fn durable_floor(&self) -> Option<Stamp> {
         let floors = self.entries.values().filter_map(|entry| {
-            let (floor, mark) = (entry.flush.as_ref()?.floor, entry.cursor.mark());
+            let (floor, mark) = (entry.flush.as_ref()?.floor, entry.cursor.floor());
             Some(if mark.sequence < floor.sequence { mark } else { floor })
         });
         floors.min_by_key(|floor| floor.sequence)
@@ -202,7 +206,7 @@ impl Cursors {
         let record = flush.deletion_record.as_ref().zip(core.rules()).filter(|_| change == Change::Deletion);
         let guard = record.into_iter().fold(guard, |txn, (record, rules)| crate::audit::queue(txn, rules, record));
         let write = CursorWrite::new(core, guard, &entry.name, flush.page_set);
-        let (version, mark) = (flush.version, entry.cursor.mark());
+        let (version, mark) = (flush.version, entry.cursor.floor());
         flush.writing = Some(change);
         flush.due_at = None;
         if mark.sequence < flush.floor.sequence {

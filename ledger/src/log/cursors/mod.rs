@@ -1,5 +1,6 @@
 //! A log's cursors: what each has acknowledged, what it was moved past, and how far that is stored.
 
+mod acknowledging;
 mod flush;
 mod gaps;
 mod stored;
@@ -7,8 +8,10 @@ mod stored;
 use std::collections::BTreeMap;
 
 use geminga_metadata::Revision;
+use geminga_wire::clock::Millis;
 use geminga_wire::pulsar::replica::REPLICATOR_PREFIX;
 
+pub(crate) use self::acknowledging::add_entry;
 use self::flush::{FlushState, Flushed};
 pub(crate) use self::stored::{StoredCursor, StoredCursors};
 use super::core::{CursorId, Event, LogCore, Pending, Ticket};
@@ -62,6 +65,10 @@ pub(crate) struct CursorEntry {
     delivered: Stamp,
     /// A reader whose `delivered` stays behind, so that only its acknowledgements count.
     goes_by_acks: bool,
+    /// A reader that takes each chunk where it is stored.
+    reads_entries: bool,
+    /// How often it has been moved by a seek since the log was opened.
+    seeks: u64,
     /// It has been sent something as a consumer of the compacted view.
     reads_view: bool,
     /// How many of its gaps a consumer has been sent, and has yet to confirm.
@@ -82,6 +89,15 @@ impl CursorEntry {
 
     pub(crate) fn cursor(&self) -> &Cursor {
         &self.cursor
+    }
+
+    pub(crate) fn seeks(&self) -> u64 {
+        self.seeks
+    }
+
+    /// Else it gets a message's chunks together, where the last is.
+    pub(crate) fn takes_chunks_singly(&self) -> bool {
+        self.reads_entries || self.kind.is_internal()
     }
 
     /// Its record is still being removed.
@@ -198,6 +214,8 @@ impl Cursors {
             flush,
             delivered,
             goes_by_acks: false,
+            reads_entries: false,
+            seeks: 0,
             reads_view: false,
             offered_gaps: 0,
             gap_ticket: None,
@@ -211,6 +229,7 @@ impl Cursors {
         core.ensure(mark.sequence >= core.fence().sequence, "R3: no cursor begins behind the fence");
         let mut cursor = Cursor::at(mark);
         cursor.set_idle_since(Some(core.now()));
+        cursor.set_unproved_through(core.position_of(mark.sequence));
         let id = self.insert(name.into(), cursor, is_durable.then(|| FlushState::unsaved(mark)));
         self.change(core, id, |_| ());
         self.pass_aborted(core, id);
@@ -218,13 +237,13 @@ impl Cursors {
     }
 
     /// The compactor's cursor says what the view covers, and the one for deduplication stays at the end.
-    fn reads_entries(&self, id: CursorId) -> bool {
+    fn follows_aborts(&self, id: CursorId) -> bool {
         self.entry(id).is_some_and(|entry| !matches!(entry.kind, CursorKind::Compaction | CursorKind::Deduplication))
     }
 
     /// Takes a cursor that has just been placed past all that is aborted, so that no backlog counts that.
     pub(crate) fn pass_aborted(&mut self, core: &mut LogCore, id: CursorId) {
-        let Some(cursor) = self.get(id).filter(|_| self.reads_entries(id)) else { return };
+        let Some(cursor) = self.get(id).filter(|_| self.follows_aborts(id)) else { return };
         let is_new = |span: &&Span| cursor.next_unacked(span.before.sequence + 1) <= span.through.sequence;
         let spans = Vec::from_iter(core.visibility().aborted_after(cursor.mark().sequence).filter(is_new).copied());
         if !spans.is_empty() {
@@ -234,7 +253,7 @@ impl Cursors {
 
     /// For the entries of a transaction that has just been aborted.
     pub(crate) fn follow_abort(&mut self, core: &mut LogCore, spans: &[Span]) {
-        for id in Vec::from_iter(self.entries.keys().copied().filter(|id| self.reads_entries(*id))) {
+        for id in Vec::from_iter(self.entries.keys().copied().filter(|id| self.follows_aborts(*id))) {
             self.change(core, id, |cursor| cursor.pass_aborted(spans.iter()));
         }
     }
@@ -317,16 +336,27 @@ impl Cursors {
     }
 
     pub(crate) fn reset(&mut self, core: &mut LogCore, id: CursorId, mark: Stamp) {
-        let now = core.now();
+        self.place(core, id, mark, core.now());
+    }
+
+    /// Its TTL runs from `since` at the earliest.
+    pub(crate) fn place(&mut self, core: &mut LogCore, id: CursorId, mark: Stamp, since: Millis) {
+        let position = core.position_of(mark.sequence);
         self.change_entry(core, id, |entry| {
-            entry.cursor.seek(mark, now);
+            entry.cursor.seek(mark, since);
+            entry.cursor.set_unproved_through(position);
             entry.delivered = mark;
+            entry.seeks += 1;
         });
         self.pass_aborted(core, id);
     }
 
     pub(crate) fn go_by_acks(&mut self, id: CursorId) {
         self.entries.entry(id).and_modify(|entry| entry.goes_by_acks = true);
+    }
+
+    pub(crate) fn read_entries(&mut self, id: CursorId) {
+        self.entries.entry(id).and_modify(|entry| entry.reads_entries = true);
     }
 
     pub(crate) fn note_delivered(&mut self, core: &mut LogCore, id: CursorId, stamp: Stamp) {

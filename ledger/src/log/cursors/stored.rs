@@ -75,7 +75,7 @@ fn load(log: u64, name: &str, item: &Item, items: &[Item]) -> Result<StoredCurso
     }
     let page_set = (record.pages > 0).then_some(record.page_set);
     let cursor = Cursor::from_record(record, &acks).ok_or_else(|| unreadable(&item.key, "its ranges are malformed"))?;
-    Ok(StoredCursor { name: name.into(), flush: FlushState::saved(cursor.mark(), item.revision, page_set), cursor })
+    Ok(StoredCursor { name: name.into(), flush: FlushState::saved(cursor.floor(), item.revision, page_set), cursor })
 }
 
 /// One write of a cursor.

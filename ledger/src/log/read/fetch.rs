@@ -41,8 +41,11 @@ impl<'a> LogReader<'a> {
             self.cursors.pass_loss(self.core, id, sequence);
             return Fetched::Passed;
         }
-        let is_internal = |cursors: &Cursors| cursors.entry(id).is_some_and(|it| it.kind().is_internal());
-        if entry.header.is_marker() || (entry.header.is_early_chunk() && !is_internal(self.cursors)) {
+        let takes_chunks = |cursors: &Cursors| cursors.entry(id).is_some_and(|it| it.takes_chunks_singly());
+        if entry.header.is_marker() {
+            self.cursors.acknowledge(self.core, id, &entry.header, &[]);
+            return Fetched::Passed;
+        } else if entry.header.is_early_chunk() && !takes_chunks(self.cursors) {
             self.cursors.change(self.core, id, |cursor| cursor.ack(&entry.header, &[]));
             return Fetched::Passed;
         }
@@ -56,7 +59,7 @@ impl<'a> LogReader<'a> {
             return Fetched::Passed;
         }
         // A message in chunks may yet be deleted while its earlier ones go out.
-        if entry.header.first_chunk == 0 || is_internal(self.cursors) {
+        if entry.header.first_chunk == 0 || takes_chunks(self.cursors) {
             self.cursors.note_delivered(self.core, id, entry.header.stamp);
         }
         Fetched::Entry(entry, time_left)

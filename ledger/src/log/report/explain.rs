@@ -33,6 +33,7 @@ pub enum Remedy<'a> {
     Compact,
     EndCompaction,
     ResumeDeletion(Level),
+    CutOver,
     ConfirmClock,
     TrimBefore(Position),
     ShowLegalHold(&'a str),
@@ -154,6 +155,9 @@ impl Report<'_> {
                     told.detail += &format!("; that message, {}, is delayed and falls due in {wait}", oldest.position);
                     told.releases_at = told.releases_at.into_iter().chain([due]).min();
                 }
+                if entry.cursor().has_peers() {
+                    told.detail += "; it is replicated, so a consumer in another cluster can acknowledge them too";
+                }
                 told.command = Some(clear_backlog(entry.name()));
                 if let Some(id) = self.transactions.taker_of(subscriptions[hold.index], first).map(id_of) {
                     told.detail += &format!("; transaction {id} has acknowledged the oldest, and has yet to end");
@@ -230,6 +234,10 @@ impl Report<'_> {
                 }
                 told.name = Some(level.to_string());
                 told.command = Some(word(Remedy::ResumeDeletion(level)));
+                if rules.is_importing() {
+                    told.detail = "an import is filling the topic, and deletion is paused until the cut-over".into();
+                    told.command = Some(word(Remedy::CutOver));
+                }
             }
             HoldReason::DoubtfulClock => {
                 let doubt = self.core.context().clock_doubt().map_or("was in doubt".into(), |doubt| doubt.to_string());

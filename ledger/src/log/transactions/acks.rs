@@ -275,10 +275,8 @@ impl PendingAcks {
             self.index.remove(&(id, slot, number));
             if outcome == Outcome::Committed {
                 changed.insert(id);
-                cursors.change(core, id, |cursor| {
-                    earlier.into_iter().for_each(|earlier| cursor.ack_through(earlier));
-                    cursor.ack(&header, &Vec::from_iter(taken.iter().map(|word| !word)));
-                });
+                earlier.into_iter().for_each(|earlier| cursors.acknowledge_through(core, id, earlier));
+                cursors.acknowledge(core, id, &header, &Vec::from_iter(taken.iter().map(|word| !word)));
             }
             // As in Pulsar, a consumer asks for its cumulative ones again by itself.
             if core.is_named() && (outcome == Outcome::Committed || earlier.is_none()) {

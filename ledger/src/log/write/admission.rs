@@ -1,15 +1,17 @@
 //! Decides what becomes of a send: whether a quota refuses it, and whether it is stored already.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use geminga_wire::Position;
 use geminga_wire::clock::Millis;
 use geminga_wire::policy::QuotaAction;
+use geminga_wire::pulsar::acks::Origin;
 use geminga_wire::pulsar::replica::ReplicaMetadata;
 
 use super::deduplication::seen_in;
 use super::{QuotaBreach, Writer, breach_of};
-use crate::cursor::{Producers, Seen};
+use crate::cursor::{IMPORT, Producers, Seen};
 use crate::log::core::{LogCore, LogKind, Ticket};
 use crate::log::cursors::Cursors;
 use crate::log::meter::Meter;
@@ -17,7 +19,7 @@ use crate::log::read::Reader;
 use crate::model::chunks::Verdict;
 use crate::model::entry::sender_of;
 use crate::transaction::Outcome;
-use crate::{Blocked, EntryHeader, LedgerError, NewEntry, Stamp, TransactionalSend};
+use crate::{Blocked, EntryHeader, EntrySource, LedgerError, NewEntry, Stamp, TransactionalSend};
 
 /// What a producer says of one send.
 pub struct ProducerSequence<'a> {
@@ -37,6 +39,22 @@ pub enum Appended {
     SendAgain,
     /// It is a chunk of a message that can never be whole.
     Broken,
+}
+
+/// The last entry that an import has stored.
+#[derive(Clone, Copy)]
+pub struct Imported {
+    pub origin: Origin,
+    /// In the source.
+    pub position: Position,
+    pub publish_time: Millis,
+    pub sequence: u64,
+}
+
+impl From<Seen> for Imported {
+    fn from(Seen { last, publish_time, sequence }: Seen) -> Self {
+        Self { origin: Origin(last.run), position: last.position(), publish_time, sequence }
+    }
 }
 
 fn duplicate() -> Appended {
@@ -144,18 +162,64 @@ impl<'a> LogWriter<'a> {
     ) -> Appended {
         let (new, cluster) = (NewEntry { is_replica: true, ..new }, &metadata.replicated_from);
         let Some((latest, seen)) =
-            self.writer.deduplicator.latest_replica(self.cursors, cluster).zip(seen_in(metadata))
+            self.writer.deduplicator.latest_replica(self.cursors, cluster).zip(seen_in(metadata, self.writer.tip.sequence + 1))
         else {
             return self
                 .append_once(new, ProducerSequence { producer: &metadata.producer_name.as_str().into(), ..claim });
         };
-        let Some(seen) = Seen::after(latest, seen) else { return duplicate() };
+        let origin = Origin::of(cluster);
+        // What was published during a cut-over may come both ways.
+        let is_imported = |seen: &Seen| {
+            let imported = self.writer.imported(self.cursors).filter(|it| it.origin == origin && latest.is_none());
+            imported.is_some_and(|last| seen.last.position() <= last.position)
+        };
+        let Some(seen) = Seen::after(latest, seen).filter(|seen| !is_imported(seen)) else { return duplicate() };
+        let source = Some(EntrySource::new(origin, seen.last, false));
+        let new = NewEntry { source, is_restricted: seen.last.is_restricted, ..new };
         if let Some(outcome) = self.turn_chunk_away(&new, claim.producer) {
             return outcome;
         }
         let sequence = self.append(new);
         self.writer.deduplicator.note_replica(sequence, cluster, seen);
         Appended::Stored(sequence)
+    }
+
+    /// Whether the log has nothing but what has been imported from `origin`.
+    pub fn may_import(&self, origin: Origin) -> bool {
+        match self.writer.deduplicator.latest_replica(self.cursors, IMPORT).flatten().map(Imported::from) {
+            Some(last) => last.origin == origin && last.sequence == self.writer.tip.sequence,
+            None => self.writer.tip.sequence == 0,
+        }
+    }
+
+    /// For a copy of another cluster's stored entry, whose age goes on. `None` unless the log may import it.
+    pub fn append_imported(&mut self, new: NewEntry, metadata: &ReplicaMetadata, importer: &Arc<str>) -> Option<Appended> {
+        let seen = seen_in(metadata, self.writer.tip.sequence + 1)?;
+        let origin = Some(Origin(seen.last.run)).filter(|origin| *origin != Origin::HERE && self.may_import(*origin))?;
+        let latest = self.writer.deduplicator.latest_replica(self.cursors, IMPORT)?;
+        if latest.is_some_and(|latest| seen.last.position() <= latest.last.position()) {
+            return Some(duplicate());
+        }
+        let new = NewEntry { is_replica: true, source: Some(EntrySource::new(origin, seen.last, true)), ..new };
+        if let Some(outcome) = self.turn_chunk_away(&new, importer) {
+            return Some(outcome);
+        }
+        let header = EntryHeader::after(&self.tip(), &new, new.publish_time.min(self.core.clock().stamp()));
+        let is_deduplicated = metadata.replicated_from.is_empty() && new.chunk.is_none_or(|chunk| chunk.is_last);
+        let sequence = self.writer.push(self.core, self.reader, header, new);
+        let deduplicator = &mut self.writer.deduplicator;
+        deduplicator.note_replica(sequence, IMPORT, seen);
+        let producer = &metadata.producer_name;
+        if let Some(known) = deduplicator.latest_id(self.cursors, producer).filter(|_| is_deduplicated) {
+            let last_id = (metadata.sequence_id as i64).max(metadata.highest_sequence_id() as i64);
+            deduplicator.note_id(sequence, &producer.as_str().into(), known.map_or(last_id, |it| it.max(last_id)));
+        }
+        Some(Appended::Stored(sequence))
+    }
+
+    /// Takes over the last sequence id of each producer of another cluster, if the policy deduplicates.
+    pub fn adopt_sequence_ids(&mut self, ids: &BTreeMap<String, i64>) -> Option<Ticket> {
+        self.writer.deduplicator.adopt_ids(self.core, self.cursors, ids)
     }
 
     /// What becomes of a chunk that is not to be stored now, whatever the policy.

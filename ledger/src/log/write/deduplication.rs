@@ -8,7 +8,7 @@ use std::sync::Arc;
 use geminga_wire::pulsar::replica::ReplicaMetadata;
 use geminga_wire::pulsar::{MessageMetadata, Payload};
 
-use crate::cursor::{Producers, Seen, Sources};
+use crate::cursor::{IMPORT, Producers, Seen, Sources};
 use crate::log::core::{CursorId, LogCore, Ticket};
 use crate::log::cursors::{Cursors, DEDUPLICATION, StoredCursors};
 use crate::log::read::{after_hole, read_from};
@@ -43,27 +43,37 @@ struct UncommittedReplicas {
     latest: Sources,
 }
 
-pub(super) fn seen_in(metadata: &ReplicaMetadata) -> Option<Seen> {
-    Some(Seen { last: metadata.source()?, publish_time: metadata.publish_time })
+/// For the entry numbered `sequence`.
+pub(super) fn seen_in(metadata: &ReplicaMetadata, sequence: u64) -> Option<Seen> {
+    Some(Seen { last: metadata.source()?, publish_time: metadata.publish_time, sequence })
 }
 
 /// Learns from a stored entry what its append would have taught.
 fn replay(cursor: &mut Cursor, Entry { header, body }: Entry, is_undecided: bool) -> Option<()> {
     let payload = Payload::stored(body).ok()?;
     let replica = header.is_replica.then(|| payload.metadata::<ReplicaMetadata>().ok()).flatten();
-    if let Some((seen, ReplicaMetadata { replicated_from, .. })) = replica.and_then(|it| Some((seen_in(&it)?, it))) {
-        let seen = Seen::after(cursor.sources().get(&replicated_from), seen)?;
-        cursor.sources_mut().note(replicated_from, seen);
-    } else {
-        let sent = payload.metadata::<MessageMetadata>().ok();
-        let sent = sent.filter(|sent| sent.chunk_id() >= sent.num_chunks_from_msg().saturating_sub(1))?;
-        let last_id = (sent.sequence_id as i64).max(sent.highest_sequence_id() as i64);
-        let name = match is_undecided {
-            true => Producers::name_within(header.transaction, &sent.producer_name),
-            false => sent.producer_name.into(),
-        };
-        cursor.producers_mut().note(&name, last_id, header.stamp.time);
+    match replica.and_then(|it| Some((seen_in(&it, header.stamp.sequence)?, it.replicated_from))) {
+        Some((seen, replicated_from)) if header.source.is_some_and(|source| source.is_imported) => {
+            cursor.sources_mut().note(IMPORT.into(), seen);
+            if !replicated_from.is_empty() {
+                return Some(());
+            }
+        }
+        Some((seen, replicated_from)) => {
+            let seen = Seen::after(cursor.sources().get(&replicated_from), seen)?;
+            cursor.sources_mut().note(replicated_from, seen);
+            return Some(());
+        }
+        None => {}
     }
+    let sent = payload.metadata::<MessageMetadata>().ok();
+    let sent = sent.filter(|sent| sent.chunk_id() >= sent.num_chunks_from_msg().saturating_sub(1))?;
+    let last_id = (sent.sequence_id as i64).max(sent.highest_sequence_id() as i64);
+    let name = match is_undecided {
+        true => Producers::name_within(header.transaction, &sent.producer_name),
+        false => sent.producer_name.into(),
+    };
+    cursor.producers_mut().note(&name, last_id, header.stamp.time);
     Some(())
 }
 
@@ -194,6 +204,20 @@ impl Deduplicator {
     /// The same for a cluster's latest replica.
     pub(super) fn latest_replica(&self, cursors: &Cursors, cluster: &str) -> Option<Option<Seen>> {
         Some(self.replicas.latest.get(cluster).or(self.state(cursors)?.sources().get(cluster)))
+    }
+
+    pub(super) fn committed_import(&self, cursors: &Cursors) -> Option<Seen> {
+        self.state(cursors)?.sources().get(IMPORT)
+    }
+
+    /// Takes over what another cluster knows of its producers.
+    pub(super) fn adopt_ids(&self, core: &mut LogCore, cursors: &mut Cursors, ids: &BTreeMap<String, i64>) -> Option<Ticket> {
+        let (id, now) = (self.cursor.filter(|_| self.covers_producers && !ids.is_empty())?, core.now());
+        let plain = ids.iter().filter(|(name, _)| !name.starts_with('\0'));
+        cursors.change(core, id, |cursor| {
+            plain.for_each(|(name, last_id)| cursor.producers_mut().note(&name.as_str().into(), *last_id, now));
+        });
+        Some(cursors.ticket_for(id))
     }
 
     pub(super) fn note_id(&mut self, sequence: u64, producer: &Arc<str>, last_id: i64) {

@@ -19,7 +19,7 @@ use geminga_metadata::{ABSENT, Error, Revision};
 use geminga_wire::policy::Persistence;
 use tokio::time::Instant;
 
-pub use self::admission::{Appended, LogWriter, ProducerSequence};
+pub use self::admission::{Appended, Imported, LogWriter, ProducerSequence};
 use self::chunks::ChunkTracker;
 pub(crate) use self::deduplication::Deduplicator;
 use self::open_segment::{Answer, OpenSegment};
@@ -74,6 +74,10 @@ impl Writer {
 
     pub(crate) fn tip(&self) -> Stamp {
         self.tip
+    }
+
+    pub(crate) fn imported(&self, cursors: &Cursors) -> Option<Imported> {
+        self.deduplicator.committed_import(cursors).map(Imported::from)
     }
 
     /// The end, with the chunked messages that are still waited for.
@@ -212,8 +216,10 @@ impl Writer {
                 if needs_highest_id {
                     context.ids().forget_reserved().await;
                 }
+                // A reader that comes from another cluster drops messages whose ids are lower than those it had there.
+                let floor = if newest_id == 0 { context.ids().recent_floor() } else { newest_id };
                 let record = SegmentRecord {
-                    id: context.ids().next_above(newest_id).await?,
+                    id: context.ids().next_above(floor).await?,
                     state: SegmentState::Open.into(),
                     write_quorum: persistence.write_quorum,
                     ack_quorum: persistence.ack_quorum,

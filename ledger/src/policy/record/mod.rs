@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use geminga_wire::policy::{Author, DECLARATIONS, Policies, Policy, PolicyChange, PolicyKind};
+use geminga_wire::policy::{Author, DECLARATIONS, Level, Policies, Policy, PolicyChange, PolicyKind};
 use prost::bytes::{Buf, BufMut};
 use prost::encoding::{DecodeContext, WireType};
 use prost::{DecodeError, Message};
@@ -33,13 +33,13 @@ pub(super) struct LevelState {
     /// Of a namespace that is being deleted: the role that asked.
     #[prost(string, optional, tag = 41)]
     deleted_by: Option<String>,
-    /// Of a namespace: the other clusters that it replicates to, and since when.
+    /// The other clusters that a namespace replicates to, or a topic beyond its namespace, and since when.
     #[prost(btree_map = "string, uint64", tag = 42)]
     pub(super) remotes: BTreeMap<String, u64>,
     /// The pause is a tenant admin's. One that does not say so counts as a superuser's, which keeps more.
     #[prost(bool, tag = 43)]
     pub(super) is_pause_by_tenant: bool,
-    /// Of a topic: the only clusters of its namespace that it spans, this one among them. Empty for all.
+    /// Of a topic: the only clusters that it spans, this one among them. Empty for all.
     #[prost(string, repeated, tag = 44)]
     pub(super) own_clusters: Vec<String>,
     /// Of a topic: until when it is known to have left each cluster out.
@@ -60,9 +60,29 @@ pub(super) struct LevelState {
     /// Of a namespace: its topics are coming back, so no new one may take a name.
     #[prost(bool, tag = 50)]
     is_undeleting: bool,
+    /// Of the cluster or a namespace: its clients are sent to another cluster.
+    #[prost(bool, tag = 51)]
+    pub(super) is_migrated: bool,
+    /// Of the cluster: where that is.
+    #[prost(message, optional, tag = 52)]
+    pub(super) migration: Option<Migration>,
     /// Of the cluster: its pause comes from a restore. Bookies read this field too.
     #[prost(bool, tag = 60)]
     pub(super) follows_restore: bool,
+}
+
+/// The cluster that clients are sent to.
+#[derive(Clone, PartialEq, Message, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Migration {
+    #[prost(string, optional, tag = 1)]
+    pub service_url: Option<String>,
+    #[prost(string, optional, tag = 2)]
+    pub service_url_tls: Option<String>,
+    #[prost(string, optional, tag = 3)]
+    pub broker_service_url: Option<String>,
+    #[prost(string, optional, tag = 4)]
+    pub broker_service_url_tls: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -120,9 +140,13 @@ impl PolicyRecord {
         self.state.deleted_by.as_deref()
     }
 
-    /// The other clusters that the namespace replicates to, and since when.
-    pub fn remotes(&self) -> &BTreeMap<String, u64> {
-        &self.state.remotes
+    /// The other clusters that the namespace replicates to, or that the topic does beyond its namespace.
+    pub fn remotes(&self, level: Level) -> impl Iterator<Item = &String> {
+        self.state.remotes.keys().filter(move |name| level != Level::Topic || self.state.own_clusters.contains(name))
+    }
+
+    pub fn is_migrated(&self) -> bool {
+        self.state.is_migrated
     }
 
     pub(super) fn authors(&self) -> impl Iterator<Item = (PolicyKind, Author)> {

@@ -57,6 +57,8 @@ pub struct Subscribe {
     pub schema: Option<Schema>,
     #[prost(enumeration = "InitialPosition", optional, tag = 13)]
     pub initial_position: Option<i32>,
+    #[prost(bool, optional, tag = 14)]
+    pub replicate_subscription_state: Option<bool>,
     #[prost(bool, optional, tag = 15)]
     pub force_topic_creation: Option<bool>,
     #[prost(uint64, optional, tag = 16)]
@@ -76,6 +78,9 @@ pub struct Subscribe {
     /// The reader has only what it has acknowledged, so the removal of any later entry is a gap, even of one it was sent.
     #[prost(bool, optional, tag = 1002)]
     pub acks_what_it_takes: Option<bool>,
+    /// The reader gets each chunk where it is stored, also one whose message is not whole.
+    #[prost(bool, optional, tag = 1003)]
+    pub reads_entries: Option<bool>,
 }
 
 /// Pulsar's `MESSAGE`.

@@ -6,6 +6,7 @@
 mod consuming;
 mod discovery;
 mod layouts;
+mod moving;
 mod producing;
 mod session;
 mod transactions;
@@ -13,6 +14,7 @@ mod transactions;
 pub use consuming::*;
 pub use discovery::*;
 pub use layouts::*;
+pub use moving::*;
 pub use producing::*;
 pub use session::*;
 pub use transactions::*;

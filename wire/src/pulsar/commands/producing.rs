@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use prost::{Enumeration, Message};
 
-use super::{Schema, ServerError};
+use super::{Importer, LastImported, Schema, ServerError};
 use crate::pulsar::{KeyValue, MessageIdData};
 
 #[derive(Clone, PartialEq, Message)]
@@ -30,6 +30,8 @@ pub struct Producer {
     pub topic_epoch: Option<u64>,
     #[prost(string, optional, tag = 13)]
     pub initial_subscription_name: Option<String>,
+    #[prost(message, optional, boxed, tag = 1000)]
+    pub importer: Option<Box<Importer>>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -48,6 +50,8 @@ pub struct Send {
     pub highest_sequence_id: Option<u64>,
     #[prost(bool, optional, tag = 7)]
     pub is_chunk: Option<bool>,
+    #[prost(bool, optional, tag = 8)]
+    pub marker: Option<bool>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -102,6 +106,8 @@ pub struct ProducerSuccess {
     /// The highest in open transactions, which our SDK is told apart from the last that is committed.
     #[prost(int64, optional, tag = 1000)]
     pub waiting_sequence_id: Option<i64>,
+    #[prost(message, optional, boxed, tag = 1001)]
+    pub last_imported: Option<Box<LastImported>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]

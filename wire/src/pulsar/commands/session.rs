@@ -59,6 +59,9 @@ pub struct FeatureFlags {
     pub supports_tc_metadata_discovery: Option<bool>,
     #[prost(bool, optional, tag = 1000)]
     pub supports_geminga: Option<bool>,
+    /// The broker takes `ShareAcks`, and imports.
+    #[prost(bool, optional, tag = 1001)]
+    pub supports_shared_acks: Option<bool>,
 }
 
 #[derive(Clone, PartialEq, Message)]

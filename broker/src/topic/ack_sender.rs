@@ -1,0 +1,193 @@
+//! Sends one other cluster what the topic's replicated subscriptions have acknowledged.
+//!
+//! It stays owed, and stored with the cursor, until that cluster has stored it. A second copy does no harm.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use geminga_ledger::{CursorId, ManagedLog, Peer};
+use geminga_wire::Backoff;
+use geminga_wire::clock::Millis;
+use geminga_wire::pulsar::acks::AckSet;
+use tokio::time::Instant;
+
+use super::TopicContext;
+use crate::replication::{AckLink, ReplicationError};
+
+/// Each call costs the other cluster a write to metadata.
+const INTERVAL: Duration = Duration::from_millis(500);
+const CALLS_MAX: usize = 64;
+const ROUND_BYTES_MAX: usize = 1 << 20;
+const IDLE_TIME: Duration = Duration::from_secs(60);
+
+struct Page {
+    cursor: CursorId,
+    subscription: String,
+    acks: AckSet,
+    start: Option<AckSet>,
+    /// When it was all that was owed.
+    complete_at: Option<Millis>,
+}
+
+enum Arrival {
+    Link(Result<AckLink, ReplicationError>),
+    /// Each with whether the cluster has the subscription.
+    Answers(Vec<(Page, Result<bool, ReplicationError>)>),
+}
+
+pub(super) struct AckSender {
+    link: Option<AckLink>,
+    waiting: Option<BoxFuture<'static, Arrival>>,
+    arrival: Option<Arrival>,
+    next_round: Instant,
+    /// Those after it come first in the next round.
+    last_served: Option<CursorId>,
+    backoff: Backoff,
+    error: Option<ReplicationError>,
+    /// `None` until the cluster has been reached.
+    is_pulsar: Option<bool>,
+    /// The subscriptions that a Pulsar has yet to be told of.
+    unannounced: Vec<String>,
+}
+
+/// Each replicated subscription, with what the cluster lacks of it.
+pub(super) fn peers_in<'a>(log: &'a ManagedLog, cluster: &'a str) -> impl Iterator<Item = (CursorId, &'a str, &'a Peer)> {
+    log.cursors().filter_map(move |(id, name, _)| Some((id, name, log.cursor(id)?.sharing()?.peers().get(cluster)?)))
+}
+
+impl AckSender {
+    pub(super) fn new() -> Self {
+        Self {
+            link: None,
+            waiting: None,
+            arrival: None,
+            next_round: Instant::now(),
+            last_served: None,
+            backoff: Backoff::from_millis(50, 1000),
+            error: None,
+            is_pulsar: None,
+            unannounced: Vec::new(),
+        }
+    }
+
+    pub(super) fn error(&self) -> Option<&ReplicationError> {
+        self.error.as_ref()
+    }
+
+    pub(super) fn is_to_pulsar(&self) -> bool {
+        self.is_pulsar == Some(true)
+    }
+
+    pub(super) fn take_unannounced(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.unannounced)
+    }
+
+    /// Replicas wait meanwhile, since the cluster might delete them before it has the subscription that needs them.
+    pub(super) fn is_introducing(&self, cluster: &str, log: &ManagedLog) -> bool {
+        !matches!(self.error, Some(ReplicationError::Refused(_) | ReplicationError::Mismatch(_)))
+            && peers_in(log, cluster).any(|(.., peer)| peer.start().is_some())
+    }
+
+    /// Returns whether anything has arrived.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(Poll::Ready(arrival)) = self.waiting.as_mut().map(|waiting| waiting.poll_unpin(cx)) else { return false };
+        (self.waiting, self.arrival) = (None, Some(arrival));
+        true
+    }
+
+    pub(super) fn tick(&mut self) {
+        self.link.take_if(|_| self.next_round.elapsed() >= IDLE_TIME);
+    }
+
+    pub(super) fn serve(&mut self, cluster: &str, services: &TopicContext, log: &mut ManagedLog) {
+        match self.arrival.take() {
+            Some(Arrival::Link(Ok(link))) => (self.is_pulsar, self.link) = (Some(link.is_to_pulsar()), Some(link)),
+            Some(Arrival::Link(Err(error))) => self.fail(error, cluster, services, log),
+            Some(Arrival::Answers(answers)) => self.take_answers(answers, cluster, services, log),
+            None => {}
+        }
+        // Snapshots for a Pulsar have to begin before there is anything to tell it.
+        if !peers_in(log, cluster).any(|(.., peer)| peer.has_news() || self.is_pulsar.is_none()) {
+            self.error = None;
+            return;
+        } else if self.waiting.is_some() {
+            return;
+        }
+        let now = Instant::now();
+        match self.link.clone().filter(AckLink::is_usable) {
+            _ if now < self.next_round => log.wake_within(self.next_round - now),
+            Some(link) => self.send(link, cluster, log),
+            None => {
+                let opening = AckLink::open(services.remotes.clone(), cluster.into(), log.topic().clone());
+                self.waiting = Some(opening.map(Arrival::Link).boxed());
+            }
+        }
+    }
+
+    fn send(&mut self, link: AckLink, cluster: &str, log: &ManagedLog) {
+        let mut due = Vec::from_iter(peers_in(log, cluster).filter(|(.., peer)| peer.has_news()));
+        let served = due.partition_point(|(id, ..)| Some(*id) <= self.last_served);
+        due.rotate_left(served);
+        let mut is_all = due.len() <= CALLS_MAX;
+        due.truncate(CALLS_MAX);
+        let bytes_max = link.bytes_max().min(ROUND_BYTES_MAX / due.len().max(1));
+        let pages = Vec::from_iter(due.into_iter().map(|(cursor, name, peer)| {
+            let acks = peer.owed().page(bytes_max);
+            let complete_at = (acks.len() == peer.owed().len()).then(|| log.now());
+            is_all &= complete_at.is_some();
+            Page { cursor, subscription: name.into(), acks, start: peer.start().cloned(), complete_at }
+        }));
+        self.last_served = pages.last().map(|page| page.cursor);
+        self.next_round = Instant::now() + if is_all { INTERVAL } else { Duration::ZERO };
+        self.waiting = Some(Box::pin(async move {
+            let share = async |page: Page| match link.is_to_pulsar() {
+                true => (page, Ok(true)),
+                false => {
+                    let answer = link.share(&page.subscription, &page.acks, page.start.as_ref()).await;
+                    (page, answer)
+                }
+            };
+            Arrival::Answers(join_all(Vec::from_iter(pages.into_iter().map(share))).await)
+        }));
+    }
+
+    fn take_answers(
+        &mut self,
+        answers: Vec<(Page, Result<bool, ReplicationError>)>,
+        cluster: &str,
+        services: &TopicContext,
+        log: &mut ManagedLog,
+    ) {
+        let mut failure = None;
+        for (Page { cursor, subscription, acks, start, complete_at }, answer) in answers {
+            match answer {
+                Ok(true) => {
+                    log.positions().confirm(cursor, cluster, &acks, start.is_some(), complete_at);
+                    self.unannounced.extend(start.filter(|_| self.is_to_pulsar()).map(|_| subscription));
+                }
+                Ok(false) => log.positions().introduce_again(cursor, cluster),
+                Err(error) => failure = Some(error),
+            }
+        }
+        // The cursors have changed, and have to be stored.
+        log.wake_within(Duration::ZERO);
+        match failure {
+            Some(error) => self.fail(error, cluster, services, log),
+            None => {
+                self.error = None;
+                self.backoff.reset();
+            }
+        }
+    }
+
+    fn fail(&mut self, error: ReplicationError, cluster: &str, services: &TopicContext, log: &ManagedLog) {
+        if self.error.is_none() && services.context.may_log() {
+            tracing::warn!(topic = %log.topic(), cluster, %error, "subscriptions are not replicated for now");
+        }
+        metrics::counter!("geminga_replication_errors_total").increment(1);
+        self.next_round = self.next_round.max(Instant::now() + self.backoff.next_delay());
+        (self.link, self.error) = (None, Some(error));
+    }
+}
