@@ -263,7 +263,8 @@ impl Admin {
 
     /// Names the cluster that clients are sent to, by its URLs. With `is_migrated`, those of all namespaces are.
     pub async fn set_migration(&self, this_cluster: &str, is_migrated: bool, to: &Cluster) -> Result<()> {
-        self.call(Method::POST, &format!("{}/migrate?migrated={is_migrated}", cluster_path(this_cluster)?), json!(to)).await
+        self.call(Method::POST, &format!("{}/migrate?migrated={is_migrated}", cluster_path(this_cluster)?), json!(to))
+            .await
     }
 
     /// Sends a namespace's clients there, or ends that.

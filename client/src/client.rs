@@ -96,7 +96,8 @@ impl ClientBuilder {
         let (scheme, _) = parse_url(&self.url)?;
         for (number, standby) in (2..).zip(&self.failover.standbys) {
             if parse_url(standby)?.0 != scheme || number >= CLUSTERS_MAX {
-                let reason = format!("cannot fail over to {standby}: up to {} clusters share one scheme", CLUSTERS_MAX - 1);
+                let reason =
+                    format!("cannot fail over to {standby}: up to {} clusters share one scheme", CLUSTERS_MAX - 1);
                 return Err(Error::new(ErrorKind::Invalid, reason));
             }
         }
@@ -176,7 +177,11 @@ impl Client {
             max_message_bytes: 128 << 20,
             operation_timeout: Duration::from_secs(30),
             discovery_interval: Duration::from_secs(30),
-            failover: FailoverSettings { standbys: Vec::new(), delay: Duration::from_secs(10), switch_back_delay: None },
+            failover: FailoverSettings {
+                standbys: Vec::new(),
+                delay: Duration::from_secs(10),
+                switch_back_delay: None,
+            },
         }
     }
 
@@ -209,7 +214,8 @@ impl Client {
         let scheme = self.cluster().directory().scheme();
         let url = if scheme == Scheme::Tls { notice.broker_service_url_tls() } else { notice.broker_service_url() };
         let mut known = self.0.successors.lock();
-        let Some((_, addresses)) = parse_url(url).ok().filter(|_| self.0.embedding.is_none() && known.len() < CLUSTERS_MAX.into())
+        let Some((_, addresses)) =
+            parse_url(url).ok().filter(|_| self.0.embedding.is_none() && known.len() < CLUSTERS_MAX.into())
         else {
             let reason = "the topic has been migrated to a cluster that this client cannot reach; connect to that";
             return Err(Error::new(ErrorKind::Invalid, reason));

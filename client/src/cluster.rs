@@ -41,7 +41,12 @@ impl Cluster {
     /// `number` tells it from the client's other clusters, and is not 0.
     pub(crate) fn new(dialing: &Arc<Dialing>, url: &str, number: u16) -> Result<Arc<Self>> {
         let directory = Directory::new(url, number, dialing.listener_name.is_some())?.into();
-        Ok(Arc::new(Self { dialing: dialing.clone(), directory, connections: Mutex::default(), lookups: Mutex::default() }))
+        Ok(Arc::new(Self {
+            dialing: dialing.clone(),
+            directory,
+            connections: Mutex::default(),
+            lookups: Mutex::default(),
+        }))
     }
 
     pub(crate) fn directory(&self) -> &Directory {
@@ -52,7 +57,8 @@ impl Cluster {
     pub(crate) async fn greet(&self) -> Result<()> {
         if self.current_connection().is_none() {
             let brokers = self.directory.starting_at(None);
-            let greet = async |address: &String| Ok((address.clone(), self.shared_connection(&Route::to(address)).await?));
+            let greet =
+                async |address: &String| Ok((address.clone(), self.shared_connection(&Route::to(address)).await?));
             let first = hedge(Vec::from_iter(brokers.iter().map(greet)).into_iter(), brokers.len()).await?;
             *self.lookups.lock() = Some(first);
         }
@@ -70,7 +76,12 @@ impl Cluster {
     }
 
     /// Asks what any broker can answer about `subject`.
-    pub(crate) async fn ask<T>(&self, subject: &str, make: &impl Fn(u64) -> Command, read: fn(Command) -> Result<T>) -> Result<T> {
+    pub(crate) async fn ask<T>(
+        &self,
+        subject: &str,
+        make: &impl Fn(u64) -> Command,
+        read: fn(Command) -> Result<T>,
+    ) -> Result<T> {
         let ask = |broker: String| async move {
             let connection = self.shared_connection(&Route::to(&broker)).await?;
             let answer = read(connection.request(make).await?)?;
@@ -81,8 +92,14 @@ impl Cluster {
     }
 
     async fn own_connection(&self, route: &Route) -> Result<Arc<Connection>> {
-        Connection::open(&*self.dialing.dialer, route, self.directory.clone(), self.dialing.credentials.clone(), self.dialing.timeout)
-            .await
+        Connection::open(
+            &*self.dialing.dialer,
+            route,
+            self.directory.clone(),
+            self.dialing.credentials.clone(),
+            self.dialing.timeout,
+        )
+        .await
     }
 
     async fn shared_connection(&self, route: &Route) -> Result<Arc<Connection>> {

@@ -32,7 +32,14 @@ pub(crate) struct Directory {
 impl Directory {
     pub(crate) fn new(url: &str, number: u16, keeps_to_given: bool) -> Result<Self> {
         let (scheme, given) = parse_url(url)?;
-        Ok(Self { scheme, number, is_left: watch::Sender::new(false), given, keeps_to_given, learned: Mutex::default() })
+        Ok(Self {
+            scheme,
+            number,
+            is_left: watch::Sender::new(false),
+            given,
+            keeps_to_given,
+            learned: Mutex::default(),
+        })
     }
 
     pub(crate) fn number(&self) -> u16 {

@@ -81,7 +81,9 @@ impl Failover {
             }
             return true;
         } else if self.heard_at.elapsed() >= self.settings.delay {
-            for other in Vec::from_iter((0..self.urls.len()).filter(|it| *it != index).filter_map(|it| self.cluster(it))) {
+            for other in
+                Vec::from_iter((0..self.urls.len()).filter(|it| *it != index).filter_map(|it| self.cluster(it)))
+            {
                 if is_up(&other).await {
                     self.switch_to(other);
                     return true;

@@ -51,10 +51,10 @@ pub use geminga_bookie::records::{REPAIRS, RepairRequest, Stamp};
 pub use ids::time_of_id;
 pub use lifecycle::Allowances;
 pub use log::{
-    AckKind, AckRefusal, Appended, COMPACTION, ChunkWalk, CompactionStatus, Cumulative, CursorControl, CursorId, Cut, EndedAck, Imported, PositionAccess, SourceSearch,
-    Fetched, LogReader, LogWriter, ManagedLog, OffloadOrder, PendingAck, ProducerSequence, ProposedChange, QuotaBreach,
-    ReadLane, Remedy, Replication, Report, Scan, Standing, Step, Terms, Ticket, TransactionAccess, UnnamedLog,
-    ViewAccess, ViewReader, Walked, bare_hold, is_reserved,
+    AckKind, AckRefusal, Appended, COMPACTION, ChunkWalk, CompactionStatus, Cumulative, CursorControl, CursorId, Cut,
+    EndedAck, Fetched, Imported, LogReader, LogWriter, ManagedLog, OffloadOrder, PendingAck, PositionAccess,
+    ProducerSequence, ProposedChange, QuotaBreach, ReadLane, Remedy, Replication, Report, Scan, SourceSearch, Standing,
+    Step, Terms, Ticket, TransactionAccess, UnnamedLog, ViewAccess, ViewReader, Walked, bare_hold, is_reserved,
 };
 pub use model::amount::Amount;
 pub use model::chunks::Chunk;

@@ -133,7 +133,11 @@ impl ClustersCommand {
                 }
             }),
             Self::UpdateClusterMigration { cluster, migrated, broker_url, broker_url_secure } => {
-                let to = Cluster { broker_service_url: broker_url, broker_service_url_tls: broker_url_secure, ..Cluster::default() };
+                let to = Cluster {
+                    broker_service_url: broker_url,
+                    broker_service_url_tls: broker_url_secure,
+                    ..Cluster::default()
+                };
                 admin.set_migration(&cluster, migrated, &to).await?;
                 options.show_done(describe_migration(migrated, Some(&to)))
             }

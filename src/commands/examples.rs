@@ -96,6 +96,12 @@ deletion resume acme/shop --dry-run
 import --from-admin http://pulsar.example:8080 --dry-run
 import --from-admin https://pulsar.example:8443 --from-token-file pulsar.token --tenant acme
 import --from-admin http://pulsar.example:8080 --namespace acme/shop --with-idle-policies
+import --from-admin http://pulsar.example:8080 --namespace acme/shop --with-messages --follow --rate 50M
+import --from-admin http://pulsar.example:8080 --namespace acme/shop --verify
+cut-over acme/shop --from-admin http://pulsar.example:8080 --dry-run
+cut-over acme/shop --from-admin http://pulsar.example:8080 --redirect pulsar://geminga.example:6650
+topics translate-id acme/shop/orders --message-id 12:345
+topics set-replicated-subscription-status acme/shop/orders --subscription billing --enable
 capacity --window 7d --rate 10M/s --write-quorum 3
 produce orders -m coffee -k table-7 -p waiter=Ada
 produce reminders -m call-back --delay 10m

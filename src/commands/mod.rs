@@ -84,8 +84,10 @@ pub enum ClientCommand {
     /// Keep the addresses and credentials of several clusters, and choose one
     #[command(subcommand)]
     Context(contexts::ContextCommand),
-    /// Copy tenants, namespaces, topics, policies, schemas and subscriptions from a running Pulsar or Geminga
+    /// Copy settings, subscriptions and messages from a running Pulsar or Geminga
     Import(import::Import),
+    /// End the import of a namespace: say what is ready, take the last positions, and open it to its clients
+    CutOver(import::CutOver),
     /// Make keys and tokens for authentication
     #[command(subcommand)]
     Tokens(tokens::TokensCommand),
@@ -129,6 +131,7 @@ impl ClientCommand {
             Self::Apply(command) => command.run().await,
             Self::Context(command) => command.run(),
             Self::Import(command) => command.run().await,
+            Self::CutOver(command) => command.run().await,
             Self::Tokens(command) => command.run(),
             Self::Certs(command) => command.run(),
             Self::Login(command) => command.run().await,

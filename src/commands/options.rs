@@ -46,6 +46,11 @@ impl AdminOptions {
         })
     }
 
+    /// Where the context says that clients connect.
+    pub(super) fn context_url(&self) -> Result<Option<String>> {
+        Ok(contexts::chosen(self.context.as_deref(), self.admin_url.as_deref())?.and_then(|(_, context)| context.url))
+    }
+
     pub fn names_a_cluster(&self) -> bool {
         self.admin_url.is_some() || self.context.is_some()
     }

@@ -53,7 +53,8 @@ pub fn print(stats: &TopicStats) -> Result<()> {
     });
     table(["CLUSTER", "BACKLOG", "DELAY", "DROPPED", "LINK"], remotes)?;
 
-    let lags = stats.subscriptions.iter().flat_map(|(name, it)| it.replication_lag_ms.iter().map(move |lag| (name, lag)));
+    let lags =
+        stats.subscriptions.iter().flat_map(|(name, it)| it.replication_lag_ms.iter().map(move |lag| (name, lag)));
     let lags = Vec::from_iter(lags.map(|(name, (cluster, lag))| {
         let trouble = stats.replication.get(cluster).and_then(|it| it.subscriptions_error.clone());
         [name.clone(), cluster.clone(), format_duration(*lag), trouble.unwrap_or_default()]

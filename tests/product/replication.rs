@@ -281,7 +281,7 @@ async fn what_pulsars_replicator_sends_again_is_stored_once_across_a_crash() {
     let mut server = Server::standalone("").await;
     let replica = |entry| {
         let payload = Payload::parse(Payload::encode(&MessageMetadata::default(), &numbered(entry, 12))).unwrap();
-        let source = Source { run: 0, segment: 7, entry };
+        let source = Source { segment: 7, entry, ..Source::default() };
         payload
             .labelled(Label { cluster: "old", source, schema_version: Default::default(), is_for_geminga: false })
             .unwrap()

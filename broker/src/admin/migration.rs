@@ -13,16 +13,23 @@ use crate::base::BrokerError;
 use crate::routing::requests;
 
 pub(super) fn routes() -> Routes {
-    let of_topic = |topic: &str| Routes::new().route(&format!("{topic}/translated-id"), get(Permission::Consume, translate));
+    let of_topic =
+        |topic: &str| Routes::new().route(&format!("{topic}/translated-id"), get(Permission::Consume, translate));
     for_topics(native::BASE, of_topic)
-        .route("/admin/v2/clusters/{cluster}/migrate", get(Permission::Superuser, show).post(Permission::Superuser, set))
+        .route(
+            "/admin/v2/clusters/{cluster}/migrate",
+            get(Permission::Superuser, show).post(Permission::Superuser, set),
+        )
         .route(&format!("{NAMESPACE}/migration"), post(Permission::Superuser, set_of_namespace))
 }
 
 fn check_cluster(State(services): &Services, params: &Params) -> Outcome<()> {
     match params.text("cluster") {
         name if name == services.config.cluster_name => Ok(()),
-        name => Err(BrokerError::Precondition(format!("{name} is not this cluster, and is migrated by its own brokers")).into()),
+        name => {
+            Err(BrokerError::Precondition(format!("{name} is not this cluster, and is migrated by its own brokers"))
+                .into())
+        }
     }
 }
 

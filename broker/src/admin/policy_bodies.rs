@@ -83,7 +83,9 @@ pub(super) fn show(policy: Policy) -> Value {
             json!({"allowAutoTopicCreation": enabled, "topicType": "partitioned", "defaultNumPartitions": partitions})
         }
         Policy::PublishRate(rate) => show_publish_rate(rate),
-        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) | Policy::ReplicatorDispatchRate(rate) => show_dispatch_rate(rate),
+        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) | Policy::ReplicatorDispatchRate(rate) => {
+            show_dispatch_rate(rate)
+        }
         plain => show_plain(plain).unwrap_or_default(),
     }
 }

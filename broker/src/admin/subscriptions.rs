@@ -154,9 +154,12 @@ async fn replicated_status(State(services): Services, params: Params) -> Outcome
     let (topic, subscription) = (params.topic()?, params.text("subscription"));
     let request = requests::ReplicatedStatus { subscription: subscription.into(), set_to: None };
     let status = match services.catalog.partition_count(&topic).await? {
-        0 => [(topic.to_string(), services.router.answer(&params.owned_topic(&services).await?, request).await?)].into(),
+        0 => {
+            [(topic.to_string(), services.router.answer(&params.owned_topic(&services).await?, request).await?)].into()
+        }
         count => BTreeMap::from_iter(
-            (services.router.ask_partitions(&topic, count, request).await?.into_iter()).map(|(it, on)| (it.to_string(), on)),
+            (services.router.ask_partitions(&topic, count, request).await?.into_iter())
+                .map(|(it, on)| (it.to_string(), on)),
         ),
     };
     Ok(Some(status).filter(|all| !all.is_empty()).map(Json).ok_or(BrokerError::NoSubscription(subscription.into()))?)

@@ -128,7 +128,8 @@ impl ReplicationEditor {
                 }
                 _ => Txn::default(),
             };
-            let spanned = BTreeSet::from_iter(rules.namespace().into_iter().flat_map(|it| it.remotes(Level::Namespace)));
+            let spanned =
+                BTreeSet::from_iter(rules.namespace().into_iter().flat_map(|it| it.remotes(Level::Namespace)));
             if self.remotes_among(names).iter().any(|name| !spanned.contains(name)) {
                 format::require(&rules, "replication to a cluster that the topic's namespace does not span")?;
             }
@@ -163,7 +164,8 @@ impl ReplicationEditor {
         actor: &Actor,
     ) -> Result<(), BrokerError> {
         let to = to.filter(|to| to.broker_service_url.is_some() || to.broker_service_url_tls.is_some());
-        let urls = to.iter().flat_map(|to| [(&to.broker_service_url, Scheme::Tcp), (&to.broker_service_url_tls, Scheme::Tls)]);
+        let urls =
+            to.iter().flat_map(|to| [(&to.broker_service_url, Scheme::Tcp), (&to.broker_service_url_tls, Scheme::Tls)]);
         for (url, scheme) in urls.filter_map(|(url, scheme)| Some((url.as_ref()?, scheme))) {
             if !parse_url(url).is_ok_and(|(given, _)| given == scheme) {
                 return Err(BrokerError::invalid(format!("{url:?} is invalid; write {}://HOST:PORT", scheme.as_str())));
@@ -177,7 +179,8 @@ impl ReplicationEditor {
             let detail = match url {
                 Some(url) if is_migrated => format!("sent the clients to {url}"),
                 None if is_migrated => {
-                    let reason = "no broker URL says where to; give one with `geminga clusters update-cluster-migration`";
+                    let reason =
+                        "no broker URL says where to; give one with `geminga clusters update-cluster-migration`";
                     return Err(BrokerError::Precondition(reason.into()));
                 }
                 _ => "sent no more clients to another cluster".into(),

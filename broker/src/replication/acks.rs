@@ -23,7 +23,11 @@ pub(crate) struct AckLink {
 }
 
 impl AckLink {
-    pub(crate) async fn open(remotes: Arc<Remotes>, cluster: String, topic: TopicName) -> Result<Self, ReplicationError> {
+    pub(crate) async fn open(
+        remotes: Arc<Remotes>,
+        cluster: String,
+        topic: TopicName,
+    ) -> Result<Self, ReplicationError> {
         let remote = remotes.remote(&cluster).await?;
         let connection = remotes.reach(&remote, &topic).await?.0;
         if connection.is_geminga && !connection.takes_acks {
@@ -48,7 +52,12 @@ impl AckLink {
     }
 
     /// Returns false if the cluster lacks the subscription, which it makes only if it is given a `start`.
-    pub(crate) async fn share(&self, name: &str, acks: &AckSet, start: Option<&AckSet>) -> Result<bool, ReplicationError> {
+    pub(crate) async fn share(
+        &self,
+        name: &str,
+        acks: &AckSet,
+        start: Option<&AckSet>,
+    ) -> Result<bool, ReplicationError> {
         let list = |set: &AckSet| set.to_list().renamed(Origin::HERE, Origin::of(&self.remotes.config.cluster_name));
         let share = |request_id| ShareAcks {
             request_id,

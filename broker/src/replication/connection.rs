@@ -133,7 +133,10 @@ impl RemoteConnection {
     }
 
     /// The same, where a refusal is an answer too.
-    pub(super) async fn exchange<C: Into<Command>>(&self, make: impl FnOnce(u64) -> C) -> Result<Command, ReplicationError> {
+    pub(super) async fn exchange<C: Into<Command>>(
+        &self,
+        make: impl FnOnce(u64) -> C,
+    ) -> Result<Command, ReplicationError> {
         let (id, (caller, answer)) = (self.new_id(), oneshot::channel());
         if let Some(routes) = &mut *self.routes.lock() {
             routes.requests.retain(|_, caller| !caller.is_closed());

@@ -122,7 +122,8 @@ impl Sum for ReplicationStats {
         self.outbound_connection.add_part(&part.outbound_connection);
         self.last_error.add_part(&part.last_error);
         self.subscriptions_error.add_part(&part.subscriptions_error);
-        self.subscriptions_delay_in_seconds = self.subscriptions_delay_in_seconds.max(part.subscriptions_delay_in_seconds);
+        self.subscriptions_delay_in_seconds =
+            self.subscriptions_delay_in_seconds.max(part.subscriptions_delay_in_seconds);
     }
 }
 

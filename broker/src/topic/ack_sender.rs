@@ -53,7 +53,10 @@ pub(super) struct AckSender {
 }
 
 /// Each replicated subscription, with what the cluster lacks of it.
-pub(super) fn peers_in<'a>(log: &'a ManagedLog, cluster: &'a str) -> impl Iterator<Item = (CursorId, &'a str, &'a Peer)> {
+pub(super) fn peers_in<'a>(
+    log: &'a ManagedLog,
+    cluster: &'a str,
+) -> impl Iterator<Item = (CursorId, &'a str, &'a Peer)> {
     log.cursors().filter_map(move |(id, name, _)| Some((id, name, log.cursor(id)?.sharing()?.peers().get(cluster)?)))
 }
 
@@ -92,7 +95,9 @@ impl AckSender {
 
     /// Returns whether anything has arrived.
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> bool {
-        let Some(Poll::Ready(arrival)) = self.waiting.as_mut().map(|waiting| waiting.poll_unpin(cx)) else { return false };
+        let Some(Poll::Ready(arrival)) = self.waiting.as_mut().map(|waiting| waiting.poll_unpin(cx)) else {
+            return false;
+        };
         (self.waiting, self.arrival) = (None, Some(arrival));
         true
     }

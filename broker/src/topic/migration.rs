@@ -36,7 +36,11 @@ pub(super) fn is_settled(log: &ManagedLog) -> bool {
         && !(1..=ID_MARGIN).contains(&settled_at.saturating_sub(log.now()))
 }
 
-pub(super) fn serve(producers: &mut Producers, subscriptions: &mut BTreeMap<String, Subscription>, log: &mut ManagedLog) {
+pub(super) fn serve(
+    producers: &mut Producers,
+    subscriptions: &mut BTreeMap<String, Subscription>,
+    log: &mut ManagedLog,
+) {
     let Some(to) = log.rules().ok().and_then(|rules| rules.migration()).cloned() else { return };
     if is_settled(log) {
         producers.send_on(&to);

@@ -52,8 +52,8 @@ use self::replicator::Replicator;
 use self::snapshots::Snapshots;
 pub(crate) use self::stats::{BacklogAnalysis, InternalStats};
 use self::subscription::{Dispatcher, Subscription};
-use crate::base::BrokerError;
 pub(crate) use self::subscription::{Subscribe, TransactionalAck};
+use crate::base::BrokerError;
 
 /// How long a topic stays open after its last client, and after an admin call.
 const CLIENT_LINGER: Duration = Duration::from_secs(60);
@@ -167,7 +167,9 @@ impl Topic {
             self.reread_policies();
         }
         Ok(match (self.log.rules().map(|rules| rules.is_importing()), is_for_import) {
-            (Ok(true), false) => Err(BrokerError::NotReady("an import is filling the topic, until its cut-over".into())),
+            (Ok(true), false) => {
+                Err(BrokerError::NotReady("an import is filling the topic, until its cut-over".into()))
+            }
             (Ok(false), true) => Err(BrokerError::Terminated),
             (Err(error), true) => Err(error.into()),
             _ => Ok(()),

@@ -108,7 +108,10 @@ pub(super) fn take_markers(topic: &mut Topic) {
         match marker {
             Marker::Request(request) => {
                 // The replicator fills in the position, once it has sent all before it.
-                let last = ClusterPosition { cluster: topic.services.config.cluster_name.clone(), id: MessageIdData::earliest() };
+                let last = ClusterPosition {
+                    cluster: topic.services.config.cluster_name.clone(),
+                    id: MessageIdData::earliest(),
+                };
                 let (response, tip) = (SnapshotResponse { snapshot_id: request.snapshot_id, last }, topic.log.tip());
                 if let Some(replicator) = topic.replicators.get_mut(&cluster) {
                     replicator.queue_marker(tip.sequence, Marker::Response(response));
@@ -138,14 +141,19 @@ pub(super) fn take_markers(topic: &mut Topic) {
 }
 
 fn note_update(topic: &mut Topic, cluster: String, SubscriptionUpdate { subscription, positions }: SubscriptionUpdate) {
-    let (own, others): (Vec<_>, Vec<_>) = positions.iter().partition(|it| it.cluster == topic.services.config.cluster_name);
+    let (own, others): (Vec<_>, Vec<_>) =
+        positions.iter().partition(|it| it.cluster == topic.services.config.cluster_name);
     let Some(through) = own.first().map(|own| own.id.position().unwrap_or_default()) else { return };
-    let origins = std::iter::once(&cluster).chain(others.iter().map(|it| &it.cluster)).map(|it| Origin::of(it)).collect();
+    let origins =
+        std::iter::once(&cluster).chain(others.iter().map(|it| &it.cluster)).map(|it| Origin::of(it)).collect();
     let replicator = topic.replicators.get(&cluster).and_then(|one| topic.log.cursor(one.of.cursor));
     let (sent_from, key) = (replicator.and_then(|cursor| cursor.proved_from()), (subscription, cluster));
     // What an earlier update has left out is not looked at again.
     let next = topic.updates.0.get(&key).map_or(0, |earlier| earlier.cumulative.next);
-    topic.updates.0.insert(key, Update { cumulative: Cumulative { through, origins, sent_from, next }, is_done: false });
+    topic
+        .updates
+        .0
+        .insert(key, Update { cumulative: Cumulative { through, origins, sent_from, next }, is_done: false });
 }
 
 fn apply_update(topic: &mut Topic, name: &str, update: &mut Cumulative) -> Result<(), JobError> {
@@ -170,7 +178,9 @@ pub(super) fn localized(topic: &mut Topic, target: Target) -> Result<Target, Blo
         // It lies before all that is here, which may be a gap.
         Some((found, key)) if Some(found) == oldest && key.position != position => target,
         Some((found, _)) => Target::At(found),
-        None if position > last.position => topic.log.position_of(last.sequence).map_or(target, |it| Target::At(it.next())),
+        None if position > last.position => {
+            topic.log.position_of(last.sequence).map_or(target, |it| Target::At(it.next()))
+        }
         None => target,
     })
 }

@@ -318,7 +318,11 @@ impl Replicator {
             }
             return Ok(());
         };
-        let source = Source { covers: self.foreign_run, is_restricted: !metadata.replicate_to.is_empty(), ..Source::at(self.of.run, position) };
+        let source = Source {
+            covers: self.foreign_run,
+            is_restricted: !metadata.replicate_to.is_empty(),
+            ..Source::at(self.of.run, position)
+        };
         let Some(producer) = self.producer.as_ref().filter(|producer| producer.may_send(source)) else {
             match self.window.is_empty() {
                 true => self.open_producer(source, cluster, services, log),

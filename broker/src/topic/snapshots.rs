@@ -107,7 +107,8 @@ impl Snapshots {
         let id = format!("{here}-{}-{}-{covers}-{is_last}", log.id(), log.now());
         let request = SnapshotRequest { snapshot_id: id.clone(), source_cluster: Some(here.into()) };
         replicators.values_mut().for_each(|one| one.queue_marker(covers, Marker::Request(request.clone())));
-        self.round = Some(Round { id, began, covers, positions, awaited: replicators.keys().cloned().collect(), is_last });
+        self.round =
+            Some(Round { id, began, covers, positions, awaited: replicators.keys().cloned().collect(), is_last });
         self.next_round = Some(now + INTERVAL);
     }
 

@@ -177,7 +177,11 @@ impl Inspector<'_> {
             let individually_deleted_messages = format!("[{}]", Vec::from_iter(ranges).join(","));
             let after_last = MessageIdData { entry_id: last.entry_id.wrapping_add(1), ..last.clone() };
             let next = self.log.position_of(subscription.sent_through(self.log) + 1).map_or(after_last, Into::into);
-            let cursor = CursorStats { mark_delete_position: text(self.mark_of(name)?), read_position: text(next), individually_deleted_messages };
+            let cursor = CursorStats {
+                mark_delete_position: text(self.mark_of(name)?),
+                read_position: text(next),
+                individually_deleted_messages,
+            };
             cursors.insert(name.clone(), cursor);
         }
         let ledgers = self.log.segments().map(|(id, entries, size)| SegmentStats {

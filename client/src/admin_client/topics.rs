@@ -116,12 +116,21 @@ impl Admin {
     }
 
     /// Whether a subscription is replicated, by topic or partition.
-    pub async fn replicated_subscription_status(&self, topic: &str, subscription: &str) -> Result<BTreeMap<String, bool>> {
+    pub async fn replicated_subscription_status(
+        &self,
+        topic: &str,
+        subscription: &str,
+    ) -> Result<BTreeMap<String, bool>> {
         self.get(&replicated_status(topic, subscription)?).await
     }
 
     /// Has a subscription's acknowledgements cross to the topic's other clusters, or ends that.
-    pub async fn set_replicated_subscription(&self, topic: &str, subscription: &str, is_replicated: bool) -> Result<()> {
+    pub async fn set_replicated_subscription(
+        &self,
+        topic: &str,
+        subscription: &str,
+        is_replicated: bool,
+    ) -> Result<()> {
         self.call(Method::POST, &replicated_status(topic, subscription)?, json!(is_replicated)).await
     }
 

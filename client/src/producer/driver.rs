@@ -115,7 +115,8 @@ impl Driver {
             let attached = Attached::new(cluster.connection_for(&topic).await?, Role::Producer);
             // Each cluster counts its own epochs.
             let topic_epoch = create.topic_epoch.filter(|_| attached.connection().cluster() == earlier);
-            let create = |request_id| commands::Producer { producer_id: attached.id(), request_id, topic_epoch, ..create };
+            let create =
+                |request_id| commands::Producer { producer_id: attached.id(), request_id, topic_epoch, ..create };
             match attached.connection().request(create).await? {
                 Command::ProducerSuccess(success) => Ok((attached, success)),
                 _ => Err(misfit()),

@@ -150,7 +150,8 @@ impl PartitionState {
         let earlier = self.cumulative_ack;
         if self.is_foreign(&id) {
             self.may_have_lost_acks = true;
-        } else if self.is_persistent && self.cumulative_ack.replace(earlier.map_or(id, |other| other.max(id))).is_none() {
+        } else if self.is_persistent && self.cumulative_ack.replace(earlier.map_or(id, |other| other.max(id))).is_none()
+        {
             self.notify.notify_one();
         }
     }

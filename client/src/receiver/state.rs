@@ -148,7 +148,8 @@ impl State {
             self.held_nack = Some(id);
             return;
         }
-        let Some(partition) = self.partitions.get_mut(&id.origin).filter(|it| it.attachment.is_some() && !it.is_foreign(&id))
+        let Some(partition) =
+            self.partitions.get_mut(&id.origin).filter(|it| it.attachment.is_some() && !it.is_foreign(&id))
         else {
             return;
         };

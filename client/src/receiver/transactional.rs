@@ -23,7 +23,10 @@ pub(crate) struct TransactionalAcks {
 }
 
 fn from_elsewhere() -> Error {
-    Error::new(ErrorKind::TransactionAborted, "the consumer has moved to another cluster, which sends the message again")
+    Error::new(
+        ErrorKind::TransactionAborted,
+        "the consumer has moved to another cluster, which sends the message again",
+    )
 }
 
 impl TransactionalAcks {

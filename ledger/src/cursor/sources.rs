@@ -73,7 +73,11 @@ mod tests {
 
     #[test]
     fn a_replica_is_new_by_its_position_or_its_run() {
-        let at = |run, entry, publish_time| Seen { last: Source { run, segment: 5, entry, ..Source::default() }, publish_time, sequence: 0 };
+        let at = |run, entry, publish_time| Seen {
+            last: Source { run, segment: 5, entry, ..Source::default() },
+            publish_time,
+            sequence: 0,
+        };
         for (earlier, next, is_new) in [
             (at(1, 7, 100), at(1, 8, 50), true),
             (at(1, 7, 100), at(1, 7, 100), false),

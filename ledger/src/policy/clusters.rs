@@ -48,7 +48,8 @@ impl Rules {
         state.own_clusters = names.iter().cloned().collect();
         state.rejoined.retain(|name, _| spanned.contains_key(name));
         // What was published while a cluster was left out never goes there.
-        let changed = spanned.keys().filter(|name| !running.contains_key(name.as_str()) || state.remotes.contains_key(*name));
+        let changed =
+            spanned.keys().filter(|name| !running.contains_key(name.as_str()) || state.remotes.contains_key(*name));
         state.rejoined.extend(Vec::from_iter(changed.map(|name| (name.clone(), now))));
         rules
     }

@@ -37,9 +37,10 @@ impl Stored {
             Policy::SchemaCompatibility(strategy) | Policy::SchemaAutoUpdateStrategy(strategy) => {
                 Self::Number(number_of(&STRATEGIES, &strategy).into())
             }
-            Policy::PublishRate(rate) | Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) | Policy::ReplicatorDispatchRate(rate) => {
-                Self::message(StoredRate::from(rate))
-            }
+            Policy::PublishRate(rate)
+            | Policy::DispatchRate(rate)
+            | Policy::SubscriptionDispatchRate(rate)
+            | Policy::ReplicatorDispatchRate(rate) => Self::message(StoredRate::from(rate)),
             Policy::DelayedDelivery(DelayedDelivery { enabled, max_delay_ms, tick_ms }) => {
                 Self::message(Delays { enabled, max_delay_ms, tick_ms })
             }

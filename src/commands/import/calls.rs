@@ -1,4 +1,4 @@
-//! JSON calls to the two clusters. The source has no method that writes, and a dry run's writes end here.
+//! JSON calls to the two clusters. A dry run's writes to the target end here.
 
 use std::fmt;
 
@@ -12,6 +12,8 @@ use serde_json::Value;
 pub const PULSAR: &str = "/admin/v2";
 pub const GEMINGA: &str = "/admin/geminga/v1";
 const ATTEMPTS_MAX: usize = 4;
+/// The status of an import that has been ended, as by a cut-over.
+pub const GONE: u16 = 410;
 /// Pulsar's reasons may hold a whole stack trace.
 const REASON_CHARS_MAX: usize = 300;
 
@@ -80,6 +82,26 @@ impl Trouble {
     /// The import itself will not make a write.
     pub fn refusal(reason: &str) -> Self {
         Self { is_refusal: true, ..Self::new(reason) }
+    }
+
+    /// A connection has ended, or a broker cannot serve for now.
+    pub fn passing(reason: &str) -> Self {
+        Self { status: None, ..Self::new(reason) }
+    }
+
+    /// Whether another attempt may succeed as things are.
+    pub fn may_pass(&self) -> bool {
+        matches!(self.status, None | Some(429 | 500..))
+    }
+
+    /// For a failure of the binary protocol on the side that is named.
+    pub fn of(side: &str, error: &geminga_client::Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::Unavailable | ErrorKind::OutcomeUnknown => None,
+            ErrorKind::Terminated => Some(GONE),
+            _ => Some(400),
+        };
+        Self { status, ..Self::new(&format!("the {side}: {error}")) }
     }
 
     /// With what follows from it.
@@ -158,6 +180,11 @@ impl Source {
     /// `None` if it is unset, or there is no such thing or route.
     pub async fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Trouble> {
         self.0.find(path).await
+    }
+
+    /// For the subscription that holds an import's place, and for a cut-over.
+    pub async fn write(&self, method: Method, path: &str, body: &Value) -> Result<(), Trouble> {
+        self.0.call::<Value>(method, path, body).await.map(drop)
     }
 }
 

@@ -100,7 +100,7 @@ impl Leftovers<'_> {
             (topic.name.as_str(), self.source.find(&Subject::topic(&first).route("internalStats")).await);
         let stats: Option<Value> = self.report.unless_failed(Kind::Topic, subject, "termination", stats).flatten();
         if stats.is_some_and(|stats| stats["state"] == "Terminated") {
-            let reason = "a terminated topic would refuse its messages; terminate it once they have arrived";
+            let reason = "a terminated topic would refuse its messages; terminate it after the cut-over";
             self.leave(Kind::Topic, subject, "termination", reason);
         }
     }

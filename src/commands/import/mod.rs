@@ -1,9 +1,11 @@
-//! `geminga import`: copies what a running Pulsar is set up with, through both clusters' admin APIs.
+//! `geminga import` and `geminga cut-over`: a move from a running Pulsar, or from another Geminga.
 
 mod annotations;
 mod calls;
+mod cut_over;
 mod leftovers;
 mod losses;
+mod messages;
 mod namespaces;
 mod persistence;
 mod policies;
@@ -11,6 +13,7 @@ mod policy_routes;
 mod report;
 mod retention;
 mod schemas;
+mod source;
 mod subscriptions;
 mod summary;
 mod system;
@@ -18,43 +21,37 @@ mod tenants;
 mod topics;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Args;
-use geminga_client::Admin;
 use geminga_wire::admin::{Retention, counted};
 use geminga_wire::{NamespaceName, check_tenant_name};
-use serde_json::Value;
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use self::annotations::AnnotationCopier;
-use self::calls::{GEMINGA, PULSAR, Source, Target};
+use self::calls::PULSAR;
+pub use self::cut_over::CutOver;
 use self::leftovers::Leftovers;
+use self::messages::Mover;
 use self::persistence::TargetBookies;
 use self::report::{Outcome, Report};
 use self::retention::RetentionPlanner;
 use self::schemas::SchemaCopier;
+use self::source::{Ends, SourceOptions};
 use self::subscriptions::SubscriptionCopier;
-use super::credentials::{read, read_token, variable};
+use self::summary::Summary;
+use self::topics::Topic;
 use super::options::AdminOptions;
-
-const TOKEN_VARIABLE: &str = "GEMINGA_FROM_TOKEN";
+use crate::cli::values;
 
 #[derive(Args)]
 pub struct Import {
-    /// The admin address of the cluster to copy from, which is only read
+    /// The admin address of the cluster to copy from
     #[arg(long, value_name = "URL")]
     from_admin: String,
-    /// A file that holds a token for that cluster [default: the variable GEMINGA_FROM_TOKEN]
-    #[arg(long, env = "GEMINGA_FROM_TOKEN_FILE", value_name = "FILE")]
-    from_token_file: Option<PathBuf>,
-    /// A PEM file with the authority that signed that cluster's certificates [default: the system's]
-    #[arg(long, env = "GEMINGA_FROM_TLS_CA", value_name = "FILE")]
-    from_tls_ca: Option<PathBuf>,
-    /// Send that token over http:// to another machine, where others may read it
-    #[arg(long)]
-    from_allow_plaintext_credentials: bool,
+    #[command(flatten)]
+    source: SourceOptions,
     /// Copy these tenants, separated by commas [default: all, unless --namespace is given]
     #[arg(long, value_name = "TENANTS", value_delimiter = ',')]
     tenant: Vec<String>,
@@ -64,6 +61,18 @@ pub struct Import {
     /// Also copy the policies that delete idle topics and subscriptions; for when the clients have moved
     #[arg(long)]
     with_idle_policies: bool,
+    /// Also copy the stored messages, and each subscription's position
+    #[arg(long)]
+    with_messages: bool,
+    /// Copy messages, and keep up with the source until `geminga cut-over`
+    #[arg(long, conflicts_with = "dry_run")]
+    follow: bool,
+    /// Read at most so many bytes of messages a second, as in 50M
+    #[arg(long, value_name = "SIZE", value_parser = values::rate)]
+    rate: Option<u64>,
+    /// Copy nothing, but compare the messages and each subscription's backlog in both clusters
+    #[arg(long, conflicts_with_all = ["dry_run", "follow", "with_idle_policies"])]
+    verify: bool,
     /// Say what would be copied, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -75,52 +84,78 @@ pub struct Import {
 type Selection = BTreeMap<String, Option<BTreeSet<String>>>;
 
 /// One run. It walks tenants, namespaces, topics and policies, and lends its fields to the parts that do the rest.
-struct Importer {
-    source: Source,
-    target: Target,
-    is_source_geminga: bool,
-    /// Those that the target knows, with its own first.
-    target_clusters: Vec<String>,
+struct Importer<'a> {
+    ends: Ends<'a>,
     target_bookies: TargetBookies,
     /// The default of a source that is a Pulsar.
     pulsar_retention: OnceCell<Retention>,
     with_idle_policies: bool,
+    with_messages: bool,
     report: Report,
+    /// The persistent topics that the target has by now.
+    copied: Mutex<BTreeMap<NamespaceName, Vec<Topic>>>,
 }
 
-impl Importer {
+impl<'a> Importer<'a> {
+    fn new(ends: Ends<'a>, with_idle_policies: bool, with_messages: bool) -> Self {
+        Self {
+            ends,
+            target_bookies: TargetBookies::default(),
+            pulsar_retention: OnceCell::new(),
+            with_idle_policies,
+            with_messages,
+            report: Report::default(),
+            copied: Mutex::default(),
+        }
+    }
+
+    /// Prints the report, and fails if anything in it has.
+    fn print_report(&self, options: &AdminOptions, is_dry_run: bool) -> Result<()> {
+        let summary = Summary::new(self.report.take_items(), is_dry_run);
+        let shown = options.show(&summary, Summary::say);
+        match summary.count(Outcome::Failed) {
+            0 => shown,
+            count => bail!("{} failed; mend the cause, and run the command again", counted(count, "item")),
+        }
+    }
+
     fn annotations(&self) -> AnnotationCopier<'_> {
         AnnotationCopier {
-            source: &self.source,
-            target: &self.target,
+            source: &self.ends.source,
+            target: &self.ends.target,
             report: &self.report,
-            is_source_geminga: self.is_source_geminga,
+            is_source_geminga: self.ends.is_source_geminga,
         }
     }
 
     fn leftovers(&self) -> Leftovers<'_> {
         Leftovers {
-            source: &self.source,
+            source: &self.ends.source,
             report: &self.report,
-            is_source_geminga: self.is_source_geminga,
-            target_clusters: &self.target_clusters,
+            is_source_geminga: self.ends.is_source_geminga,
+            target_clusters: &self.ends.target_clusters,
         }
     }
 
     fn schemas(&self) -> SchemaCopier<'_> {
-        SchemaCopier { source: &self.source, target: &self.target, report: &self.report }
+        SchemaCopier { source: &self.ends.source, target: &self.ends.target, report: &self.report }
     }
 
     fn subscriptions(&self) -> SubscriptionCopier<'_> {
-        SubscriptionCopier { source: &self.source, target: &self.target, report: &self.report }
+        SubscriptionCopier {
+            source: &self.ends.source,
+            target: &self.ends.target,
+            report: &self.report,
+            with_messages: self.with_messages,
+        }
     }
 
     fn retention(&self) -> RetentionPlanner<'_> {
         RetentionPlanner {
-            source: &self.source,
-            target: &self.target,
+            source: &self.ends.source,
+            target: &self.ends.target,
             report: &self.report,
-            is_source_geminga: self.is_source_geminga,
+            is_source_geminga: self.ends.is_source_geminga,
             pulsar_retention: &self.pulsar_retention,
         }
     }
@@ -129,22 +164,34 @@ impl Importer {
 impl Import {
     pub async fn run(self) -> Result<()> {
         let mut selection = self.selection()?;
-        let importer = self.connect().await?;
+        let ends = Ends::connect(&self.from_admin, &self.source, &self.options, self.dry_run || self.verify).await?;
+        let importer = Importer::new(ends, self.with_idle_policies, self.with_messages || self.follow);
+        let mover = Mover::new(&importer, self.rate.filter(|rate| *rate > 0));
         if selection.is_empty() {
-            let tenants = importer.source.get::<Vec<String>>(&format!("{PULSAR}/tenants")).await;
+            let tenants = importer.ends.source.get::<Vec<String>>(&format!("{PULSAR}/tenants")).await;
             selection = tenants.context("cannot list the tenants")?.into_iter().map(|name| (name, None)).collect();
+        }
+        if self.verify {
+            return messages::verify(&mover, selection, &self.options).await;
         }
         importer.leftovers().list_cluster_leftovers().await;
         for (tenant, namespaces) in selection {
             importer.copy_tenant(&tenant, namespaces).await;
         }
-
-        let summary = summary::Summary::new(importer.report.into_items(), self.dry_run);
-        let shown = self.options.show(&summary, summary::Summary::say);
-        match summary.count(Outcome::Failed) {
-            0 => shown,
-            count => bail!("{} failed; mend the cause, and run the import again", counted(count, "item")),
+        if importer.with_messages {
+            cut_over::leave_out_finished(&importer).await;
         }
+        let topics = Vec::from_iter(importer.copied.lock().values().flatten().cloned());
+        match () {
+            () if !importer.with_messages => {}
+            () if self.dry_run => mover.estimate(&topics).await,
+            () if self.follow => {
+                importer.print_report(&self.options, false)?;
+                messages::follow(&mover).await;
+            }
+            () => mover.copy_once(&topics).await,
+        }
+        importer.print_report(&self.options, self.dry_run)
     }
 
     fn selection(&self) -> Result<Selection> {
@@ -161,43 +208,5 @@ impl Import {
             selection.insert(tenant.clone(), None);
         }
         Ok(selection)
-    }
-
-    /// The target's credentials are never shown to the source.
-    fn source_admin(&self) -> Result<Admin> {
-        let mut builder =
-            Admin::builder(&self.from_admin).allow_plaintext_credentials(self.from_allow_plaintext_credentials);
-        if let Some(path) = &self.from_tls_ca {
-            builder = builder.tls_ca(read("from-tls-ca", path)?);
-        }
-        if let Some(path) = self.from_token_file.clone() {
-            builder = builder.token_supplier(move || read_token("from-token-file", path.clone()));
-        } else if let Some(token) = variable(TOKEN_VARIABLE) {
-            builder = builder.token(token);
-        }
-        builder.build().context("--from-admin")
-    }
-
-    async fn connect(&self) -> Result<Importer> {
-        let (source, target) = (Source::new(self.source_admin()?), Target::new(self.options.admin()?, self.dry_run));
-        let whoami = format!("{GEMINGA}/whoami");
-        // Pulsar would take the same writes, and listens on the same port by default.
-        let is_target_geminga = target.find::<Value>(&whoami).await?.is_some_and(|answer| answer.is_object());
-        ensure!(is_target_geminga, "--admin-url names no Geminga; it is the cluster to copy into");
-        let target_clusters = target.find(&format!("{PULSAR}/clusters")).await?.unwrap_or_default();
-        let is_source_geminga = match source.find::<Value>(&whoami).await {
-            Err(trouble) if trouble.status.is_none() => return Err(trouble.into()),
-            answer => answer.ok().flatten().is_some_and(|answer| answer.is_object()),
-        };
-        Ok(Importer {
-            source,
-            target,
-            is_source_geminga,
-            target_clusters,
-            target_bookies: TargetBookies::default(),
-            pulsar_retention: OnceCell::new(),
-            with_idle_policies: self.with_idle_policies,
-            report: Report::default(),
-        })
     }
 }

@@ -15,7 +15,7 @@ const TOPICS_AT_ONCE: usize = 8;
 /// A namespace's own body, with most of its policies, and its topics' permissions.
 pub type Settings = Map<String, Value>;
 
-impl Importer {
+impl Importer<'_> {
     pub(super) async fn copy_namespace(&self, name: &str) {
         let note = |verdict: Verdict| self.report.add(Kind::Namespace, name, "", verdict);
         match name.parse::<NamespaceName>() {
@@ -27,10 +27,10 @@ impl Importer {
 
     async fn fill_namespace(&self, namespace: &NamespaceName) -> Result<Verdict, Trouble> {
         let subject = Subject::namespace(namespace);
-        let wanted: Settings = self.source.get(&subject.path()).await?;
-        let found: Option<Settings> = self.target.find(&subject.path()).await?;
+        let wanted: Settings = self.ends.source.get(&subject.path()).await?;
+        let found: Option<Settings> = self.ends.target.find(&subject.path()).await?;
         if found.is_none() {
-            self.target.create(&subject.path(), &Value::Null).await?;
+            self.ends.target.create(&subject.path(), &Value::Null).await?;
         }
         remark(format_args!("Going through {namespace}"));
         self.annotations().copy_properties(&subject).await;
@@ -42,12 +42,17 @@ impl Importer {
         let copied = topics.iter().zip(&copies).filter(|(_, copy)| copy.is_some()).map(|(topic, _)| &topic.name);
         self.annotations().copy_permissions(&subject, &wanted, found.as_ref(), &copied.collect()).await;
 
+        let persistent =
+            topics.iter().zip(&copies).filter(|(topic, copy)| copy.is_some() && topic.name.is_persistent());
+        let persistent = Vec::from_iter(persistent.map(|(topic, _)| topic.clone()));
+
         // These come last: no limit then refuses a subscription, and a topic that overrides one never falls under it.
         let clashes = self.copy_policies(&subject).await;
         for clash in clashes.into_iter().chain(copies.into_iter().flatten().flatten()) {
             self.try_again(clash).await;
         }
         self.leftovers().list_namespace_leftovers(namespace, &wanted).await;
+        self.copied.lock().insert(namespace.clone(), persistent);
         Ok(if found.is_some() { Outcome::Unchanged } else { Outcome::Created }.into())
     }
 }

@@ -85,7 +85,7 @@ fn offload_thresholds(policy: &Value) -> Value {
     given.map(|name| (name, policy[name].clone())).collect()
 }
 
-impl Importer {
+impl Importer<'_> {
     /// Returns the changes that clash with another policy, as a retention may with a quota that is yet to change.
     pub(super) async fn copy_policies(&self, subject: &Subject) -> Vec<Change> {
         let mut clashes = Vec::new();
@@ -115,9 +115,9 @@ impl Importer {
 
     async fn write_policy(&self, change: &Change) -> Result<Value, Trouble> {
         if let Some(trial) = &change.trial {
-            trial.refuse_loss(&self.target).await?;
+            trial.refuse_loss(&self.ends.target).await?;
         }
-        self.target.write(change.method.clone(), &change.path, &change.body).await
+        self.ends.target.write(change.method.clone(), &change.path, &change.body).await
     }
 
     fn conclude(&self, change: Change, outcome: Result<Value, Trouble>) {
@@ -126,14 +126,18 @@ impl Importer {
 
     /// A topic's global policy, which holds in every cluster where it has no local one, becomes its own here.
     async fn read_policy(&self, subject: &Subject, route: &str, way: Way) -> Result<Option<Value>, Trouble> {
-        let read = async |query: &str| match self.source.find::<Value>(&subject.route(&format!("{route}{query}"))).await
+        let read = async |query: &str| match self
+            .ends
+            .source
+            .find::<Value>(&subject.route(&format!("{route}{query}")))
+            .await
         {
             // The source has topics' policies turned off, or does not have this one for this kind of topic.
             Err(Trouble { status: Some(405), .. }) => Ok(None),
             value => Ok(value?.filter(|value| is_set(route, value))),
         };
         let local = read("").await?;
-        if !subject.is_topic || self.is_source_geminga || (local.is_some() && way != Way::Quotas) {
+        if !subject.is_topic || self.ends.is_source_geminga || (local.is_some() && way != Way::Quotas) {
             return Ok(local);
         }
         Ok(match (read("?isGlobal=true").await?, local) {
@@ -147,7 +151,7 @@ impl Importer {
     /// Reports what needs no write, or can have none.
     async fn plan_policy(&self, subject: &Subject, route: &str, way: Way) -> Result<Vec<Change>, Trouble> {
         let own = self.read_policy(subject, route, way).await?;
-        let own = unless_default(subject, route, own, async |path| self.source.find(path).await).await?;
+        let own = unless_default(subject, route, own, async |path| self.ends.source.find(path).await).await?;
         let is_default = own.is_none() && route == RETENTION && !subject.is_topic;
         let wanted = if is_default { self.retention().inherited_retention(subject).await? } else { own };
         let Some(mut wanted) = wanted else { return Ok(Vec::new()) };
@@ -163,8 +167,8 @@ impl Importer {
         if matches!(way, Way::Absent | Way::Replication) || !is_set(route, &wanted) {
             return Ok(Vec::new());
         }
-        let found = self.target.find::<Value>(&subject.route(route)).await?;
-        let found = unless_default(subject, route, found, async |path| self.target.find(path).await).await?;
+        let found = self.ends.target.find::<Value>(&subject.route(route)).await?;
+        let found = unless_default(subject, route, found, async |path| self.ends.target.find(path).await).await?;
         let found = found.unwrap_or_default();
         let found = if way == Way::Offload { offload_thresholds(&found) } else { found };
         if let Some(reason) = self.objection(subject, route, &wanted, &found).await? {
@@ -219,7 +223,7 @@ impl Importer {
         match route {
             _ if is_set(route, found) && is_same(wanted, found) => Ok(None),
             RETENTION => self.retention().objection_to_retention(subject).await,
-            PERSISTENCE => self.target_bookies.objection_to_persistence(&self.target, wanted).await,
+            PERSISTENCE => self.target_bookies.objection_to_persistence(&self.ends.target, wanted).await,
             _ => Ok(None),
         }
     }

@@ -123,9 +123,18 @@ impl Report {
         outcome.map_err(|trouble| self.add(kind, subject, name, trouble)).ok()
     }
 
+    /// Whether something that `is_meant` picks has failed.
+    pub fn has_failed(&self, is_meant: impl Fn(&Item) -> bool) -> bool {
+        self.0.lock().iter().any(|item| item.outcome == Outcome::Failed && is_meant(item))
+    }
+
+    pub fn drop_unless(&self, stays: impl Fn(&Item) -> bool) {
+        self.0.lock().retain(stays);
+    }
+
     /// Each tenant is followed by its namespaces, and each of those by its topics.
-    pub fn into_items(self) -> Vec<Item> {
-        let mut items = self.0.into_inner();
+    pub fn take_items(&self) -> Vec<Item> {
+        let mut items = std::mem::take(&mut *self.0.lock());
         items.sort_by_cached_key(|item| {
             let path = item.subject.split_once("://").map_or(item.subject.as_str(), |(_, path)| path);
             (path.split('/').map(String::from).collect::<Vec<_>>(), item.subject.clone(), item.kind)

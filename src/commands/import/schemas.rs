@@ -75,6 +75,25 @@ impl SchemaCopier<'_> {
         }
     }
 
+    /// The target's number for one of the source's versions, which is copied if it is new. `None` if it is deleted.
+    pub(super) async fn translate(&self, topic: &TopicName, number: u64) -> Result<Option<u64>, Trouble> {
+        let Some(version) = self.source.find::<Version>(&route(topic, &format!("schema/{number}"))).await? else {
+            return Ok(None);
+        };
+        let look_up = async || match self.target.ask(&route(topic, "version"), &version.as_upload()).await {
+            Err(Trouble { status: Some(404), .. }) => Ok(None),
+            answer => Ok(answer?["version"].as_u64()),
+        };
+        if let found @ (Ok(Some(_)) | Err(_)) = look_up().await {
+            return found;
+        }
+        self.copy_schemas(topic).await;
+        look_up()
+            .await?
+            .map(Some)
+            .ok_or_else(|| Trouble::new(&format!("the target lacks version {number} of its schema")))
+    }
+
     async fn plan_schemas(&self, topic: &TopicName) -> Result<Plan, Trouble> {
         let mut wanted = self.source.find::<History>(&route(topic, "schemas")).await?.unwrap_or_default().versions;
         wanted.sort_by_key(|version| version.version);

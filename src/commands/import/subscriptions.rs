@@ -1,4 +1,4 @@
-//! Creates a topic's subscriptions at its start, and lists the messages and positions that stay behind.
+//! Creates a topic's subscriptions at its start, and lists the messages and positions that an import of settings leaves.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -59,10 +59,15 @@ impl Stats {
     }
 }
 
+pub(super) fn replicated_status(subscription: &str) -> String {
+    format!("subscription/{}/replicatedSubscriptionStatus", escape(subscription))
+}
+
 pub(super) struct SubscriptionCopier<'a> {
     pub(super) source: &'a Source,
     pub(super) target: &'a Target,
     pub(super) report: &'a Report,
+    pub(super) with_messages: bool,
 }
 
 impl SubscriptionCopier<'_> {
@@ -76,8 +81,9 @@ impl SubscriptionCopier<'_> {
         };
         let (source, target) = (source.unwrap_or_default(), target.unwrap_or_default());
         let leave = |kind, name: &str, reason| self.report.add(kind, subject, name, Verdict::not_carried(reason));
-        if source.storage_size > 0 {
-            leave(Kind::Messages, &format_size(source.storage_size as u64), "an import copies no messages");
+        let leaves_messages = source.storage_size > 0 && !self.with_messages;
+        if leaves_messages {
+            leave(Kind::Messages, &format_size(source.storage_size as u64), "they are copied only --with-messages");
         }
         let found = target.durable_subscriptions(&topic.name);
         for (name, wanted) in source.durable_subscriptions(&topic.name) {
@@ -90,11 +96,18 @@ impl SubscriptionCopier<'_> {
             if !self.report.add(Kind::Subscription, subject, name, verdict) {
                 continue;
             }
-            if source.storage_size > 0 {
-                leave(Kind::Position, name, "message ids differ between clusters; it begins at the target's earliest");
+            if leaves_messages {
+                leave(
+                    Kind::Position,
+                    name,
+                    "it is copied only --with-messages, and else begins at the target's earliest",
+                );
             }
-            if wanted.is_replicated {
-                leave(Kind::Subscription, &format!("{name} (replicated)"), "Geminga replicates no positions");
+            if wanted.is_replicated && !found.get(name).is_some_and(|found| found.is_replicated) {
+                let path = Subject::topic(&topic.name).route(&replicated_status(name));
+                let verdict =
+                    self.target.write(Method::POST, &path, &true.into()).await.map(|_| Outcome::Updated.into());
+                self.report.add(Kind::Subscription, subject, &format!("{name} (replicated)"), verdict);
             }
             let mut properties = found.get(name).map(|found| found.properties.clone()).unwrap_or_default();
             if wanted.properties.iter().any(|(key, value)| properties.get(key) != Some(value)) {

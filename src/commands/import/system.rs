@@ -1,6 +1,9 @@
-//! The names of what Pulsar makes for its own use.
+//! The names of what Pulsar, or an import, makes for its own use.
 
 use geminga_wire::TopicName;
+
+/// Then the target's name: the subscription that keeps the source from deleting what is not copied yet.
+pub const HOLD_PREFIX: &str = "geminga-import-";
 
 pub fn is_tenant(name: &str) -> bool {
     matches!(name, "pulsar" | "sla-monitor")
@@ -21,6 +24,7 @@ pub fn is_subscription(name: &str) -> bool {
     matches!(name, "__compaction" | "pulsar.dedup")
         || name.starts_with("pulsar.repl.")
         || name.starts_with("__system_reader")
+        || name.starts_with(HOLD_PREFIX)
 }
 
 #[cfg(test)]

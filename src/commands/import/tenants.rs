@@ -17,7 +17,7 @@ fn joined<'a>(old: &[String], more: impl IntoIterator<Item = &'a String>) -> Vec
     old.iter().chain(lacking).cloned().collect()
 }
 
-impl Importer {
+impl Importer<'_> {
     pub(super) async fn copy_tenant(&self, tenant: &str, chosen: Option<BTreeSet<String>>) {
         let verdict = match check_tenant_name(tenant) {
             Ok(()) if system::is_tenant(tenant) => Verdict::left_out(),
@@ -32,7 +32,7 @@ impl Importer {
         }
         let namespaces = match chosen {
             Some(namespaces) => Ok(namespaces),
-            None => self.source.get(&format!("{PULSAR}/namespaces/{tenant}")).await,
+            None => self.ends.source.get(&format!("{PULSAR}/namespaces/{tenant}")).await,
         };
         for namespace in self.report.unless_failed(Kind::Namespace, tenant, "all", namespaces).unwrap_or_default() {
             self.copy_namespace(&namespace).await;
@@ -41,9 +41,9 @@ impl Importer {
 
     async fn copy_tenant_settings(&self, tenant: &str) -> Result<Verdict, Trouble> {
         let path = format!("{PULSAR}/tenants/{tenant}");
-        let wanted: Tenant = self.source.get(&path).await?;
-        let found: Option<Tenant> = self.target.find(&path).await?;
-        let (old, known) = (found.clone().unwrap_or_default(), &self.target_clusters);
+        let wanted: Tenant = self.ends.source.get(&path).await?;
+        let found: Option<Tenant> = self.ends.target.find(&path).await?;
+        let (old, known) = (found.clone().unwrap_or_default(), &self.ends.target_clusters);
         let shared = wanted.allowed_clusters.iter().filter(|name| known.contains(name));
         let new = Tenant {
             admin_roles: joined(&old.admin_roles, &wanted.admin_roles),
@@ -54,9 +54,9 @@ impl Importer {
             self.report.add(Kind::Cluster, tenant, unknown, Verdict::not_carried(reason));
         }
         let outcome = match found {
-            None => self.target.create(&path, &json!(new)).await.map(|()| Outcome::Created)?,
+            None => self.ends.target.create(&path, &json!(new)).await.map(|()| Outcome::Created)?,
             Some(old) if old == new => Outcome::Unchanged,
-            Some(_) => self.target.write(Method::POST, &path, &json!(new)).await.map(|_| Outcome::Updated)?,
+            Some(_) => self.ends.target.write(Method::POST, &path, &json!(new)).await.map(|_| Outcome::Updated)?,
         };
         Ok(Verdict(outcome, json!(new).to_string()))
     }

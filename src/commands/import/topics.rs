@@ -8,14 +8,26 @@ use geminga_wire::{NamespaceName, TopicName};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::calls::{PULSAR, Subject, Trouble};
+use super::calls::{PULSAR, Source, Subject, Trouble};
 use super::policies::Change;
 use super::report::{Kind, Outcome, Verdict};
 use super::{Importer, system};
 
+#[derive(Clone)]
 pub struct Topic {
     pub name: TopicName,
     pub is_partitioned: bool,
+}
+
+impl Topic {
+    /// Its partitions as the source has them now, or itself.
+    pub async fn partitions(&self, source: &Source) -> Result<Vec<TopicName>, Trouble> {
+        if !self.is_partitioned {
+            return Ok(vec![self.name.clone()]);
+        }
+        let Partitioning { partitions } = source.get(&Subject::topic(&self.name).route("partitions")).await?;
+        Ok((0..partitions).map(|index| self.name.partition(index)).collect())
+    }
 }
 
 #[derive(Deserialize)]
@@ -27,15 +39,15 @@ fn in_words(partitions: u32) -> String {
     if partitions == 0 { "no partitions".into() } else { counted(partitions.into(), "partition") }
 }
 
-impl Importer {
+impl Importer<'_> {
     /// Those to copy. The rest are reported.
     pub(super) async fn list_topics(&self, namespace: &NamespaceName) -> Result<Vec<Topic>, Trouble> {
         let (mut partitioned, mut all) = (BTreeSet::new(), BTreeSet::new());
         for (domain, mode) in [("persistent", "PERSISTENT"), ("non-persistent", "NON_PERSISTENT")] {
             let path = format!("{PULSAR}/{domain}/{namespace}/partitioned");
-            partitioned.extend(self.source.get::<Vec<String>>(&path).await?);
+            partitioned.extend(self.ends.source.get::<Vec<String>>(&path).await?);
             let path = format!("{PULSAR}/namespaces/{namespace}/topics?mode={mode}");
-            all.extend(self.source.get::<Vec<String>>(&path).await?);
+            all.extend(self.ends.source.get::<Vec<String>>(&path).await?);
         }
         let mut topics = Vec::new();
         for text in all.union(&partitioned) {
@@ -78,24 +90,28 @@ impl Importer {
         Some(self.copy_policies(&subject).await)
     }
 
-    async fn create_topic(&self, topic: &Topic, subject: &Subject) -> Result<Verdict, Trouble> {
+    pub(super) async fn create_topic(&self, topic: &Topic, subject: &Subject) -> Result<Verdict, Trouble> {
         let path = subject.route("partitions");
-        let wanted = if topic.is_partitioned { self.source.get::<Partitioning>(&path).await?.partitions } else { 0 };
-        let found = self.target.find::<Partitioning>(&path).await?.map(|found| found.partitions);
+        let wanted =
+            if topic.is_partitioned { self.ends.source.get::<Partitioning>(&path).await?.partitions } else { 0 };
+        let found = self.ends.target.find::<Partitioning>(&path).await?.map(|found| found.partitions);
         let (found, if_alike) = match found {
             Some(found) => (found, Outcome::Unchanged),
             None => {
                 let (route, body) =
                     if wanted == 0 { (subject.path(), Value::Null) } else { (path.clone(), json!(wanted)) };
-                self.target.create(&route, &body).await?;
+                self.ends.target.create(&route, &body).await?;
                 // A client may have been first, with a topic of another kind.
-                (self.target.find::<Partitioning>(&path).await?.map_or(wanted, |it| it.partitions), Outcome::Created)
+                (
+                    self.ends.target.find::<Partitioning>(&path).await?.map_or(wanted, |it| it.partitions),
+                    Outcome::Created,
+                )
             }
         };
         let outcome = match found {
             _ if found == wanted => if_alike,
             1.. if found < wanted => {
-                self.target.write(Method::POST, &path, &json!(wanted)).await.map(|_| Outcome::Updated)?
+                self.ends.target.write(Method::POST, &path, &json!(wanted)).await.map(|_| Outcome::Updated)?
             }
             _ => {
                 let (found, wanted) = (in_words(found), in_words(wanted));

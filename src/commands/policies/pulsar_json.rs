@@ -77,12 +77,14 @@ fn shape(policy: Policy) -> Value {
             "publishThrottlingRateInMsg": in_units(rate.messages, 1),
             "publishThrottlingRateInByte": in_units(rate.bytes, 1),
         }),
-        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) | Policy::ReplicatorDispatchRate(rate) => json!({
-            "dispatchThrottlingRateInMsg": in_units(rate.messages, 1),
-            "dispatchThrottlingRateInByte": in_units(rate.bytes, 1),
-            "ratePeriodInSecond": rate.period_ms.div_ceil(SECOND),
-            "relativeToPublishRate": false,
-        }),
+        Policy::DispatchRate(rate) | Policy::SubscriptionDispatchRate(rate) | Policy::ReplicatorDispatchRate(rate) => {
+            json!({
+                "dispatchThrottlingRateInMsg": in_units(rate.messages, 1),
+                "dispatchThrottlingRateInByte": in_units(rate.bytes, 1),
+                "ratePeriodInSecond": rate.period_ms.div_ceil(SECOND),
+                "relativeToPublishRate": false,
+            })
+        }
         plain => plain_shape(plain).unwrap_or_default(),
     }
 }

@@ -38,8 +38,8 @@ pub use preview::{Loss, Preview, TopicPreview, ViewPreview};
 pub use schemas::{Schema, SchemaVersion};
 use serde::{Deserialize, Serialize};
 pub use stats::{
-    Compaction, CompactionState, ConsumerStats, ImportStats, Offloading, OffloadingState, PartitionedStats, PublisherStats,
-    ReplicationStats, SubscriptionStats, TopicStats,
+    Compaction, CompactionState, ConsumerStats, ImportStats, Offloading, OffloadingState, PartitionedStats,
+    PublisherStats, ReplicationStats, SubscriptionStats, TopicStats,
 };
 pub use transactions::{TransactionId, TransactionIdError, TransactionInfo, TransactionState};
 pub use undo::{Deleted, Recovered, Restore, Undelete};

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::declaration::{ABOVE_TOPICS, policies, post, put, query};
 use super::values::millis;
 use super::{
-    AutoTopicCreation, BacklogQuota, Declaration, DelayedDelivery, InactiveMode, InactiveTopics, Level, OFFLOAD_DELETION_LAG,
-    OffloadThreshold, Persistence, PolicyChange, QuotaAction, Rate, Retention, Rollover, SchemaCompatibility, Unit,
+    AutoTopicCreation, BacklogQuota, Declaration, DelayedDelivery, InactiveMode, InactiveTopics, Level,
+    OFFLOAD_DELETION_LAG, OffloadThreshold, Persistence, PolicyChange, QuotaAction, Rate, Retention, Rollover,
+    SchemaCompatibility, Unit,
 };
 use crate::units::{MINUTE, SECOND, counted, format_duration, format_size};
 

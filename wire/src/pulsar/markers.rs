@@ -70,7 +70,8 @@ impl Marker {
             Self::Response(body) => (RESPONSE, body.encode_to_vec()),
             Self::Update(body) => (UPDATE, body.encode_to_vec()),
         };
-        let metadata = MessageMetadata { producer_name: "pulsar.marker".into(), publish_time: now, ..Default::default() };
+        let metadata =
+            MessageMetadata { producer_name: "pulsar.marker".into(), publish_time: now, ..Default::default() };
         Payload::encode_with(&metadata, &ReplicaMetadata::of_marker(kind, cluster), &content)
     }
 }

@@ -129,6 +129,8 @@ pub struct RoutingMetadata {
     pub txnid_least_bits: Option<u64>,
     #[prost(int32, optional, tag = 27)]
     pub num_chunks_from_msg: Option<i32>,
+    #[prost(int32, optional, tag = 29)]
+    pub chunk_id: Option<i32>,
 }
 
 /// Precedes each message of a batch.

@@ -117,6 +117,10 @@ impl Payload {
         checksum::join(front_sum, front.get_u32(), back.len())
     }
 
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn content(&self) -> Bytes {
         self.bytes.slice(self.content_from..)
     }

@@ -140,7 +140,8 @@ impl Topic {
         self.check_import(new.importer.is_some())?;
         if self.log.rules().is_ok_and(|rules| rules.migration().is_some()) && !new.is_forwarder() {
             // It is let in only to be sent on.
-            let waits = || BrokerError::NotReady("the topic is migrated, and its last messages are on their way".into());
+            let waits =
+                || BrokerError::NotReady("the topic is migrated, and its last messages are on their way".into());
             return migration::is_settled(&self.log).then_some(()).ok_or_else(|| waits().into());
         }
         let mut writer = self.log.writer();
@@ -152,7 +153,11 @@ impl Topic {
             }
         }
         let is_midway = writer.has_open_transaction(&new.name);
-        match if is_midway || new.importer.is_some() { writer.check_budget() } else { writer.check_quota(new.is_replicator())? } {
+        match if is_midway || new.importer.is_some() {
+            writer.check_budget()
+        } else {
+            writer.check_quota(new.is_replicator())?
+        } {
             Some(breach) => Err(BrokerError::Quota(breach).into()),
             None => Ok(writer.check_writable()?),
         }

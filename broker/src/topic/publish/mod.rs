@@ -157,7 +157,8 @@ impl Producers {
         let admitted = self.by_name.get(&name).filter(|admitted| Arc::ptr_eq(&admitted.client, &client));
         let (is_admitted, is_importer) = (admitted.is_some(), admitted.is_some_and(|it| it.importer.is_some()));
         let is_forwarder = admitted.is_some_and(|admitted| admitted.is_forwarder());
-        if let Some(to) = log.rules().ok().and_then(|rules| rules.migration()).filter(|_| is_admitted && !is_forwarder) {
+        if let Some(to) = log.rules().ok().and_then(|rules| rules.migration()).filter(|_| is_admitted && !is_forwarder)
+        {
             self.close_for(&client, Some(to).filter(|_| migration::is_settled(log)));
         }
         // What another cluster has taken is taken here too.
@@ -260,9 +261,16 @@ impl Producers {
     }
 
     /// The markers that brokers send each other are answered as duplicates are.
-    fn take_forwarded(&mut self, log: &mut ManagedLog, entry: NewEntry, claim: ProducerSequence<'_>, is_imported: bool) -> Appended {
+    fn take_forwarded(
+        &mut self,
+        log: &mut ManagedLog,
+        entry: NewEntry,
+        claim: ProducerSequence<'_>,
+        is_imported: bool,
+    ) -> Appended {
         let payload = Payload::stored(entry.body.clone()).ok();
-        let metadata: ReplicaMetadata = payload.as_ref().and_then(|payload| payload.metadata().ok()).unwrap_or_default();
+        let metadata: ReplicaMetadata =
+            payload.as_ref().and_then(|payload| payload.metadata().ok()).unwrap_or_default();
         match metadata.marker_type {
             None if is_imported => {
                 log.writer().append_imported(entry, &metadata, claim.producer).unwrap_or(Appended::SendAgain)

@@ -156,7 +156,8 @@ impl Topic {
                 let start = positions::localized(self, *start)?;
                 let cursor = self.add_subscription(name, *is_durable, start, *start_is_read, *reads_compacted)?;
                 if let Target::At(position) = start {
-                    self.subscription(name)?.named_start = self.log.sequence_of(position).filter(|_| !request.client.peer.is_geminga);
+                    self.subscription(name)?.named_start =
+                        self.log.sequence_of(position).filter(|_| !request.client.peer.is_geminga);
                 }
                 request.served_through.into_iter().for_each(|served| self.log.view().resume(cursor, served));
             }

@@ -83,7 +83,9 @@ impl Subscription {
         self.forget_through(log.cursor(self.cursor).map_or(0, |cursor| cursor.mark().sequence));
         self.dispatched_at = log.now();
         self.release_due();
-        let mut may_go_on = self.continue_transfers(log, waiters, out) && !self.awaits_handover(log) && !log.is_applying_acks(self.cursor);
+        let mut may_go_on = self.continue_transfers(log, waiters, out)
+            && !self.awaits_handover(log)
+            && !log.is_applying_acks(self.cursor);
         if may_go_on {
             self.tell_gaps(log);
             let of_view = self.active_index().filter(|index| self.consumers[*index].reads_compacted);

@@ -62,7 +62,8 @@ impl<'a> PositionAccess<'a> {
         let parts = &mut self.0;
         let end = parts.core.segments().count_before(update.through.next(), parts.core.end().sequence);
         let end = end.min(parts.core.readable_end().sequence);
-        while let Some(sequence) = parts.cursors.get(id).map(|it| it.next_unacked(update.next)).filter(|it| *it <= end) {
+        while let Some(sequence) = parts.cursors.get(id).map(|it| it.next_unacked(update.next)).filter(|it| *it <= end)
+        {
             let header = parts.header(sequence)?;
             if let Some(position) = parts.core.position_of(sequence).filter(|at| update.covers(&header, *at)) {
                 parts.cursors.change(parts.core, id, |cursor| {
@@ -84,7 +85,14 @@ impl<'a> PositionAccess<'a> {
     }
 
     /// The cluster has stored `acks`. If that is all that it was owed at some time, `complete_at` says when.
-    pub fn confirm(&mut self, id: CursorId, cluster: &str, acks: &AckSet, had_start: bool, complete_at: Option<Millis>) {
+    pub fn confirm(
+        &mut self,
+        id: CursorId,
+        cluster: &str,
+        acks: &AckSet,
+        had_start: bool,
+        complete_at: Option<Millis>,
+    ) {
         self.change_peer(id, cluster, |peer| {
             peer.owed.remove(acks);
             if had_start && peer.start().is_some() {

@@ -31,7 +31,9 @@ struct Findings {
 impl Incoming {
     pub(super) fn apply(&mut self, parts: &mut Parts<'_>, id: CursorId) -> Result<(), Blocked> {
         let (mut from, mut outcome) = (Some(Origin::HERE), Ok(()));
-        while let Some(first) = from.and_then(|from| parts.cursors.get(id)?.sharing()?.received.first_from(from.first())) {
+        while let Some(first) =
+            from.and_then(|from| parts.cursors.get(id)?.sharing()?.received.first_from(from.first()))
+        {
             let mut findings = Findings::default();
             let walked = self.walk(parts, id, first, &mut findings);
             if !matches!(outcome, Err(Blocked::Wait)) && walked.is_err() {
@@ -73,7 +75,13 @@ impl Incoming {
     }
 
     /// Looks at unacknowledged entries, until none is left of the origin of `first` that has been received.
-    fn walk(&mut self, parts: &mut Parts<'_>, id: CursorId, first: EntryKey, found: &mut Findings) -> Result<(), Blocked> {
+    fn walk(
+        &mut self,
+        parts: &mut Parts<'_>,
+        id: CursorId,
+        first: EntryKey,
+        found: &mut Findings,
+    ) -> Result<(), Blocked> {
         let (origin, end) = (first.origin, parts.core.readable_end().sequence);
         let (mut place, mut noted_at) = (self.landmark_for(first), 0);
         let outcome = loop {

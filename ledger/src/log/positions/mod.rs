@@ -126,7 +126,9 @@ impl Positions {
 fn follow_policy(core: &mut LogCore, cursors: &mut Cursors, id: CursorId) {
     let Some((rules, sharing)) = core.rules().zip(cursors.get(id).and_then(|cursor| cursor.sharing())) else { return };
     let wanted = || rules.remotes().map(|(name, _)| name).filter(|_| sharing.is_replicated);
-    if !core.is_live_topic() || (wanted().count() == sharing.peers.len() && wanted().all(|it| sharing.peers.contains_key(it))) {
+    if !core.is_live_topic()
+        || (wanted().count() == sharing.peers.len() && wanted().all(|it| sharing.peers.contains_key(it)))
+    {
         return;
     }
     let (names, now) = (Vec::from_iter(wanted().map(String::from)), core.now());

@@ -132,7 +132,8 @@ pub(super) fn introduce(parts: &mut Parts<'_>, id: CursorId, survey: &mut Option
     if let Some(fence) = parts.core.fence_mark().position() {
         acks.add_range(Origin::HERE, proved_from..fence.next());
     }
-    let (now, unproved) = (parts.core.now(), parts.core.segments().count_before(proved_from, parts.core.end().sequence));
+    let (now, unproved) =
+        (parts.core.now(), parts.core.segments().count_before(proved_from, parts.core.end().sequence));
     let first = unproved.max(parts.core.fence().sequence) + 1;
     parts.cursors.change(parts.core, id, |cursor| {
         let passed = std::iter::once(0..cursor.mark().sequence + 1).chain(cursor.acked_ranges());

@@ -161,8 +161,11 @@ impl<'a> LogWriter<'a> {
         claim: ProducerSequence<'_>,
     ) -> Appended {
         let (new, cluster) = (NewEntry { is_replica: true, ..new }, &metadata.replicated_from);
-        let Some((latest, seen)) =
-            self.writer.deduplicator.latest_replica(self.cursors, cluster).zip(seen_in(metadata, self.writer.tip.sequence + 1))
+        let Some((latest, seen)) = self
+            .writer
+            .deduplicator
+            .latest_replica(self.cursors, cluster)
+            .zip(seen_in(metadata, self.writer.tip.sequence + 1))
         else {
             return self
                 .append_once(new, ProducerSequence { producer: &metadata.producer_name.as_str().into(), ..claim });
@@ -193,9 +196,15 @@ impl<'a> LogWriter<'a> {
     }
 
     /// For a copy of another cluster's stored entry, whose age goes on. `None` unless the log may import it.
-    pub fn append_imported(&mut self, new: NewEntry, metadata: &ReplicaMetadata, importer: &Arc<str>) -> Option<Appended> {
+    pub fn append_imported(
+        &mut self,
+        new: NewEntry,
+        metadata: &ReplicaMetadata,
+        importer: &Arc<str>,
+    ) -> Option<Appended> {
         let seen = seen_in(metadata, self.writer.tip.sequence + 1)?;
-        let origin = Some(Origin(seen.last.run)).filter(|origin| *origin != Origin::HERE && self.may_import(*origin))?;
+        let origin =
+            Some(Origin(seen.last.run)).filter(|origin| *origin != Origin::HERE && self.may_import(*origin))?;
         let latest = self.writer.deduplicator.latest_replica(self.cursors, IMPORT)?;
         if latest.is_some_and(|latest| seen.last.position() <= latest.last.position()) {
             return Some(duplicate());

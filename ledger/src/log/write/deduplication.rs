@@ -211,7 +211,12 @@ impl Deduplicator {
     }
 
     /// Takes over what another cluster knows of its producers.
-    pub(super) fn adopt_ids(&self, core: &mut LogCore, cursors: &mut Cursors, ids: &BTreeMap<String, i64>) -> Option<Ticket> {
+    pub(super) fn adopt_ids(
+        &self,
+        core: &mut LogCore,
+        cursors: &mut Cursors,
+        ids: &BTreeMap<String, i64>,
+    ) -> Option<Ticket> {
         let (id, now) = (self.cursor.filter(|_| self.covers_producers && !ids.is_empty())?, core.now());
         let plain = ids.iter().filter(|(name, _)| !name.starts_with('\0'));
         cursors.change(core, id, |cursor| {

@@ -1,0 +1,257 @@
+//! `geminga cut-over`: ends the import of one namespace, and opens it to its clients.
+
+mod readiness;
+mod redirect;
+mod way_back;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use futures_util::future::join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use geminga_client::Admin;
+use geminga_wire::admin::{PolicyChange, PolicyKind, Preview, Scope, counted};
+use geminga_wire::clock::{Clock, SystemClock};
+use geminga_wire::http::{Method, escape};
+use geminga_wire::{NamespaceName, TopicName};
+use serde_json::Value;
+
+use self::readiness::Readiness;
+use self::redirect::Redirect;
+use self::way_back::WayBack;
+use super::calls::{Subject, Target, Trouble};
+use super::messages::{CALLS_AT_ONCE, Move, Mover, Partition, Precision};
+use super::report::{Kind, Verdict};
+use super::source::{Ends, SourceOptions};
+use super::{Importer, Topic};
+use crate::cli::output::{self, remark, say};
+use crate::commands::change::{Safety, ask, print_preview};
+use crate::commands::options::AdminOptions;
+
+const OPENING: PolicyChange = PolicyChange::Remove(PolicyKind::Importing);
+/// Of a namespace that has been cut over: when. An import that is started again must not close its topics.
+const FINISHED_PROPERTY: &str = "geminga.cut-over";
+
+#[derive(Args)]
+pub struct CutOver {
+    /// tenant/namespace
+    namespace: NamespaceName,
+    /// The admin address of the cluster that it comes from
+    #[arg(long, value_name = "URL", required_unless_present = "without_source")]
+    from_admin: Option<String>,
+    #[command(flatten)]
+    source: SourceOptions,
+    /// Do not replicate the namespace and its subscriptions back to that cluster
+    #[arg(long)]
+    no_way_back: bool,
+    /// Have that cluster send the clients to this URL, or to a plain and a TLS one; there is no way back then
+    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = redirect::service_url)]
+    redirect: Vec<String>,
+    /// That cluster is lost: open the namespace with the messages and positions that it has now
+    #[arg(long, conflicts_with_all = ["from_admin", "redirect"])]
+    without_source: bool,
+    #[command(flatten)]
+    safety: Safety,
+    #[command(flatten)]
+    options: AdminOptions,
+}
+
+fn finished_route(namespace: &NamespaceName) -> String {
+    Subject::namespace(namespace).route(&format!("property/{FINISHED_PROPERTY}"))
+}
+
+async fn note_finished(target: &Target, namespace: &NamespaceName) -> Result<(), Trouble> {
+    let route = format!("{}/{}", finished_route(namespace), escape(&output::time(SystemClock.now())));
+    target.write(Method::PUT, &route, &Value::Null).await.map(drop)
+}
+
+/// Takes the namespaces that have been cut over off the importer's list.
+pub(super) async fn leave_out_finished(importer: &Importer<'_>) {
+    let namespaces = Vec::from_iter(importer.copied.lock().keys().cloned());
+    for namespace in namespaces {
+        let verdict = match importer.ends.target.find::<Value>(&finished_route(&namespace)).await {
+            Ok(None) => continue,
+            Ok(Some(_)) => {
+                Verdict::not_carried(format!("it has been cut over, as its property {FINISHED_PROPERTY} says"))
+            }
+            Err(trouble) => trouble.into(),
+        };
+        importer.report.add(Kind::Messages, namespace.as_str(), "", verdict);
+        importer.copied.lock().remove(&namespace);
+    }
+}
+
+async fn deletion_on_opening(admin: &Admin, topics: impl Iterator<Item = &TopicName>) -> Result<Preview> {
+    let previews = stream::iter(topics).map(|topic| admin.preview_policy(Scope::Topic(topic.as_str()), OPENING));
+    let previews: Vec<Preview> = previews.buffered(CALLS_AT_ONCE).try_collect().await?;
+    Ok(previews.into_iter().flat_map(|preview| preview.topics).collect())
+}
+
+/// Whether the source has been used since its last messages and positions were taken.
+async fn check_undisturbed(partition: &Partition<'_>) -> Result<(), Trouble> {
+    let stats = partition.fresh_source_stats().await?.unwrap_or_default();
+    match stats.producers().chain(stats.consumed()).next() {
+        Some(name) => Err(Trouble::new(&format!("{name} has connected to the source meanwhile"))),
+        None => partition.catch_up().await,
+    }
+}
+
+impl CutOver {
+    pub async fn run(self) -> Result<()> {
+        let Some(from_admin) = &self.from_admin else { return self.open_as_it_is().await };
+        let importer = Importer::new(Ends::connect(from_admin, &self.source, &self.options, false).await?, false, true);
+        let (mover, namespace) = (Mover::new(&importer, None), &self.namespace);
+        let is_imported = importer.ends.target.find::<Value>(&Subject::namespace(namespace).path()).await?.is_some();
+        ensure!(is_imported, "this cluster has no namespace {namespace}; begin with `geminga import --follow`");
+        let mut topics = importer.list_topics(namespace).await?;
+        topics.retain(|topic| topic.name.is_persistent());
+        let moves = mover.look_at_all(&topics).await;
+        if moves.len() < topics.len() {
+            return importer.print_report(&self.options, false);
+        }
+        let redirect =
+            Some(Redirect { ends: &importer.ends, namespace, urls: &self.redirect }).filter(|it| !it.urls.is_empty());
+        let clients = mover.clients.get().filter(|_| !self.no_way_back && redirect.is_none());
+        let way_back = clients.map(|clients| WayBack { ends: &importer.ends, clients, namespace });
+
+        let readiness = self.assess(&moves, redirect.as_ref(), way_back.as_ref()).await?;
+        if self.safety.is_dry_run() || readiness.unready() > 0 {
+            self.options.show(&readiness, Readiness::say)?;
+            ensure!(readiness.unready() == 0, "{namespace} is not ready for its cut-over, and nothing was changed");
+            return Ok(());
+        } else if self.safety.asks() && (readiness.deletion.does_harm() || redirect.is_some()) {
+            readiness.say()?;
+            ask(&self.options).await?;
+        }
+
+        importer.report.take_items();
+        importer.copy_tenant(namespace.tenant(), Some(BTreeSet::from([namespace.to_string()]))).await;
+        if !importer.report.has_failed(|_| true) {
+            let topics: Vec<Topic> = importer.copied.lock().remove(namespace).unwrap_or_default();
+            let moves = mover.look_at_all(&topics).await;
+            mover.progress.show_during(self.carry_out(&mover, &moves, redirect.as_ref(), way_back.as_ref())).await?;
+        }
+        importer.print_report(&self.options, false)?;
+        remark(match redirect {
+            Some(_) => format!("{namespace} is cut over, and the source sends its clients here."),
+            None => format!("{namespace} is cut over. Start its clients with this cluster's URL."),
+        });
+        Ok(())
+    }
+
+    async fn assess(
+        &self,
+        moves: &[Move<'_>],
+        redirect: Option<&Redirect<'_>>,
+        way_back: Option<&WayBack<'_>>,
+    ) -> Result<Readiness> {
+        let mut readiness = Readiness::default();
+        readiness.check_topics(moves);
+        readiness.check_clients(moves, redirect.is_some());
+        if let Some(redirect) = redirect {
+            let detail = "producers wait until the consumers have emptied their backlogs; there is no way back";
+            readiness.add("redirect", redirect.obstacle().await?, detail);
+        }
+        if let Some(way_back) = way_back {
+            let obstacle = way_back.obstacle().await?.map(|obstacle| format!("{obstacle}, or give --no-way-back"));
+            readiness.add("way back", obstacle, "messages and positions will be replicated to the source");
+        }
+        let importing = moves.iter().filter(|one| one.is_importing).map(|one| &one.topic.name);
+        readiness.deletion = deletion_on_opening(&self.options.admin()?, importing).await?;
+        Ok(readiness)
+    }
+
+    async fn carry_out(
+        &self,
+        mover: &Mover<'_>,
+        all: &[Move<'_>],
+        redirect: Option<&Redirect<'_>>,
+        way_back: Option<&WayBack<'_>>,
+    ) -> Result<()> {
+        let begun = join_all(all.iter().map(|one| mover.begin(one))).await;
+        let moves = Vec::from_iter(all.iter().zip(begun).filter_map(|(one, is_begun)| is_begun.then_some(one)));
+        let partitions = || moves.iter().flat_map(|one| &one.partitions);
+        let has_failed = || mover.importer.report.has_failed(|_| true);
+        // Most of what is left is copied before anything is done that cannot be taken back.
+        join_all(partitions().map(async |it| mover.check(&it.name, it.catch_up().await))).await;
+        match (redirect, way_back) {
+            _ if has_failed() => return Ok(()),
+            (Some(redirect), _) => redirect.begin().await.context("the source does not migrate the namespace")?,
+            (_, Some(way_back)) => way_back
+                .link(&mover.importer.ends.target_admin_url()?)
+                .await
+                .context("the way back cannot be set up")?,
+            _ => {}
+        }
+        let complete = async |one: &Move<'_>| {
+            if let Some(redirect) = redirect
+                && !mover.check(&one.topic.name, redirect.await_leaving(one).await)
+            {
+                return;
+            }
+            let take_last = async |partition: &Partition<'_>| {
+                // A Pulsar deletes a migrated subscription once it is through.
+                let drained = Vec::from_iter(
+                    partition.source_stats.subscriptions().filter(|_| redirect.is_some()).map(|it| it.0),
+                );
+                let conclude = async || {
+                    if redirect.is_none() {
+                        partition.insist(async || check_undisturbed(partition).await).await?;
+                    }
+                    if let Some(way_back) = way_back {
+                        way_back.replicate_subscriptions(partition).await
+                    } else {
+                        Ok(())
+                    }
+                };
+                mover.copy(partition, Precision::Messages, &drained).await
+                    && mover.check(&partition.name, conclude().await)
+            };
+            let are_taken = join_all(one.partitions.iter().map(take_last)).await;
+            mover.report_copied(one);
+            // Clients that have been sent on are waiting.
+            if redirect.is_some() && !are_taken.contains(&false) {
+                mover.finish(one).await;
+            }
+        };
+        join_all(moves.iter().map(|one| complete(one))).await;
+        if !has_failed() {
+            join_all(moves.iter().filter(|_| redirect.is_none()).map(|one| mover.finish(one))).await;
+            mover.release_places(all.iter().flat_map(|one| &one.partitions)).await;
+        }
+        if !has_failed() {
+            note_finished(&mover.importer.ends.target, &self.namespace).await?;
+        }
+        Ok(())
+    }
+
+    async fn open_as_it_is(&self) -> Result<()> {
+        let (admin, mut importing) = (self.options.admin()?, Vec::new());
+        let names = admin.topics(self.namespace.as_str()).await?;
+        for topic in
+            Result::<BTreeSet<_>, _>::from_iter(names.iter().map(|name| name.parse().map(|it: TopicName| it.whole())))?
+        {
+            if topic.is_persistent()
+                && admin.policies(Scope::Topic(topic.as_str())).await?.values.importing == Some(true)
+            {
+                importing.push(topic);
+            }
+        }
+        let (deletion, topics) =
+            (deletion_on_opening(&admin, importing.iter()).await?, counted(importing.len() as u64, "topic"));
+        if self.safety.is_dry_run() {
+            return self
+                .options
+                .show(&deletion, |it| say!("Dry run: {topics} would be opened.").and(print_preview(it)));
+        } else if self.safety.asks() && deletion.does_harm() {
+            print_preview(&deletion)?;
+            ask(&self.options).await?;
+        }
+        for topic in &importing {
+            admin.remove_policy(Scope::Topic(topic.as_str()), PolicyKind::Importing).await?;
+        }
+        note_finished(&Target::new(admin, false), &self.namespace).await?;
+        self.options.show_done(format!("Opened {topics} of {}.", self.namespace))
+    }
+}

@@ -1,0 +1,286 @@
+//! Copies topics' stored messages, and their subscriptions' positions.
+//!
+//! A topic of the target has the policy `importing` meanwhile. That pauses its deletion and keeps its clients waiting.
+
+mod copy;
+mod entries;
+mod follow;
+mod partition;
+mod positions;
+mod progress;
+mod reader;
+mod state;
+mod verify;
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use geminga_wire::TopicName;
+use geminga_wire::admin::{AppliedPolicies, Policy, PolicyChange, PolicyKind};
+use geminga_wire::http::Method;
+use geminga_wire::units::{SECOND, format_size};
+use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Mutex, OnceCell, Semaphore};
+
+pub use self::follow::follow;
+pub use self::partition::Partition;
+pub use self::positions::Precision;
+use self::progress::Progress;
+pub use self::verify::verify;
+use super::Importer;
+use super::calls::{Subject, Trouble};
+use super::report::{Kind, Outcome, Verdict};
+use super::source::Clients;
+use super::topics::Topic;
+use crate::cli::output::amount;
+
+/// Each reads and writes a few MiB ahead, so this bounds the memory.
+const CATCH_UPS_AT_ONCE: usize = 12;
+pub const CALLS_AT_ONCE: usize = 16;
+
+pub struct Mover<'a> {
+    pub(super) importer: &'a Importer<'a>,
+    pub(super) clients: OnceCell<Clients>,
+    pub(super) progress: Progress,
+    catch_ups: Semaphore,
+    /// Bounds the topics and partitions for which admin routes are being called.
+    calls: Semaphore,
+    schema_turn: Mutex<()>,
+}
+
+/// A topic on its way.
+pub struct Move<'a> {
+    pub topic: Topic,
+    pub partitions: Vec<Partition<'a>>,
+    pub is_importing: bool,
+    /// The source would count a subscription's backlog against a quota that stops its producers.
+    has_blocking_quota: bool,
+}
+
+/// Resolves when the operator, or a service manager, stops the command.
+async fn interrupted() {
+    match signal(SignalKind::terminate()) {
+        Ok(mut terminate) => tokio::select! { _ = tokio::signal::ctrl_c() => {}, _ = terminate.recv() => {} },
+        Err(_) => std::future::pending().await,
+    }
+}
+
+impl Move<'_> {
+    /// Why an import must leave the target's topic alone.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        self.partitions.iter().map(|partition| &partition.target_stats).find_map(|stats| match &stats.import {
+            None if stats.msg_in_counter > 0 => Some("the target's topic has, or has had, other messages"),
+            Some(import) if import.has_later_messages => {
+                Some("the target's topic has had other messages since its import")
+            }
+            _ if stats.producers().chain(stats.consumed()).next().is_some() && !self.is_importing => {
+                Some("the target's topic has producers or consumers")
+            }
+            _ => None,
+        })
+    }
+}
+
+impl<'a> Mover<'a> {
+    pub(super) fn new(importer: &'a Importer<'a>, rate: Option<u64>) -> Self {
+        Self {
+            importer,
+            clients: OnceCell::new(),
+            progress: Progress::new(rate),
+            catch_ups: Semaphore::new(CATCH_UPS_AT_ONCE),
+            calls: Semaphore::new(CALLS_AT_ONCE),
+            schema_turn: Mutex::new(()),
+        }
+    }
+
+    /// Returns whether it has succeeded, and reports it otherwise.
+    pub(super) fn check(&self, topic: &TopicName, outcome: Result<(), Trouble>) -> bool {
+        let fail = |trouble: Trouble| {
+            self.importer.report.add(Kind::Messages, topic.as_str(), "", Verdict(Outcome::Failed, trouble.to_string()))
+        };
+        outcome.map_or_else(fail, |()| true)
+    }
+
+    /// It changes nothing.
+    pub(super) async fn look_at(&'a self, topic: &Topic) -> Result<Move<'a>, Trouble> {
+        let (ends, subject, _turn) = (&self.importer.ends, Subject::topic(&topic.name), self.calls.acquire().await);
+        // A Pulsar may have topics' policies turned off.
+        let applied =
+            async |route: &str| match ends.source.find::<Value>(&subject.route(&format!("{route}?applied=true"))).await
+            {
+                Err(Trouble { status: Some(405), .. }) => ends
+                    .source
+                    .find(&Subject::namespace(topic.name.namespace()).route(route))
+                    .await
+                    .map(Option::unwrap_or_default),
+                value => value.map(Option::unwrap_or_default),
+            };
+        let ttl =
+            if ends.is_source_geminga { None } else { applied("messageTTL").await?.as_u64().filter(|it| *it > 0) };
+        let is_limited = |quota: &Value| ["limitSize", "limitTime"].iter().any(|limit| quota[limit].as_i64() > Some(0));
+        let quotas = applied("backlogQuotaMap").await?;
+        let mut quotas = quotas.as_object().into_iter().flat_map(|quotas| quotas.values());
+        let has_blocking_quota =
+            quotas.any(|quota| is_limited(quota) && quota["policy"] != "consumer_backlog_eviction");
+        let mut partitions = Vec::new();
+        for name in topic.partitions(&ends.source).await? {
+            partitions.push(Partition::look_at(self, name, ttl.map(|ttl| ttl.saturating_mul(SECOND))).await?);
+        }
+        let policies = ends.target.find::<AppliedPolicies>(&subject.geminga_route("policies")).await?;
+        let is_importing = policies.is_some_and(|policies| policies.values.importing == Some(true));
+        Ok(Move { topic: topic.clone(), partitions, is_importing, has_blocking_quota })
+    }
+
+    /// Those that cannot be looked at are reported.
+    pub(super) async fn look_at_all(&'a self, topics: &[Topic]) -> Vec<Move<'a>> {
+        let all = join_all(topics.iter().map(|topic| self.look_at(topic))).await.into_iter().zip(topics);
+        all.filter_map(|(found, topic)| found.map_err(|trouble| self.check(&topic.name, Err(trouble))).ok()).collect()
+    }
+
+    pub(super) async fn set_importing(&self, topic: &TopicName, is_on: bool) -> Result<(), Trouble> {
+        let change = if is_on {
+            PolicyChange::Set(Policy::Importing(true))
+        } else {
+            PolicyChange::Remove(PolicyKind::Importing)
+        };
+        self.importer
+            .ends
+            .target
+            .write(Method::POST, &Subject::topic(topic).geminga_route("policies"), &json!(change))
+            .await
+            .map(drop)
+    }
+
+    /// Returns false for a topic that is in use in the target, and lacks nothing.
+    async fn may_begin(&self, one: &Move<'_>) -> Result<bool, Trouble> {
+        let Some(obstacle) = one.obstacle() else { return Ok(true) };
+        for partition in &one.partitions {
+            if partition.has_news().await? {
+                return Err(Trouble::new(&format!("{obstacle}, so none is copied into it")));
+            }
+            partition.meter.set_behind_since(None);
+        }
+        self.importer.report.add(
+            Kind::Messages,
+            one.topic.name.as_str(),
+            "",
+            Verdict(Outcome::Unchanged, obstacle.into()),
+        );
+        Ok(false)
+    }
+
+    /// Keeps both clusters from deleting anything of the topic. Returns whether there is something to copy.
+    pub(super) async fn begin(&self, one: &Move<'_>) -> bool {
+        let (name, _turn) = (&one.topic.name, self.calls.acquire().await);
+        let begin = async || {
+            if !self.may_begin(one).await? {
+                return Ok(false);
+            }
+            self.set_importing(name, true).await?;
+            for partition in one.partitions.iter().filter(|_| !one.has_blocking_quota) {
+                partition.hold_place().await.map_err(|it| it.explained("the source cannot hold the import's place"))?;
+            }
+            Ok(true)
+        };
+        begin().await.unwrap_or_else(|trouble| self.check(name, Err(trouble)))
+    }
+
+    /// Returns whether the target has all that the source had, with its positions.
+    pub(super) async fn copy(&self, partition: &Partition<'_>, precision: Precision, drained: &[&str]) -> bool {
+        let copy = async || {
+            partition.catch_up().await?;
+            let _turn = self.calls.acquire().await;
+            let backlogs = partition.insist(async || partition.copy_positions(precision, drained).await).await?;
+            partition.insist(async || partition.compact().await).await?;
+            for (name, backlog) in backlogs {
+                let detail = format!("a backlog of {} {}", backlog, if backlog == 1 { "entry" } else { "entries" });
+                self.importer.report.add(
+                    Kind::Position,
+                    partition.name.as_str(),
+                    &name,
+                    Verdict(Outcome::Updated, detail),
+                );
+            }
+            Ok(())
+        };
+        self.check(&partition.name, copy().await)
+    }
+
+    pub(super) fn report_copied(&self, one: &Move<'_>) {
+        let sum = |part: fn(&Partition<'_>) -> u64| one.partitions.iter().map(part).sum();
+        let (messages, bytes) = (sum(|it| it.meter.messages.load(Relaxed)), sum(|it| it.meter.bytes.load(Relaxed)));
+        let verdict =
+            if bytes > 0 { Verdict(Outcome::Created, amount(messages, bytes)) } else { Outcome::Unchanged.into() };
+        self.importer.report.add(Kind::Messages, one.topic.name.as_str(), "", verdict);
+    }
+
+    /// Opens the topic to its clients and its policies, unless one of those could not be copied.
+    pub(super) async fn finish(&self, one: &Move<'_>) {
+        let (name, _turn) = (&one.topic.name, self.calls.acquire().await);
+        let subjects = [name.as_str(), name.namespace().as_str()];
+        let finished = match self.importer.report.has_failed(|item| subjects.contains(&item.subject.as_str())) {
+            true => {
+                Err(Trouble::new("the topic stays closed, with deletion paused, until all its settings are copied"))
+            }
+            false => self.set_importing(name, false).await,
+        };
+        self.check(name, finished);
+    }
+
+    pub(super) async fn release_places<'b, 'c: 'b>(&self, partitions: impl IntoIterator<Item = &'b Partition<'c>>) {
+        let release = async |partition: &Partition<'_>| {
+            let released = partition.release_place().await;
+            self.check(
+                &partition.name,
+                released.map_err(|it| it.explained("the import's subscription stays in the source")),
+            );
+        };
+        stream::iter(partitions).for_each_concurrent(CALLS_AT_ONCE, release).await;
+    }
+
+    /// Copies what the source has now, and leaves the topics ready for use.
+    pub(super) async fn copy_once(&'a self, topics: &[Topic]) {
+        let moves = self.look_at_all(topics).await;
+        let copy = async |one: &Move<'_>| {
+            if self.begin(one).await {
+                let copied = join_all(one.partitions.iter().map(|it| self.copy(it, Precision::Entries, &[]))).await;
+                self.report_copied(one);
+                if !copied.contains(&false) {
+                    self.finish(one).await;
+                }
+            }
+        };
+        tokio::select! {
+            _ = self.progress.show_during(join_all(moves.iter().map(copy))) => {}
+            () = interrupted() => {
+                let verdict = Verdict(Outcome::Failed, "the import was stopped; another run goes on where it was".into());
+                self.importer.report.add(Kind::Messages, "", "the rest", verdict);
+            }
+        }
+        self.release_places(moves.iter().flat_map(|one| &one.partitions)).await;
+    }
+
+    /// For a dry run, in which the target may lack the topics.
+    pub(super) async fn estimate(&self, topics: &[Topic]) {
+        let estimate = async |topic: &Topic| {
+            let (ends, (mut lacking, mut is_refused)) = (&self.importer.ends, (0, false));
+            for route in topic.partitions(&ends.source).await?.iter().map(state::stats_route) {
+                let source: state::Stats = ends.source.find(&route).await?.unwrap_or_default();
+                let target: state::Stats = ends.target.find(&route).await?.unwrap_or_default();
+                lacking += source.stored_bytes().saturating_sub(target.bytes_in_counter);
+                is_refused |= target.import.map_or(target.msg_in_counter > 0, |import| import.has_later_messages);
+            }
+            Ok::<_, Trouble>(match lacking {
+                _ if is_refused => Verdict::not_carried("the target's topic has other messages"),
+                0 => Outcome::Unchanged.into(),
+                _ => Verdict(Outcome::Created, format!("about {}", format_size(lacking))),
+            })
+        };
+        let report = async |topic: &Topic| {
+            _ = self.importer.report.add(Kind::Messages, topic.name.as_str(), "", estimate(topic).await)
+        };
+        stream::iter(topics).for_each_concurrent(CALLS_AT_ONCE, report).await;
+    }
+}
