@@ -199,6 +199,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.remote_cluster }} is more than 10 minutes behind {{ $labels.cluster }}"
+      - alert: GemingaSubscriptionsBehind
+        expr: max by (cluster, remote_cluster) (geminga_replication_subscriptions_delay_seconds) > 600
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A failover to {{ $labels.remote_cluster }} would repeat what {{ $labels.cluster }} has acknowledged"
 
   - name: geminga-certificates
     rules:

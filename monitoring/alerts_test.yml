@@ -170,6 +170,7 @@ tests:
       - {series: 'geminga_stalled_replicators{instance="b"}', values: 4x30}
       - {series: 'pulsar_replication_delay_in_seconds{cluster="east", remote_cluster="north", topic="t"}', values: 5x30}
       - {series: 'pulsar_replication_delay_in_seconds{cluster="east", remote_cluster="west", topic="t"}', values: 500+60x30}
+      - {series: 'geminga_replication_subscriptions_delay_seconds{cluster="east", remote_cluster="north", topic="t"}', values: 700+60x30}
     alert_rule_test:
       - alertname: GemingaOffloadFailing
         eval_time: 20m
@@ -186,6 +187,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, cluster: east, remote_cluster: west}
             exp_annotations: {summary: west is more than 10 minutes behind east}
+      - alertname: GemingaSubscriptionsBehind
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: east, remote_cluster: north}
+            exp_annotations: {summary: A failover to north would repeat what east has acknowledged}
 
   - name: certificates, which expire after 1, 10 and 100 days
     interval: 1m

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import charts
+import imports
 import scenarios
 import servers
 import workloads
@@ -38,7 +39,7 @@ def take_turns(name: str, runners: dict[str, Callable[[], Figures]], count: int,
 
 
 def main() -> None:
-    known = [*workloads.WORKLOADS, *scenarios.SCENARIOS]
+    known = [*workloads.WORKLOADS, *scenarios.SCENARIOS, *imports.TOPIC_COUNTS]
     parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"what to run [default: all]: {', '.join(known)}")
     parser.add_argument("--runs", type=int, default=3, help="of each; 0 only judges and draws [default: 3]")
@@ -58,6 +59,8 @@ def main() -> None:
         runners: dict[str, Callable[[], Figures]]
         if name in scenarios.SCENARIOS:
             runners = {"geminga": scenarios.SCENARIOS[name]}
+        elif name in imports.TOPIC_COUNTS:
+            runners = {"geminga": partial(imports.measure, imports.TOPIC_COUNTS[name])}
         else:
             servers.install()
             load = workloads.BASE | workloads.WORKLOADS[name] | {key: int(value) for key, value in changes.items()}
@@ -65,7 +68,7 @@ def main() -> None:
             runners = {system: partial(workloads.measure, system, load, shlex.split(args.flags)) for system in able}
         take_turns(name, runners, args.runs, results)
     charts.draw_all(results, args.out)
-    for target in [*workloads.targets(results), *scenarios.targets(results)]:
+    for target in [*workloads.targets(results), *scenarios.targets(results), *imports.targets(results)]:
         print(target)
 
 

@@ -16,9 +16,10 @@ from pathlib import Path
 
 HOME = Path.home() / ".cache/geminga-peers"
 BINARY = Path(os.environ.get("GEMINGA", "target/release/geminga")).resolve()
-PULSAR, KAFKA, NATS = "4.2.4", "4.4.0", "v2.15.3"
+PULSAR, PULSAR5, KAFKA, NATS = "4.2.4", "5.0.1", "4.4.0", "v2.15.3"
 JARS = {
     "pulsar": [f"org.apache.pulsar:pulsar-broker:{PULSAR}"],
+    "pulsar5": [f"org.apache.pulsar:pulsar-broker:{PULSAR5}", "org.apache.distributedlog:distributedlog-core:4.18.2"],
     "kafka": [f"org.apache.kafka:kafka_2.13:{KAFKA}", "org.apache.logging.log4j:log4j-slf4j-impl:2.25.5"],
     "load": [
         f"org.apache.pulsar:pulsar-client:{PULSAR}",
@@ -27,33 +28,42 @@ JARS = {
         "org.hdrhistogram:HdrHistogram:2.2.2",
     ],
 }
+# The versions that Pulsar was built with. Left alone, Maven chooses libraries that do not fit together.
+BOMS = {
+    "pulsar": [f"org.apache.pulsar:pulsar:{PULSAR}"],
+    "pulsar5": ["com.fasterxml.jackson:jackson-bom:2.21.7", "io.netty:netty-bom:4.2.19.Final"],
+}
 OPENED = ["java.io", "java.lang", "java.nio", "java.util.zip", "jdk.internal.misc", "sun.net", "sun.nio.ch"]
 JAVA = ["java", "-XX:+UseG1GC", "-Djava.net.preferIPv4Stack=true"]
 JAVA += [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in OPENED]
 
 
-def install() -> None:
+def install(names: Sequence[str] = ("pulsar", "kafka", "load", "nats")) -> None:
     def dependency(coordinates: str, extra: str = "") -> str:
         tags = zip(("groupId", "artifactId", "version"), coordinates.split(":"))
         return f"<dependency>{''.join(f'<{tag}>{value}</{tag}>' for tag, value in tags)}{extra}</dependency>"
 
-    # Without its parent's pinned versions, Pulsar resolves libraries that do not fit together.
-    parent = dependency(f"org.apache.pulsar:pulsar:{PULSAR}", "<type>pom</type><scope>import</scope>")
+    def wanted(jar: str) -> str:
+        # Pulsar 5's broker asks for a test jar of DistributedLog, in whose place the ordinary one is named.
+        group = "<groupId>org.apache.distributedlog</groupId><artifactId>*</artifactId>"
+        return dependency(jar, f"<exclusions><exclusion>{group}</exclusion></exclusions>" * jar.endswith(PULSAR5))
+
     for name, jars in JARS.items():
-        if (HOME / name / "installed").exists():
+        boms = "".join(dependency(bom, "<type>pom</type><scope>import</scope>") for bom in BOMS.get(name, []))
+        if name not in names or (HOME / name / "installed").exists():
             continue
         (HOME / name).mkdir(parents=True, exist_ok=True)
         (HOME / name / "pom.xml").write_text(
             "<project><modelVersion>4.0.0</modelVersion><groupId>x</groupId><artifactId>x</artifactId><version>1</version>"
-            f"<dependencyManagement><dependencies>{parent if name == 'pulsar' else ''}</dependencies></dependencyManagement>"
-            f"<dependencies>{''.join(map(dependency, jars))}</dependencies></project>"
+            f"<dependencyManagement><dependencies>{boms}</dependencies></dependencyManagement>"
+            f"<dependencies>{''.join(map(wanted, jars))}</dependencies></project>"
         )
         # The excluded jars look for a cloud's metadata service.
         excluded = "opentelemetry-gcp-resources,detector-resources-support,grpc-gcp-csm-observability"
         copy = ["dependency:copy-dependencies", "-DincludeScope=runtime", "-DoutputDirectory=lib"]
         subprocess.run(["mvn", "-B", "-q", *copy, f"-DexcludeArtifactIds={excluded}"], cwd=HOME / name, check=True)
         (HOME / name / "installed").touch()
-    if not (HOME / "nats-server").exists():
+    if "nats" in names and not (HOME / "nats-server").exists():
         module = f"github.com/nats-io/nats-server/v2@{NATS}"
         subprocess.run(["go", "install", module], env=os.environ | {"GOBIN": str(HOME)}, check=True)
 
@@ -66,6 +76,10 @@ class Setup:
     settings: Sequence[str] = ()
     """More flags for Geminga."""
     has_transactions: bool = False
+    broker_lines: Sequence[str] = ()
+    """More of Pulsar's broker.conf."""
+    release: str = "pulsar"
+    """Or pulsar5, which needs a JDK of version 21 or later in /usr/lib/jvm."""
 
 
 @dataclass
@@ -117,6 +131,15 @@ class Server:
                 total += path.stat().st_blocks * 512
         return total
 
+    def crash_and_restart(self) -> None:
+        """Its last process, which of a Pulsar is the broker."""
+        child = self.children.pop()
+        child.kill()
+        child.wait()
+        self.pids.remove(child.pid)
+        assert isinstance(child.args, list)
+        self.spawn(*child.args)
+
     def kill(self) -> None:
         for child in self.children:
             with contextlib.suppress(ProcessLookupError):
@@ -165,7 +188,9 @@ def geminga(server: Server, setup: Setup) -> None:
 def pulsar(server: Server, setup: Setup) -> None:
     """ZooKeeper, bookies and a broker, as deployed. Pulsar's standalone writes no journal, whatever it is told."""
     java = [*JAVA, "--add-opens=java.management/sun.management=ALL-UNNAMED", "-Xmx2g", "-XX:MaxDirectMemorySize=2g"]
-    java += ["-Dio.netty.tryReflectionSetAccessible=true", "-cp", str(HOME / "pulsar/lib/*")]
+    java += ["-Dio.netty.tryReflectionSetAccessible=true", "-cp", str(HOME / setup.release / "lib/*")]
+    if setup.release == "pulsar5":
+        java[0] = str(max(Path("/usr/lib/jvm").glob("*-2[1-9]-*/bin/java"), default="java"))
     store, server.url = f"127.0.0.1:{setup.port + 9}", f"pulsar://127.0.0.1:{setup.port}"
     config = server.configure(
         "zoo.cfg",
@@ -234,6 +259,7 @@ def pulsar(server: Server, setup: Setup) -> None:
             f"brokerServicePort={setup.port}",
             f"webServicePort={setup.http_port}",
             *(f"managedLedgerDefault{name}=1" for name in ("EnsembleSize", "WriteQuorum", "AckQuorum")),
+            *setup.broker_lines,
         ],
     )
     server.spawn(*java, "org.apache.pulsar.PulsarBrokerStarter", "--broker-conf", config)

@@ -19,6 +19,7 @@ mod limits;
 mod messaging;
 mod metadata_store;
 mod monitoring;
+mod moving;
 mod offload;
 mod partitions;
 mod perf;

@@ -22,7 +22,7 @@ pub fn admin_abroad() -> Admin {
     Admin::new(&format!("http://{NAME}:{HTTP_PORT}")).unwrap()
 }
 
-async fn client() -> Client {
+pub async fn client() -> Client {
     loop {
         match Client::connect(&format!("pulsar://{NAME}:{CLIENT_PORT}")).await {
             Ok(client) => return client,

@@ -22,7 +22,7 @@ features! {
     Exclusive, Failover, Shared, KeyShared, IndividualAcks, CumulativeAcks, BatchIndexAcks, Nacks,
     Readers, CompactedReaders, CompactedConsumers, SeeksById, SeeksByTime, Transactions, TransactionalAcks,
     // These follow from the policies and the operator's actions.
-    Compaction, Retention, HardRetention, Ttl, Quota, Trims, Offloading, Replication,
+    Compaction, Retention, HardRetention, Ttl, Quota, Trims, Offloading, Replication, ReplicatedSubscriptions,
     Holds, UndoWindows, Undeletes, Budgets, Rebuilds,
 }
 

@@ -81,6 +81,8 @@ const EXERCISED: &[&str] = &[
     "calls to the store of unknown outcome",
     "messages replicated",
     "messages from another cluster",
+    "acknowledgements after a failover",
+    "messages found after a failover",
     "dry runs compared",
     "drains compared",
     "holds placed",

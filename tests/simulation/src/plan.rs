@@ -70,10 +70,11 @@ pub struct SubscriptionPlan {
     pub is_prompt: bool,
     /// Its consumers acknowledge in transactions, in which they also send a message for each that they get.
     pub transforms: bool,
+    pub is_replicated: bool,
 }
 
 impl SubscriptionPlan {
-    fn draw(number: usize, features: &BTreeSet<Feature>) -> Self {
+    fn draw(number: usize, features: &BTreeSet<Feature>, has_replicas: bool) -> Self {
         let kind = pick(&[Feature::Exclusive, Feature::Failover, Feature::Shared, Feature::KeyShared]);
         let is_in_order = matches!(kind, Feature::Exclusive | Feature::Failover);
         let transforms = features.contains(&Feature::Transactions) && fastrand::bool();
@@ -85,7 +86,13 @@ impl SubscriptionPlan {
             reads_compacted: is_plain && features.contains(&Feature::Compaction) && fastrand::bool(),
             is_prompt: is_plain && kind == Feature::Failover && fastrand::bool(),
             transforms,
+            is_replicated: has_replicas && !one_in(4),
         }
+    }
+
+    /// Its consumers also work in the other cluster. Tables, transactions and handovers are followed only in this one.
+    pub fn fails_over(&self) -> bool {
+        self.is_replicated && !(self.reads_compacted || self.transforms || self.is_prompt)
     }
 
     pub fn is_shared(&self) -> bool {
@@ -104,7 +111,7 @@ fn features() -> BTreeSet<Feature> {
     let mut features = BTreeSet::from_iter(others.into_iter().filter(|_| one_in(odds)));
     features.extend([Batches, Readers].into_iter().filter(|_| !one_in(3)));
     features.extend(one_in(odds.min(3)).then_some(Transactions));
-    features.extend(one_in(2 * odds).then_some(Partitions));
+    features.extend(one_in(odds + 1).then_some(Partitions));
     if one_in(odds) {
         features.extend([Keys, Tombstones, Compaction, CompactedReaders]);
     }
@@ -168,8 +175,9 @@ impl TopicPlan {
             one_in(3).then(|| Policy::OffloadThreshold(offload_threshold())),
             (!one_in(8)).then(|| Policy::OffloadDeletionLag(pick(&[0, 0, 500, 5000]))),
         ];
-        let subscriptions =
-            Vec::from_iter((0..pick(&[0, 1, 1, 2])).map(|number| SubscriptionPlan::draw(number, &features)));
+        let is_replicated = one_in(4);
+        let subscriptions = (0..pick(&[0, 1, 1, 2])).map(|it| SubscriptionPlan::draw(it, &features, is_replicated));
+        let subscriptions = Vec::from_iter(subscriptions);
         if subscriptions.iter().any(|subscription| subscription.kind == Feature::KeyShared) {
             features.extend([Feature::Keys, Feature::KeyShared]);
         }
@@ -180,7 +188,7 @@ impl TopicPlan {
             producers: pick(&[1, 1, 2]),
             subscriptions,
             features,
-            is_replicated: one_in(4),
+            is_replicated,
         }
     }
 
@@ -190,6 +198,13 @@ impl TopicPlan {
 
     pub fn has_undo_window(&self) -> bool {
         self.policies.iter().any(|policy| matches!(policy, Policy::UndoWindow(_)))
+    }
+
+    /// A backlog may keep producers and replicators waiting.
+    pub fn has_blocking_quota(&self) -> bool {
+        self.policies.iter().any(|policy| {
+            matches!(policy, Policy::SizeQuota(it) | Policy::AgeQuota(it) if it.action != QuotaAction::ConsumerBacklogEviction)
+        })
     }
 
     /// The topic, or its first partition.

@@ -1,6 +1,7 @@
 //! One run: a storm of faults under load, and then a calm in which all must come right by itself.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -9,7 +10,7 @@ use geminga_wire::admin::{Policy, PolicyKind, Retention, Scope, TopicAction};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use crate::clients::{consumers, producers, raw, readers, transactions};
+use crate::clients::{consumers, failovers, producers, raw, readers, transactions};
 use crate::features::Feature;
 use crate::machine::Role;
 use crate::network::RETRANSMISSION_MAX;
@@ -36,6 +37,7 @@ pub fn run(seed: u64, log_level: Option<tracing::Level>) {
         eventually("no committed entry is lost", || world.oracle().forgotten()).await;
         eventually("every transaction ends", || world.oracle().transaction_of_the_storm()).await;
         replicate_everything().await;
+        fail_over().await;
         serve_everything(tables).await;
         read_what_came_back().await;
         eventually("a budget counts what is stored", || world.oracle().miscounted()).await;
@@ -125,6 +127,22 @@ async fn replicate_everything() {
         on_a_client(abroad::read(index));
     }
     eventually("every message crosses once, in order", || world().oracle().unreplicated()).await;
+}
+
+/// In the other cluster, each replicated subscription has just what nobody has acknowledged.
+async fn fail_over() {
+    for (topic, plan) in world().plan.topics.iter().enumerate() {
+        for subscription in plan.subscriptions.iter().filter(|it| it.is_replicated) {
+            finish("acknowledgements cross", vec![on_a_client(failovers::await_quiet(topic, subscription))]).await;
+            let consumer = on_a_client(failovers::look_abroad(topic, subscription));
+            // Also where nothing is owed, so that a repeat has the time to come.
+            sleep(1000).await;
+            let skipped = || world().oracle().skipped_abroad(topic, &subscription.name);
+            eventually("a failover skips no unacknowledged message", skipped).await;
+            consumer.abort();
+        }
+    }
+    world().has_failed_over.store(true, Ordering::Relaxed);
 }
 
 /// Each topic takes a message, a new reader gets all that is readable, and each subscription all that it is owed.

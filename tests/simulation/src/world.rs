@@ -39,6 +39,8 @@ pub struct World {
     last_late_packet: AtomicU64,
     oracle: Mutex<Oracle>,
     is_calm: AtomicBool,
+    /// The check of what the replicated subscriptions have in the other cluster is over.
+    pub has_failed_over: AtomicBool,
 }
 
 pub fn world() -> &'static World {
@@ -74,6 +76,7 @@ impl World {
             harm: Mutex::default(),
             last_late_packet: 0.into(),
             is_calm: false.into(),
+            has_failed_over: false.into(),
         })
     }
 

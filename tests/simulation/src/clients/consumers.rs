@@ -3,6 +3,7 @@
 use geminga_client::{Consumer, Event, InitialPosition, MessageId, Start, SubscriptionType};
 use tokio::time::timeout;
 
+use super::failovers::{self, rests};
 use super::{IDLE_CHECK, is_now, open, plan_of};
 use crate::chance::{pick, spread};
 use crate::features::{Feature, met};
@@ -21,13 +22,19 @@ pub fn kind_of(subscription: &SubscriptionPlan) -> SubscriptionType {
 
 /// In the storm it dawdles, holds acknowledgements back, rewinds and leaves. Afterwards it acknowledges everything.
 pub async fn consume(topic: usize, subscription: &SubscriptionPlan) {
-    let SubscriptionPlan { name, reads_compacted, is_prompt, .. } = subscription;
+    let SubscriptionPlan { name, reads_compacted, is_prompt, is_replicated, .. } = subscription;
     loop {
+        if subscription.fails_over() && is_now(3) {
+            failovers::work_abroad(topic, subscription).await;
+        }
+        while rests(topic, subscription) {
+            sleep(1000).await;
+        }
         let (prefetch, priority, opened_at) = (pick(&[1, 10, 1000]), fastrand::u16(..3), trace::now());
         let mut consumer = open(|client| {
             let builder = client.consumer(&plan_of(topic).name, name).subscription_type(kind_of(subscription));
             let builder = builder.prefetch(prefetch).priority(priority).read_compacted(*reads_compacted);
-            builder.initial_position(InitialPosition::Earliest).subscribe()
+            builder.replicated(*is_replicated).initial_position(InitialPosition::Earliest).subscribe()
         })
         .await;
         match subscription.transforms {
@@ -49,7 +56,10 @@ async fn take_messages(topic: usize, subscription: &SubscriptionPlan, consumer: 
     let (stall_odds, held_max) = (pick(&[10, 100, 1000]), if is_prompt { 0 } else { pick(&[0, 3, 30]) });
     let is_awkward = |odds| !is_prompt && is_now(odds);
     let (mut held, mut unflushed): (Vec<MessageId>, Vec<MessageId>) = Default::default();
-    while !is_now(if is_prompt { 30 } else { 150 }) {
+    while !is_now(if is_prompt || subscription.fails_over() { 30 } else { 150 }) {
+        if rests(topic, subscription) {
+            return consumer.flush().await.into_iter().for_each(|()| world().oracle().flushed(name, &unflushed));
+        }
         match timeout(IDLE_CHECK, consumer.next_event()).await {
             Ok(Some(Ok(Event::Message(message)))) => {
                 world().oracle().consumed(subscription, opened_at, &message);
@@ -64,7 +74,7 @@ async fn take_messages(topic: usize, subscription: &SubscriptionPlan, consumer: 
             Ok(ended) => violated!("a consumer goes on by itself", "{name} gets {ended:?}"),
             Err(_) => {}
         }
-        while held.len() > if world().is_calm() { 0 } else { held_max } {
+        while held.len() > if world().is_calm() && !rests(topic, subscription) { 0 } else { held_max } {
             let id = held.remove(if is_cumulative { 0 } else { fastrand::usize(..held.len()) });
             if plan_of(topic).has(Feature::Nacks) && is_awkward(30) {
                 met(topic, Feature::Nacks);

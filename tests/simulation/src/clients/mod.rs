@@ -1,6 +1,7 @@
 //! Applications, which tell the oracle all that they do and hear.
 
 pub mod consumers;
+pub mod failovers;
 pub mod producers;
 pub mod raw;
 pub mod readers;

@@ -4,6 +4,7 @@ mod budgets;
 mod contents;
 mod disks;
 mod epochs;
+mod failovers;
 mod holds;
 mod messages;
 mod objects;
@@ -45,6 +46,8 @@ pub struct Oracle {
     disks: disks::Disks,
     /// By topic.
     abroad: BTreeMap<usize, replicas::Abroad>,
+    /// By topic and subscription.
+    failovers: BTreeMap<(usize, String), failovers::Failover>,
     /// These two are by the bookie's id.
     bookies: BTreeMap<String, BookieRecord>,
     marks: BTreeMap<String, u64>,

@@ -49,6 +49,10 @@ impl Oracle {
         abroad.held.push(number);
     }
 
+    pub(super) fn held_abroad(&self, topic: usize) -> &[u32] {
+        self.abroad.get(&topic).map_or(&[], |abroad| &abroad.held)
+    }
+
     /// Those that a reader can tell apart. A replicator that is moved past a first chunk counts no message.
     fn comparable(&self, log: u64) -> (Vec<u32>, BTreeSet<u32>) {
         let mut history = self.history_of(log);

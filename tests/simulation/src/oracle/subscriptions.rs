@@ -20,6 +20,8 @@ pub(super) struct Subscription {
     began_at_fence: u64,
     pub(super) delivered: BTreeSet<Place>,
     pub(super) acknowledged: BTreeSet<Place>,
+    /// The furthest of its cumulative acknowledgements.
+    acknowledged_through: Option<Place>,
     /// The acknowledgements that the broker has called durable, and when.
     pub(super) flushed: BTreeMap<Place, u64>,
     /// What committed transactions have acknowledged.
@@ -38,6 +40,11 @@ pub(super) struct Subscription {
 impl Subscription {
     pub(super) fn forgotten() -> Self {
         Self { is_forgotten: true, ..Self::default() }
+    }
+
+    /// It has begun after the message, or a consumer has sent an acknowledgement that takes it in.
+    pub(super) fn has_passed(&self, place: Place) -> bool {
+        place.0 <= self.start || self.acknowledged.contains(&place) || Some(place) <= self.acknowledged_through
     }
 }
 
@@ -63,6 +70,9 @@ impl Oracle {
         }
         // A skip that a crash undid can bring an earlier message after a later one.
         let (is_in_order, has_gone_back) = (!permits.moves_cursors() && !plan.reads_compacted, permits.has_gone_back);
+        if !self.subscription(log, name).has_sought {
+            self.check_failover(draft.topic, name, opened_at, self.logs[&log].committed[&place]);
+        }
         let subscription = self.subscription(log, name);
         let is_acked = subscription.flushed.get(&place).is_some_and(|at| *at < opened_at);
         ensure!(
@@ -112,6 +122,7 @@ impl Oracle {
         // Only what it was given, so that a cumulative acknowledgement hides no skip.
         let first = if is_cumulative { (0, 0) } else { first };
         subscription.acknowledged.extend(subscription.delivered.range(first..=last));
+        subscription.acknowledged_through = subscription.acknowledged_through.max(is_cumulative.then_some(last));
     }
 
     /// A consumer that acknowledges everything has been sent `id`. Returns how many messages that is.
@@ -127,6 +138,7 @@ impl Oracle {
         for id in ids {
             let (log, place, _) = self.places_of(*id);
             self.subscription(log, name).flushed.entry(place).or_insert(trace::now());
+            self.acknowledgement_stored(log, name, place);
         }
     }
 
@@ -185,7 +197,8 @@ impl Oracle {
                 }
                 let is_in_gap =
                     |place: &Place| subscription.gaps.iter().any(|(first, last)| (*first..=*last).contains(&place.0));
-                let mut owed = log.committed.range((subscription.start + 1, 0)..).map(|(place, _)| place);
+                let owed = log.committed.range((subscription.start + 1, 0)..);
+                let mut owed = owed.filter(|(_, number)| !self.is_settled_abroad(*id, name, **number)).map(|it| it.0);
                 let missed = owed.find(|place| !subscription.acknowledged.contains(place) && !is_in_gap(place))?;
                 Some(format!("{name} of log {id} has heard nothing of {missed:?}"))
             })

@@ -137,6 +137,10 @@ impl Oracle {
             if is_exact {
                 subscription.flushed.entry(place).or_insert(trace::now());
             }
+            // Only the storm's transactions are waited for until the cursors show them.
+            if is_exact && !world().is_calm() {
+                self.acknowledgement_stored(log, &name, place);
+            }
             trace::count("inputs transformed");
             met(topic, Feature::TransactionalAcks);
         }

@@ -1,0 +1,161 @@
+//! Replicated subscriptions, and replication by topic.
+
+use geminga_client::InitialPosition;
+use geminga_test_support::harness::*;
+
+use super::{KEEP_ALL, acknowledge, backlog, publish_batches, shared};
+use crate::replication::{east_and_west, link, until_crossed};
+
+/// Until the other clusters have the topic's messages, and the acknowledgements of `s`.
+pub async fn until_shared(server: &Server, topic: &str) {
+    eventually("the acknowledgements have crossed", async || {
+        let stats = server.admin().stats(topic).await.unwrap();
+        let lags = &stats.subscriptions["s"].replication_lag_ms;
+        let has_crossed = stats.replication.values().all(|it| it.replication_backlog == 0);
+        has_crossed && lags.len() == stats.replication.len() && lags.values().all(|lag| *lag == 0)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_standby_makes_the_subscription_where_it_stands_and_not_at_the_end() {
+    let (mut east, west) = east_and_west().await;
+    west.run("namespaces set-retention public/default --time 0 --size 0");
+    let mut consumer = shared(&east, "t", "s", true).await;
+    east.publish("t", 1..101, 12).await;
+    acknowledge(&mut consumer, 100, |number| number <= 30).await;
+    until_shared(&east, "t").await;
+    east.crash().await;
+
+    assert_eq!(west.json("topics get-replicated-subscription-status t -s s")["persistent://public/default/t"], true);
+    assert_eq!(backlog(&west, "t", "s").await, Vec::from_iter(31..=100));
+}
+
+#[tokio::test]
+async fn a_slow_consumer_finds_its_holes_and_parts_of_batches_there_and_back() {
+    let (mut east, mut west) = east_and_west().await;
+    let mut consumer = shared(&east, "t", "s", true).await;
+    until_shared(&east, "t").await;
+    // The clusters store these in different orders.
+    tokio::join!(publish_batches(&east, "t", 0..1500), publish_batches(&west, "t", 1500..3000));
+    let is_done = |number| number % 1500 < 600 && number != 450 && number % 7 != 0;
+    let left = acknowledge(&mut consumer, 3000, is_done).await;
+    drop(consumer);
+    until_shared(&east, "t").await;
+    east.crash().await;
+    west.crash_and_restart().await;
+    assert_eq!(backlog(&west, "t", "s").await, left);
+
+    // These are owed to a cluster that is away, through a crash.
+    let mut consumer = shared(&west, "t", "s", true).await;
+    let mut left = acknowledge(&mut consumer, left.len() + 1, |number| number % 2 == 1 || number > 3000).await;
+    drop(consumer);
+    assert!(west.admin().stats("t").await.unwrap().subscriptions["s"].replication_lag_ms["east"] > 0);
+    west.crash_and_restart().await;
+    east.start_again().await;
+    until_shared(&west, "t").await;
+    assert_eq!(backlog(&east, "t", "s").await, left);
+    assert!(left.drain(..).any(|number| number == 450));
+}
+
+#[tokio::test]
+async fn three_clusters_agree_on_cumulative_acks_of_each_others_messages() {
+    let start = async |name| Server::standalone(&format!("--cluster-name {name}")).await;
+    let (a, b, c) = tokio::join!(start("a"), start("b"), start("c"));
+    let all = [("a", &a), ("b", &b), ("c", &c)];
+    for (own, server) in all {
+        let others = all.iter().filter(|(name, _)| *name != own);
+        link(server, own, &Vec::from_iter(others.map(|(name, it)| (*name, format!("--url {}", it.admin_url())))));
+    }
+    let builder = a.client().await.consumer("t", "s").initial_position(InitialPosition::Earliest);
+    let mut consumer = builder.replicated(true).subscribe().await.unwrap();
+    until_shared(&a, "t").await;
+    tokio::join!(a.publish("t", 0..100, 12), b.publish("t", 100..200, 12), c.publish("t", 200..300, 12));
+    for _ in 0..170 {
+        let id = next(&mut consumer).await.id();
+        consumer.ack_cumulative(id).unwrap();
+    }
+    let left = acknowledge(&mut consumer, 130, |_| false).await;
+    for server in [&a, &b, &c] {
+        until_shared(server, "t").await;
+    }
+    assert_eq!((backlog(&b, "t", "s").await, backlog(&c, "t", "s").await), (left.clone(), left));
+}
+
+#[tokio::test]
+async fn what_an_operator_or_a_ttl_skips_is_still_owed_in_the_other_cluster() {
+    let (east, west) = east_and_west().await;
+    let consumer = shared(&east, "t", "s", true).await;
+    until_shared(&east, "t").await;
+    consumer.close().await.unwrap();
+    east.publish("t", 0..20, 12).await;
+    until_crossed(&east, "t", "west").await;
+    east.run("topics skip t -s s --count 5 --yes");
+    east.run("namespaces set-message-ttl public/default --messageTTL 1s --yes");
+    let has_expired = async || east.admin().stats("t").await.unwrap().subscriptions["s"].msg_backlog == 0;
+    eventually("the rest has expired", has_expired).await;
+    east.run("namespaces remove-message-ttl public/default");
+    east.publish("t", 20..22, 12).await;
+    let mut consumer = east.subscribe("t", "s").await;
+    let id = next(&mut consumer).await.id();
+    consumer.ack_cumulative(id).unwrap();
+    consumer.flush().await.unwrap();
+    until_shared(&east, "t").await;
+    assert_eq!(backlog(&west, "t", "s").await, Vec::from_iter((0..20).chain([21])));
+}
+
+#[tokio::test]
+async fn a_subscription_that_is_replicated_later_brings_what_it_has_acknowledged() {
+    let (east, west) = east_and_west().await;
+    west.run(KEEP_ALL);
+    let mut consumer = shared(&east, "t", "s", false).await;
+    publish_batches(&east, "t", 0..200).await;
+    let left = acknowledge(&mut consumer, 200, |number| number < 50 || number % 3 == 0).await;
+    until_crossed(&east, "t", "west").await;
+    assert!(west.admin().subscriptions("t").await.unwrap().is_empty());
+    east.run("topics set-replicated-subscription-status t -s s --enable");
+    until_shared(&east, "t").await;
+    assert_eq!(backlog(&west, "t", "s").await, left);
+}
+
+#[tokio::test]
+async fn an_idle_replicated_subscription_stores_nothing() {
+    let (east, mut west) = east_and_west().await;
+    for server in [&east, &west] {
+        server.run("namespaces set-retention public/default --time 0 --size 0");
+        server.run("namespaces set-backlog-quota public/default --limit 1K --policy producer_exception");
+    }
+    let mut consumer = shared(&east, "t", "s", true).await;
+    east.publish("t", 0..10, 12).await;
+    acknowledge(&mut consumer, 10, |_| true).await;
+    consumer.close().await.unwrap();
+    west.crash_and_restart().await;
+    until_shared(&east, "t").await;
+    for server in [&east, &west] {
+        eventually("it is empty", async || server.admin().stats("t").await.unwrap().storage_size == 0).await;
+        let stats = server.admin().stats("t").await.unwrap();
+        assert_eq!((stats.msg_in_counter, stats.subscriptions["s"].msg_backlog), (10, 0));
+    }
+    assert_eq!(backlog(&east, "t", "s").await, [0; 0]);
+}
+
+#[tokio::test]
+async fn one_topic_is_replicated_at_its_rate_and_its_neighbour_is_not() {
+    let (east, west) = east_and_west().await;
+    for (server, own) in [(&east, "east"), (&west, "west")] {
+        server.run(&format!("namespaces set-clusters public/default --clusters {own} --yes"));
+        server.run(KEEP_ALL);
+    }
+    east.run("topics create t");
+    east.run("topics set-replication-clusters t --clusters east,west");
+    east.run("topics set-replicator-dispatch-rate t --msg-dispatch-rate 10 --dispatch-rate-period 3600");
+    tokio::join!(east.publish("t", 0..100, 12), east.publish("other", 0..10, 12));
+    eventually("some have crossed", async || west.admin().stats("t").await.is_ok_and(|it| it.msg_in_counter > 0)).await;
+    east.admin().stats("other").await.unwrap();
+    assert!(east.admin().stats("t").await.unwrap().replication["west"].replication_backlog >= 80);
+
+    east.run("topics remove-replicator-dispatch-rate t");
+    until_crossed(&east, "t", "west").await;
+    assert_eq!(west.readable("t").await, Vec::from_iter(0..100));
+    assert_eq!(west.admin().topics("public/default").await.unwrap(), ["persistent://public/default/t"]);
+}
