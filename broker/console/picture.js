@@ -257,7 +257,7 @@ function holdLanes(layout, { row, across, doomed }) {
 
 /** @type {(cursor: CursorPlace, layout: Layout, frame: Frame) => Child} */
 function cursorLane(
-  { name, at, is_reader, is_replicator, is_connected, unacked_messages },
+  { name, at, is_reader, is_replicator, is_replicated, is_connected, unacked_messages },
   layout,
   { x, row, across },
 ) {
@@ -273,7 +273,8 @@ function cursorLane(
     h("i", { class: `cursor ${tone}`, style: { left: percent(x(at)) } }),
     move && h("i", { class: "cursor doomed", style: { left: percent(x(move.to)) } }),
   ];
-  const subscription = [name, is_connected ? "subscription" : "subscription, no consumer", "unacknowledged"];
+  const sort = is_replicated ? "replicated subscription" : "subscription";
+  const subscription = [name, is_connected ? sort : `${sort}, no consumer`, "unacknowledged"];
   const replicator = [name.replace("pulsar.repl.", ""), "another cluster", "yet to cross"];
   const [title, kind, state] = is_replicator ? replicator : is_reader ? [name, "reader", "unread"] : subscription;
   const behind = `${number(unacked_messages)} ${state}`;

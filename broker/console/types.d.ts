@@ -120,6 +120,7 @@ interface CursorPlace {
   name: string;
   is_reader: boolean;
   is_replicator: boolean;
+  is_replicated: boolean;
   is_connected: boolean;
   at: number;
   unacked_messages: number;

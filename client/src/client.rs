@@ -214,13 +214,13 @@ impl Client {
         let scheme = self.cluster().directory().scheme();
         let url = if scheme == Scheme::Tls { notice.broker_service_url_tls() } else { notice.broker_service_url() };
         let mut known = self.0.successors.lock();
-        let Some((_, addresses)) =
-            parse_url(url).ok().filter(|_| self.0.embedding.is_none() && known.len() < CLUSTERS_MAX.into())
-        else {
+        let url = parse_url(url).map(|(_, addresses)| format!("{}://{}", scheme.as_str(), addresses.join(",")));
+        let has_room = |url: &String| known.len() < CLUSTERS_MAX.into() || known.contains_key(url);
+        let Some(url) = url.ok().filter(|url| self.0.embedding.is_none() && has_room(url)) else {
             let reason = "the topic has been migrated to a cluster that this client cannot reach; connect to that";
             return Err(Error::new(ErrorKind::Invalid, reason));
         };
-        let (url, next) = (format!("{}://{}", scheme.as_str(), addresses.join(",")), CLUSTERS_MAX + known.len() as u16);
+        let next = CLUSTERS_MAX + known.len() as u16;
         let (number, kept) = known.entry(url.clone()).or_insert((next, Weak::new()));
         let cluster = kept.upgrade().map_or_else(|| Cluster::new(&self.0.dialing, &url, *number), Ok)?;
         *kept = Arc::downgrade(&cluster);

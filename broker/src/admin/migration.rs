@@ -42,12 +42,16 @@ async fn show(services: Services, params: Params) -> Outcome<Json<Value>> {
 
 async fn set(services: Services, params: Params, Body(to): Body<Option<Migration>>) -> Outcome {
     check_cluster(&services, &params)?;
-    services.replication.set_migration(&Subject::Cluster, params.flag("migrated")?, to, params.actor()).await?;
+    services
+        .replication
+        .set_migration(&Subject::Cluster, (params.flag("migrated")?, false), to, params.actor())
+        .await?;
     Ok(Done)
 }
 
 async fn set_of_namespace(State(services): Services, params: Params, Body(is_migrated): Body<bool>) -> Outcome {
-    services.replication.set_migration(&params.subject()?, is_migrated, None, params.actor()).await?;
+    let state = (is_migrated, params.flag("hasSubscriptions")?);
+    services.replication.set_migration(&params.subject()?, state, None, params.actor()).await?;
     Ok(Done)
 }
 

@@ -57,7 +57,9 @@ impl ReplicationEditor {
     ) -> Result<Txn, BrokerError> {
         let forbidden = |reason| BrokerError::WithStatus { status: 403, reason };
         if clusters.len() > REMOTES_MAX + 1 {
-            return Err(BrokerError::Precondition(format!("a namespace replicates to {REMOTES_MAX} clusters at most")));
+            return Err(BrokerError::Precondition(format!(
+                "a namespace or topic replicates to {REMOTES_MAX} clusters at most"
+            )));
         }
         let (settings, revision) = self.tenants.get(tenant).await?;
         for name in self.remotes_among(clusters) {
@@ -159,7 +161,7 @@ impl ReplicationEditor {
     pub(crate) async fn set_migration(
         &self,
         subject: &Subject,
-        is_migrated: bool,
+        (is_migrated, has_moved_subscriptions): (bool, bool),
         to: Option<Migration>,
         actor: &Actor,
     ) -> Result<(), BrokerError> {
@@ -185,7 +187,7 @@ impl ReplicationEditor {
                 }
                 _ => "sent no more clients to another cluster".into(),
             };
-            let txn = rules.with_migration(is_migrated, to.clone()).change(&[])?;
+            let txn = rules.with_migration(is_migrated, has_moved_subscriptions, to.clone()).change(&[])?;
             Ok((self.catalog.audited(txn, "policy_changed", subject.scope(), actor.role(), detail), ()))
         };
         self.context.metadata().update(WriteMode::Commit, ATTEMPTS_MAX, plan).await?;

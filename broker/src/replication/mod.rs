@@ -6,6 +6,7 @@ mod counterpart;
 mod numbering;
 mod producer;
 mod remote;
+mod successor;
 
 use geminga_wire::http::HttpError;
 use geminga_wire::transport::Unverified;
@@ -13,6 +14,7 @@ use geminga_wire::transport::Unverified;
 pub(crate) use self::acks::AckLink;
 pub(crate) use self::producer::RemoteProducer;
 pub(crate) use self::remote::Remotes;
+pub(crate) use self::successor::create_subscriptions;
 use crate::base::BrokerError;
 use crate::catalog::HOW_TO_SECURE;
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use geminga_ledger::Context;
+use geminga_ledger::policy::Migration;
 use geminga_metadata::{Mirror, Revision};
 use geminga_wire::admin::Cluster;
 use geminga_wire::http::{self, Method, Response};
@@ -22,7 +23,7 @@ use tokio::time::Instant;
 use super::ReplicationError;
 use super::connection::RemoteConnection;
 use crate::base::BrokerError;
-use crate::base::keys::cluster_key;
+use crate::base::keys::{CLUSTERS, cluster_key};
 use crate::catalog::{Catalog, ClusterRecord, Token, admin_url, checks_certificates, exposes_credentials};
 use crate::config::BrokerConfig;
 use crate::schemas::SchemaRegistry;
@@ -66,17 +67,40 @@ impl Remotes {
         let (record, revision) = read()?.ok_or_else(|| ReplicationError::Record("there is none".into()))?;
         let mut known = known.lock();
         known.retain(|_, remote| self.is_current(remote));
-        let make = || Remote {
+        Ok(known.entry(name.into()).or_insert_with(|| self.make(name, record.into(), revision)).clone())
+    }
+
+    /// With the credentials of the record that has one of its URLs, if there is one.
+    pub(super) async fn remote_at(&self, to: &Migration) -> Result<Arc<Remote>, ReplicationError> {
+        let (broker_service_url, broker_service_url_tls) =
+            (to.broker_service_url.clone(), to.broker_service_url_tls.clone());
+        let is_it = |record: Cluster| {
+            [(record.broker_service_url, &broker_service_url), (record.broker_service_url_tls, &broker_service_url_tls)]
+                .iter()
+                .any(|(known, given)| known.is_some() && known == *given)
+        };
+        let name = self.records.with(|copy| {
+            let found =
+                copy.under(CLUSTERS).find(|item| item.decode::<ClusterRecord>().is_ok_and(|it| is_it(it.into())));
+            found.map(|item| item.key[CLUSTERS.len()..].to_owned())
+        });
+        match name {
+            Some(name) => self.remote(&name).await,
+            None => Ok(self.make("", Cluster { broker_service_url, broker_service_url_tls, ..Cluster::default() }, 0)),
+        }
+    }
+
+    fn make(&self, name: &str, record: Cluster, revision: Revision) -> Arc<Remote> {
+        Arc::new(Remote {
             name: name.into(),
-            record: record.into(),
+            record,
             revision,
             plain: self.config.plain_dialer.clone(),
             outboxes: self.context.memory().outboxes.clone(),
             secrets: None.into(),
             connections: Mutex::default(),
             openings: Semaphore::new(OPENINGS_MAX),
-        };
-        Ok(known.entry(name.into()).or_insert_with(|| make().into()).clone())
+        })
     }
 
     /// Whether its record is still the one that it was made from.

@@ -2,6 +2,7 @@
 //!
 //! It stays owed, and stored with the cursor, until that cluster has stored it. A second copy does no harm.
 
+use std::collections::BTreeSet;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const CALLS_MAX: usize = 64;
 const ROUND_BYTES_MAX: usize = 1 << 20;
 const IDLE_TIME: Duration = Duration::from_secs(60);
+/// For how long replicas wait to hear that the cluster still has the subscriptions.
+const CHECK_PATIENCE: Duration = Duration::from_secs(10);
 
 struct Page {
     cursor: CursorId,
@@ -50,6 +53,8 @@ pub(super) struct AckSender {
     is_pulsar: Option<bool>,
     /// The subscriptions that a Pulsar has yet to be told of.
     unannounced: Vec<String>,
+    /// Those that the cluster may have lost, and since when.
+    unchecked: (BTreeSet<CursorId>, Instant),
 }
 
 /// Each replicated subscription, with what the cluster lacks of it.
@@ -72,6 +77,7 @@ impl AckSender {
             error: None,
             is_pulsar: None,
             unannounced: Vec::new(),
+            unchecked: (BTreeSet::new(), Instant::now()),
         }
     }
 
@@ -90,7 +96,24 @@ impl AckSender {
     /// Replicas wait meanwhile, since the cluster might delete them before it has the subscription that needs them.
     pub(super) fn is_introducing(&self, cluster: &str, log: &ManagedLog) -> bool {
         !matches!(self.error, Some(ReplicationError::Refused(_) | ReplicationError::Mismatch(_)))
-            && peers_in(log, cluster).any(|(.., peer)| peer.start().is_some())
+            && peers_in(log, cluster).any(|(id, _, peer)| peer.start().is_some() || self.is_unchecked(id))
+    }
+
+    /// The cluster may have been reinstalled, or its topic deleted, since it last took acknowledgements.
+    pub(super) fn check_all(&mut self, cluster: &str, log: &mut ManagedLog) {
+        self.unchecked = (peers_in(log, cluster).map(|(id, ..)| id).collect(), Instant::now());
+        if !self.unchecked.0.is_empty() {
+            self.next_round = self.next_round.min(Instant::now());
+            log.wake_within(Duration::ZERO);
+        }
+    }
+
+    fn is_unchecked(&self, id: CursorId) -> bool {
+        self.unchecked.0.contains(&id) && self.unchecked.1.elapsed() < CHECK_PATIENCE
+    }
+
+    fn is_due(&self, id: CursorId, peer: &Peer) -> bool {
+        peer.has_news() || (peer.is_served() && self.is_unchecked(id))
     }
 
     /// Returns whether anything has arrived.
@@ -113,8 +136,13 @@ impl AckSender {
             Some(Arrival::Answers(answers)) => self.take_answers(answers, cluster, services, log),
             None => {}
         }
+        if let Some(left) =
+            CHECK_PATIENCE.checked_sub(self.unchecked.1.elapsed()).filter(|_| !self.unchecked.0.is_empty())
+        {
+            log.wake_within(left);
+        }
         // Snapshots for a Pulsar have to begin before there is anything to tell it.
-        if !peers_in(log, cluster).any(|(.., peer)| peer.has_news() || self.is_pulsar.is_none()) {
+        if !peers_in(log, cluster).any(|(id, _, peer)| self.is_due(id, peer) || self.is_pulsar.is_none()) {
             self.error = None;
             return;
         } else if self.waiting.is_some() {
@@ -132,7 +160,7 @@ impl AckSender {
     }
 
     fn send(&mut self, link: AckLink, cluster: &str, log: &ManagedLog) {
-        let mut due = Vec::from_iter(peers_in(log, cluster).filter(|(.., peer)| peer.has_news()));
+        let mut due = Vec::from_iter(peers_in(log, cluster).filter(|(id, _, peer)| self.is_due(*id, peer)));
         let served = due.partition_point(|(id, ..)| Some(*id) <= self.last_served);
         due.rotate_left(served);
         let mut is_all = due.len() <= CALLS_MAX;
@@ -169,6 +197,7 @@ impl AckSender {
         for (Page { cursor, subscription, acks, start, complete_at }, answer) in answers {
             match answer {
                 Ok(true) => {
+                    self.unchecked.0.remove(&cursor);
                     log.positions().confirm(cursor, cluster, &acks, start.is_some(), complete_at);
                     self.unannounced.extend(start.filter(|_| self.is_to_pulsar()).map(|_| subscription));
                 }

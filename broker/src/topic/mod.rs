@@ -76,6 +76,7 @@ pub(crate) struct Topic {
     replicators: BTreeMap<String, Replicator>,
     snapshots: Snapshots,
     updates: Updates,
+    handover: migration::Handover,
     in_order: VecDeque<TopicJob>,
     free: Vec<TopicJob>,
     limits: Limits,

@@ -25,6 +25,7 @@ pub(crate) struct SharedAcks {
     start: Option<AckSet>,
     is_imported: bool,
     reset_to: Option<Position>,
+    is_final: bool,
     search: Option<SourceSearch>,
 }
 
@@ -43,6 +44,18 @@ fn check_replicable(topic: &mut Topic, name: &str) -> Result<(), JobError> {
     Ok(())
 }
 
+/// Another cluster's subscription of the same name may be another application's.
+fn check_not_independent(topic: &Topic, name: &str) -> Result<(), JobError> {
+    let cursor = topic.subscriptions.get(name).and_then(|found| topic.log.cursor(found.cursor()));
+    if cursor.is_some_and(|cursor| cursor.has_had_consumer() && !cursor.is_replicated()) {
+        let how = "`geminga topics set-replicated-subscription-status --enable` there joins the two";
+        return Err(
+            BrokerError::NotAllowed(format!("its {name:?} has had consumers, and is not replicated; {how}")).into()
+        );
+    }
+    Ok(())
+}
+
 pub(crate) fn set_replicated(topic: &mut Topic, name: &str, is_replicated: bool) -> Result<Ticket, JobError> {
     let id = topic.subscription(name)?.cursor();
     if is_replicated {
@@ -54,13 +67,14 @@ pub(crate) fn set_replicated(topic: &mut Topic, name: &str, is_replicated: bool)
 
 impl SharedAcks {
     pub(crate) fn new(command: ShareAcks, this_cluster: &str) -> Self {
-        let is_imported = command.is_imported();
+        let (is_imported, is_final) = (command.is_imported(), command.is_final());
         let own = |list: AckList| list.renamed(Origin::of(this_cluster), Origin::HERE).to_set();
         Self {
             subscription: command.subscription,
             acks: own(command.acks),
             start: command.start.map(own),
             is_imported,
+            is_final,
             reset_to: command.reset_to.and_then(|id| id.start()),
             search: None,
         }
@@ -71,13 +85,17 @@ impl SharedAcks {
         check_replicable(topic, name)?;
         topic.stay_for_admin();
         topic.check_import(self.is_imported)?;
+        if !self.is_imported {
+            check_not_independent(topic, name)?;
+        }
         let is_new = !topic.subscriptions.contains_key(name);
         if is_new && self.start.is_none() && !self.is_imported {
             return Err(BrokerError::NoSubscription(name.clone()).into());
         }
         let id = find_or_make(topic, name)?;
         let imported = topic.log.imported().filter(|last| topic.log.writer().may_import(last.origin));
-        if let Some((position, last)) = self.reset_to.zip(imported).filter(|_| self.is_imported) {
+        let may_reset = self.is_final || topic.log.cursor(id).is_some_and(|cursor| !cursor.has_had_consumer());
+        if let Some((position, last)) = self.reset_to.zip(imported).filter(|_| self.is_imported && may_reset) {
             let search = self.search.get_or_insert_with(|| SourceSearch::new(last.origin.at(position)));
             topic.log.positions().reset_imported(id, search)?;
         }
@@ -158,6 +176,7 @@ fn note_update(topic: &mut Topic, cluster: String, SubscriptionUpdate { subscrip
 
 fn apply_update(topic: &mut Topic, name: &str, update: &mut Cumulative) -> Result<(), JobError> {
     check_replicable(topic, name)?;
+    check_not_independent(topic, name)?;
     let is_new = !topic.subscriptions.contains_key(name);
     let id = find_or_make(topic, name)?;
     if is_new {

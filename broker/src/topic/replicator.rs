@@ -73,6 +73,8 @@ pub(super) struct Replicator {
     pub(super) of: Replication,
     pub(super) producer: Option<RemoteProducer>,
     pub(super) acks: AckSender,
+    /// The producer has been opened since the last turn.
+    has_new_producer: bool,
     /// Each goes out after the entry with its sequence number.
     markers: VecDeque<(u64, Marker)>,
     bucket: Option<Bucket>,
@@ -100,6 +102,7 @@ impl Replicator {
             of,
             producer: None,
             acks: AckSender::new(),
+            has_new_producer: false,
             markers: VecDeque::new(),
             bucket: None,
             foreign_run: 0,
@@ -125,7 +128,7 @@ impl Replicator {
             has_news = true;
             match arrival {
                 Ok(Arrival::Producer(producer)) => {
-                    self.producer = Some(producer);
+                    (self.producer, self.has_new_producer) = (Some(producer), true);
                     self.heard_at = Instant::now();
                 }
                 Ok(Arrival::Schema(ours, theirs)) => drop(self.schemas.insert(ours, theirs)),
@@ -168,6 +171,9 @@ impl Replicator {
 
     pub(super) fn serve(&mut self, cluster: &str, services: &TopicContext, log: &mut ManagedLog) {
         self.confirm(log);
+        if std::mem::take(&mut self.has_new_producer) {
+            self.acks.check_all(cluster, log);
+        }
         let rate = log.rules().ok().and_then(|rules| rules.applied().values.replicator_dispatch_rate);
         Bucket::follow(&mut self.bucket, rate.unwrap_or(Rate::UNLIMITED));
         if self.failure.is_none() && self.acks.is_introducing(cluster, log) {

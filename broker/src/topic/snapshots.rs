@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use geminga_ledger::{CursorId, ManagedLog};
+use geminga_wire::Position;
 use geminga_wire::clock::Millis;
 use geminga_wire::pulsar::MessageIdData;
+use geminga_wire::pulsar::acks::Origin;
 use geminga_wire::pulsar::markers::{ClusterPosition, Marker, SnapshotRequest, SnapshotResponse, SubscriptionUpdate};
 use tokio::time::Instant;
 
@@ -37,8 +39,10 @@ struct Round {
 #[derive(Default)]
 struct Told {
     snapshot: u64,
-    /// Since when its mark has been beyond that.
+    /// Since when its mark has been beyond all snapshots.
     behind_since: Option<Millis>,
+    /// When it may next be told of a place among imported entries.
+    next_import_update: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -53,6 +57,21 @@ pub(super) struct Snapshots {
 
 fn update(subscription: &str, positions: Vec<ClusterPosition>) -> Marker {
     Marker::Update(SubscriptionUpdate { subscription: subscription.into(), positions })
+}
+
+/// Imported entries need no snapshot, since each says where it is in its source.
+fn place_in_source(clusters: &[String], mark: u64, log: &mut ManagedLog) -> Option<Snapshot> {
+    let last = log.imported()?;
+    let [cluster] = clusters else { return None };
+    let position = match mark < last.sequence {
+        true => {
+            let next = log.reader().header(mark + 1).ok()?.source?.key().position;
+            Position { entry: next.entry.checked_sub(1)?, ..next }
+        }
+        false => last.position,
+    };
+    let positions = vec![ClusterPosition { cluster: cluster.clone(), id: position.into() }];
+    (Origin::of(cluster) == last.origin).then_some(Snapshot { sequence: mark.min(last.sequence), positions })
 }
 
 impl Snapshots {
@@ -112,25 +131,41 @@ impl Snapshots {
         self.next_round = Some(now + INTERVAL);
     }
 
-    fn tell(&mut self, replicators: &mut BTreeMap<String, Replicator>, log: &ManagedLog) {
+    fn tell(&mut self, replicators: &mut BTreeMap<String, Replicator>, log: &mut ManagedLog) {
         self.told.retain(|id, _| log.cursor(*id).is_some_and(|cursor| cursor.is_replicated()));
-        let mut slowest = u64::MAX;
-        for (id, name, _) in log.cursors() {
+        let (mut slowest, now) = (u64::MAX, Instant::now());
+        let imported_through = log.imported().map_or(0, |last| last.sequence);
+        for id in Vec::from_iter(log.cursors().map(|(id, ..)| id)) {
             let Some(cursor) = log.cursor(id).filter(|cursor| cursor.is_replicated()) else { continue };
-            let (mark, told) = (cursor.mark().sequence, self.told.entry(id).or_default());
+            // A Pulsar needs the first chunks of a message whose last is not acknowledged.
+            let mark = cursor.mark().unfinished_from.checked_sub(1).unwrap_or(cursor.mark().sequence);
+            let told = self.told.entry(id).or_default();
             slowest = slowest.min(mark);
-            // Only a consumer's acknowledgement moves it there, so a TTL here takes nothing from a consumer there.
+            // A marker cannot leave out what a policy has skipped. So it waits until a consumer has gone on beyond that.
             if log.position_of(mark) < cursor.proved_from() {
                 told.behind_since = None;
                 continue;
             }
-            let passed = self.taken.partition_point(|snapshot| snapshot.sequence <= mark).checked_sub(1);
-            if let Some(snapshot) = passed.map(|index| &self.taken[index]).filter(|it| it.sequence > told.snapshot) {
-                *told = Told { snapshot: snapshot.sequence, behind_since: None };
+            let mut imported = None;
+            if told.snapshot < mark.min(imported_through) {
+                match told.next_import_update.filter(|at| now < *at) {
+                    Some(at) => log.wake_within(at - now),
+                    None => {
+                        imported = place_in_source(&Vec::from_iter(replicators.keys().cloned()), mark, log);
+                        told.next_import_update = imported.as_ref().map(|_| now + INTERVAL);
+                    }
+                }
+            }
+            let passed = self.taken.partition_point(|snapshot| snapshot.sequence <= mark);
+            let latest = passed.checked_sub(1).map(|index| &self.taken[index]).or(imported.as_ref());
+            if let Some(snapshot) = latest.filter(|it| it.sequence > told.snapshot) {
+                let name = log.cursors().find(|(other, ..)| *other == id).map_or("", |(_, name, _)| name);
+                told.snapshot = snapshot.sequence;
                 let pulsars = replicators.values_mut().filter(|one| one.acks.is_to_pulsar());
                 pulsars.for_each(|one| one.queue_marker(0, update(name, snapshot.positions.clone())));
             }
-            told.behind_since = told.behind_since.or_else(|| Some(log.now())).filter(|_| mark > told.snapshot);
+            let awaits_snapshot = mark > told.snapshot && passed == self.taken.len();
+            told.behind_since = told.behind_since.or_else(|| Some(log.now())).filter(|_| awaits_snapshot);
         }
         while self.taken.get(1).is_some_and(|next| next.sequence <= slowest) {
             self.taken.pop_front();

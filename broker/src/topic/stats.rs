@@ -39,6 +39,9 @@ pub(crate) struct InternalStats {
     last_confirmed_entry: String,
     ledgers: Vec<SegmentStats>,
     cursors: BTreeMap<String, CursorStats>,
+    /// By producer, under deduplication.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    last_sequence_ids: BTreeMap<String, i64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -196,6 +199,7 @@ impl Inspector<'_> {
             last_confirmed_entry: text(last),
             ledgers: ledgers.collect(),
             cursors,
+            last_sequence_ids: self.log.sequence_ids().map(|(name, id)| (name.into(), id)).collect(),
         })
     }
 

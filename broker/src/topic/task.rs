@@ -76,6 +76,7 @@ pub(super) async fn run(
         replicators: BTreeMap::new(),
         snapshots: Default::default(),
         updates: Default::default(),
+        handover: Default::default(),
         in_order: VecDeque::new(),
         free: Vec::new(),
         limits: Limits::of(&Default::default()),
@@ -241,7 +242,7 @@ impl Topic {
         }
         self.replicate();
         self.dispatch();
-        migration::serve(&mut self.producers, &mut self.subscriptions, &mut self.log);
+        migration::serve(self);
         self.log.shed();
         if self.ending.is_none() && !has_clients && self.in_order.is_empty() && self.free.is_empty() {
             self.consider_ending();

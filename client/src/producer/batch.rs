@@ -64,8 +64,8 @@ enum Content {
     Single(OutgoingMessage),
     Growing(Vec<u8>),
     Sealed(Send, Bytes),
-    /// The chunks without a receipt, and where the first is stored.
-    Chunks(Send, Vec<Bytes>, Option<Position>),
+    /// With where those are stored that have a receipt.
+    Chunks(Send, Vec<Bytes>, Vec<Position>),
 }
 
 impl Batch {
@@ -179,16 +179,43 @@ impl Batch {
         };
         self.content =
             match sealer.chunk_above.filter(|_| !self.is_batch()).and_then(|max| cut(&metadata, &content, max)) {
-                Some(chunks) => Content::Chunks(Send { is_chunk: Some(true), ..send }, chunks, None),
+                Some(chunks) => Content::Chunks(Send { is_chunk: Some(true), ..send }, chunks, Vec::new()),
                 None => Content::Sealed(send, Payload::encode(&metadata, &content)),
             };
+    }
+
+    /// For another cluster, which has none of its chunks, and may have had its sequence ids for other messages.
+    pub(super) fn start_anew(&mut self, sealer: &mut Sealer) {
+        let (send, payloads) = match &mut self.content {
+            Content::Sealed(send, payload) => (send, std::slice::from_mut(payload)),
+            Content::Chunks(send, chunks, stored) => {
+                stored.clear();
+                (send, &mut chunks[..])
+            }
+            _ => return,
+        };
+        if self.sequence_ids.is_some() {
+            return;
+        }
+        send.sequence_id = sealer.next_sequence;
+        sealer.next_sequence += u64::from(self.count);
+        send.highest_sequence_id = send.highest_sequence_id.map(|_| sealer.next_sequence - 1);
+        for payload in payloads {
+            let Ok(parsed) = Payload::parse(payload.clone()) else { continue };
+            let Ok(mut metadata) = parsed.metadata::<MessageMetadata>() else { continue };
+            (metadata.sequence_id, metadata.highest_sequence_id) = (send.sequence_id, send.highest_sequence_id);
+            // The earlier cluster may yet replicate some of its chunks.
+            metadata.uuid =
+                metadata.uuid.map(|_| chunked_id(&metadata.producer_name, send.sequence_id, metadata.publish_time));
+            *payload = Payload::encode(&metadata, &parsed.content());
+        }
     }
 
     /// Once it is sealed: the command, and the payloads that have no receipt.
     pub(super) fn frames(&self) -> Option<(&Send, &[Bytes])> {
         match &self.content {
             Content::Sealed(send, payload) => Some((send, std::slice::from_ref(payload))),
-            Content::Chunks(send, chunks, _) => Some((send, chunks)),
+            Content::Chunks(send, chunks, stored) => Some((send, &chunks[stored.len()..])),
             _ => None,
         }
     }
@@ -196,10 +223,9 @@ impl Batch {
     /// Takes the receipt of its next frame. Returns the batch's id, if that was the last.
     pub(super) fn confirm(&mut self, id: MessageId) -> Option<MessageId> {
         match &mut self.content {
-            Content::Chunks(_, chunks, first) => {
-                let first_chunk = *first.get_or_insert(id.position);
-                chunks.remove(0);
-                chunks.is_empty().then_some(MessageId { first_chunk, ..id })
+            Content::Chunks(_, chunks, stored) => {
+                stored.push(id.position);
+                (stored.len() == chunks.len()).then_some(MessageId { first_chunk: stored[0], ..id })
             }
             _ => Some(MessageId { batch: (self.is_batch() && !id.is_duplicate()).then_some((0, self.count)), ..id }),
         }
@@ -222,9 +248,13 @@ fn push(content: &mut Vec<u8>, message: &OutgoingMessage) {
     push_to_batch(content, &metadata, &message.payload);
 }
 
+fn chunked_id(producer_name: &str, sequence_id: u64, publish_time: u64) -> String {
+    format!("{producer_name}-{sequence_id}-{publish_time}")
+}
+
 /// The payloads of a message's chunks, unless it fits one entry.
 fn cut(metadata: &MessageMetadata, content: &[u8], entry_bytes_max: usize) -> Option<Vec<Bytes>> {
-    let uuid = format!("{}-{}-{}", metadata.producer_name, metadata.sequence_id, metadata.publish_time);
+    let uuid = chunked_id(&metadata.producer_name, metadata.sequence_id, metadata.publish_time);
     let overhead = Payload::encode(metadata, &[]).len() + uuid.len() + CHUNK_FRAMING_BYTES;
     let chunks = content.chunks(entry_bytes_max.saturating_sub(overhead).max(CHUNK_BYTES_MIN));
     (chunks.len() > 1).then(|| {

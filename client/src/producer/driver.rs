@@ -133,7 +133,9 @@ impl Driver {
         sealer.next_sequence = sealer.next_sequence.max(self.after_stored).max(waiting.map_or(0, |last| last + 1));
         sealer.producer_name = success.producer_name;
         sealer.chunk_above = self.core.settings.chunking.then_some(size_max);
-        self.cluster = attached.connection().cluster();
+        if std::mem::replace(&mut self.cluster, attached.connection().cluster()) != self.cluster {
+            self.in_flight.iter_mut().for_each(|batch| batch.start_anew(sealer));
+        }
         self.attached = Some(attached);
         self.topic_epoch = success.topic_epoch.or(self.topic_epoch);
         self.send_from(0);

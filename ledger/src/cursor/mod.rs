@@ -127,7 +127,11 @@ impl Cursor {
 
     /// It has been placed after `last`, or before everything.
     pub(crate) fn set_unproved_through(&mut self, last: Option<Position>) {
-        self.proved_from = Some(last.map(Position::next).unwrap_or_default());
+        self.set_proved_from(last.map(Position::next).unwrap_or_default());
+    }
+
+    pub(crate) fn set_proved_from(&mut self, first: Position) {
+        self.proved_from = Some(first);
     }
 
     /// It has passed the entry at `position`, which no consumer need have had.
@@ -135,7 +139,7 @@ impl Cursor {
         self.proved_from = self.proved_from.max(Some(position.next()));
     }
 
-    pub(crate) fn has_had_consumer(&self) -> bool {
+    pub fn has_had_consumer(&self) -> bool {
         self.has_had_consumer
     }
 

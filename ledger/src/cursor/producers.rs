@@ -50,6 +50,10 @@ impl Producers {
         self.0.is_empty()
     }
 
+    pub(crate) fn last_ids(&self) -> impl Iterator<Item = (&str, i64)> {
+        self.0.iter().filter(|(name, _)| !name.starts_with('\0')).map(|(name, (id, _))| (&**name, *id))
+    }
+
     pub(crate) fn last_id(&self, name: &str) -> Option<i64> {
         self.0.get(name).map(|(id, _)| *id)
     }

@@ -305,7 +305,7 @@ impl Round<'_> {
         let Some(expiry) = rules.applied().values.subscription_expiry_ms.filter(|expiry| *expiry > 0) else { return };
         for (index, cursor) in self.input.subscriptions.iter().enumerate() {
             // A replicated one may be in use in another cluster.
-            let is_exempt = cursor.is_replicator() || (cursor.is_replicated() && rules.remotes().next().is_some());
+            let is_exempt = cursor.is_replicator() || cursor.is_replicated();
             if !is_exempt && cursor.idle_since().is_some_and(|since| self.has_aged(since, expiry)) {
                 self.marks[index] = None;
                 self.decision.expired.push(index);

@@ -241,6 +241,12 @@ impl ManagedLog {
         self.writer.imported(&self.cursors)
     }
 
+    /// Each producer's last sequence id, as far as deduplication remembers it.
+    pub fn sequence_ids(&self) -> impl Iterator<Item = (&str, i64)> {
+        let cursor = self.cursors.named(super::cursors::DEDUPLICATION).and_then(|id| self.cursors.get(id));
+        cursor.into_iter().flat_map(|cursor| cursor.producers().last_ids())
+    }
+
     pub fn compaction_status(&self) -> &CompactionStatus {
         self.compactor.status()
     }

@@ -53,7 +53,7 @@ impl EntrySource {
         Self { origin: origin.0, segment, entry, covers, is_imported }
     }
 
-    pub(crate) fn key(&self) -> EntryKey {
+    pub fn key(&self) -> EntryKey {
         Origin(self.origin).at(Position { segment: self.segment, entry: self.entry })
     }
 
@@ -127,7 +127,7 @@ pub struct EntryHeader {
     pub(crate) blanked_before: u64,
     /// A replica lacks it if its cluster gave no position, or if format 1 stored it.
     #[prost(message, optional, tag = 17)]
-    pub(crate) source: Option<EntrySource>,
+    pub source: Option<EntrySource>,
     #[prost(bool, tag = 18)]
     pub(crate) is_restricted: bool,
 }

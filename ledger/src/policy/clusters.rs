@@ -77,11 +77,17 @@ impl Rules {
         self.cluster_migration().1.filter(|_| self.layers.iter().any(|layer| layer.record.is_migrated()))
     }
 
+    /// Whether the cluster to which clients are sent is known to have the subject's subscriptions.
+    pub fn has_moved_subscriptions(&self) -> bool {
+        self.state(1).is_some_and(|namespace| namespace.has_moved_subscriptions)
+    }
+
     /// As they would be if the subject were migrated, or not. Only the cluster takes `to`. [`Rules::change`] stores that.
-    pub fn with_migration(&self, is_migrated: bool, to: Option<Migration>) -> Self {
+    pub fn with_migration(&self, is_migrated: bool, has_moved_subscriptions: bool, to: Option<Migration>) -> Self {
         let mut rules = self.clone();
         if let Some(state) = rules.layers.last_mut().map(|layer| &mut layer.record.state) {
             (state.is_migrated, state.migration) = (is_migrated, to);
+            state.has_moved_subscriptions = is_migrated && has_moved_subscriptions;
         }
         rules
     }

@@ -56,7 +56,10 @@ impl AnnotationCopier<'_> {
             Err(Trouble { status: Some(405), .. }) => None,
             wanted => wanted?,
         };
-        let Some(wanted) = wanted.filter(|wanted| !wanted.is_empty()) else { return Ok(()) };
+        let wanted = Properties::from_iter(wanted.into_iter().flatten().filter(|(key, _)| !super::marks::is_mark(key)));
+        if wanted.is_empty() {
+            return Ok(());
+        }
         let found: Properties = self.target.find(&path).await?.unwrap_or_default();
         if wanted.iter().any(|(key, value)| found.get(key) != Some(value)) {
             self.target.write(Method::PUT, &path, &json!(wanted)).await?;

@@ -5,6 +5,7 @@ mod calls;
 mod cut_over;
 mod leftovers;
 mod losses;
+mod marks;
 mod messages;
 mod namespaces;
 mod persistence;
@@ -177,9 +178,6 @@ impl Import {
         importer.leftovers().list_cluster_leftovers().await;
         for (tenant, namespaces) in selection {
             importer.copy_tenant(&tenant, namespaces).await;
-        }
-        if importer.with_messages {
-            cut_over::leave_out_finished(&importer).await;
         }
         let topics = Vec::from_iter(importer.copied.lock().values().flatten().cloned());
         match () {

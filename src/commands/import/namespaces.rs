@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::calls::{Subject, Trouble};
 use super::report::{Kind, Outcome, Verdict};
-use super::{Importer, system};
+use super::{Importer, marks, system};
 use crate::cli::output::remark;
 
 /// Each has one call under way, so this bounds the load on both clusters.
@@ -25,12 +25,33 @@ impl Importer<'_> {
         };
     }
 
+    /// Its own operators may have changed its settings since.
+    async fn leave_in_use(&self, namespace: &NamespaceName) -> Result<Verdict, Trouble> {
+        if !self.with_idle_policies {
+            let property = marks::CUT_OVER;
+            return Ok(Verdict::not_carried(format!("it has been cut over, as its property {property} says")));
+        }
+        for topic in self.list_topics(namespace).await? {
+            let subject = Subject::topic(&topic.name);
+            if topic.name.is_persistent() && marks::is_cut_over(&self.ends.target, &subject).await? {
+                self.copy_idle_policies(&subject).await;
+            }
+        }
+        self.copy_idle_policies(&Subject::namespace(namespace)).await;
+        Ok(Outcome::Unchanged.into())
+    }
+
     async fn fill_namespace(&self, namespace: &NamespaceName) -> Result<Verdict, Trouble> {
         let subject = Subject::namespace(namespace);
         let wanted: Settings = self.ends.source.get(&subject.path()).await?;
         let found: Option<Settings> = self.ends.target.find(&subject.path()).await?;
         if found.is_none() {
             self.ends.target.create(&subject.path(), &Value::Null).await?;
+        } else if marks::is_cut_over(&self.ends.target, &subject).await? {
+            return self.leave_in_use(namespace).await;
+        }
+        if self.with_messages {
+            marks::bind_to_source(&self.ends, namespace, true).await?;
         }
         remark(format_args!("Going through {namespace}"));
         self.annotations().copy_properties(&subject).await;

@@ -113,6 +113,18 @@ impl Importer<'_> {
         self.conclude(change, outcome);
     }
 
+    pub(super) async fn copy_idle_policies(&self, subject: &Subject) {
+        let routes = routes_at(subject.level())
+            .into_iter()
+            .filter(|(route, _)| [INACTIVE_TOPICS, SUBSCRIPTION_EXPIRY].contains(route));
+        for (route, way) in routes {
+            let changes = self.plan_policy(subject, route, way).await;
+            for change in self.report.unless_failed(Kind::Policy, &subject.name, route, changes).unwrap_or_default() {
+                self.try_again(change).await;
+            }
+        }
+    }
+
     async fn write_policy(&self, change: &Change) -> Result<Value, Trouble> {
         if let Some(trial) = &change.trial {
             trial.refuse_loss(&self.ends.target).await?;

@@ -31,8 +31,8 @@ impl Topic {
 }
 
 #[derive(Deserialize)]
-struct Partitioning {
-    partitions: u32,
+pub struct Partitioning {
+    pub partitions: u32,
 }
 
 fn in_words(partitions: u32) -> String {

@@ -18,7 +18,7 @@ QUIET = pulsar.ConsoleLogger(pulsar.LoggerLevel.Error)
 
 
 def eventually(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 150
+    deadline = time.monotonic() + 90
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError, KeyError):
             if condition():

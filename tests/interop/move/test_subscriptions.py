@@ -54,7 +54,6 @@ def test_an_idle_subscription_fills_nothing_with_markers(old, new, namespace, to
         acknowledge(consumer, 10, lambda _: True)
     eventually(lambda: new.stats(topic)["storageSize"] == 0)
     old.crash_and_restart()
-    eventually(lambda: new.stats(topic)["replication"][old.name]["connected"])
     eventually(lambda: new.stats(topic)["subscriptions"]["s"]["replicationLagMs"] == {old.name: 0})
 
     def last_entry():

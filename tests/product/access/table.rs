@@ -240,6 +240,10 @@ fn row(name: &str, number: u32, role: &str, token: &str) -> (&'static str, Vec<C
         "GetLastMessageId" => consuming(commands::GetLastMessageId { consumer_id, request_id }.into()),
         "ConsumerStats" => consuming(commands::ConsumerStats { consumer_id, request_id }.into()),
         "Unsubscribe" => consuming(commands::Unsubscribe { request_id, ..Default::default() }.into()),
+        "ShareAcks" => {
+            let (subscription, start) = (own.clone(), Some(Default::default()));
+            direct("admin", commands::ShareAcks { request_id, topic, subscription, start, ..Default::default() }.into())
+        }
         "CloseProducer" => direct("role", commands::CloseProducer { request_id, ..Default::default() }.into()),
         "CloseConsumer" => direct("role", commands::CloseConsumer { consumer_id, request_id }.into()),
         "ConnectCoordinator" => direct("role", commands::ConnectCoordinator { request_id, coordinator: 0 }.into()),
@@ -280,6 +284,7 @@ fn row(name: &str, number: u32, role: &str, token: &str) -> (&'static str, Vec<C
         | "LookupResponse"
         | "ConsumerStatsResponse"
         | "ReachedEndOfTopic"
+        | "TopicMigrated"
         | "GetLastMessageIdResponse"
         | "ActiveConsumerChange"
         | "GetTopicsOfNamespaceResponse"

@@ -1,5 +1,6 @@
 //! Clients send a broker commands that are nearly right. It must not panic, hang, leak or stop serving others.
 
+use geminga_wire::pulsar::acks::{AckSet, Origin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -157,6 +158,15 @@ fn any_command(choose: &mut Choices, known: &[MessageIdData]) -> Command {
             CloseConsumer { consumer_id, request_id }.into(),
             CloseProducer { producer_id, request_id, is_drained: None }.into(),
         ]),
+        16 if flag == Some(true) => {
+            let (mut acks, origin) = (AckSet::default(), Origin(choose.pick(&[0, 1, u64::MAX])));
+            let [first, last] = [(); 2].map(|()| any_id(choose, known).position().unwrap_or_default());
+            acks.add_range(origin, first..last);
+            acks.add_part(origin.at(last), &[choose.number() as i64]);
+            let (acks, subscription) = (acks.to_list(), "shared".into());
+            let start = choose.one_in(2).then(|| acks.clone());
+            ShareAcks { request_id, topic, subscription, acks, start, ..Default::default() }.into()
+        }
         14..=16 => choose.pick(&[
             GetLastMessageId { consumer_id, request_id }.into(),
             ConsumerStats { consumer_id, request_id }.into(),

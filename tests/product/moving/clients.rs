@@ -52,11 +52,10 @@ async fn a_client_fails_over_with_its_producer_and_consumer_and_comes_back() {
 async fn a_migrated_namespace_sends_its_clients_on_once_they_have_all_that_it_holds() {
     let (old, new) = tokio::join!(Server::standalone("--cluster-name old"), Server::standalone("--cluster-name new"));
     [&old, &new].iter().for_each(|server| drop(server.run(KEEP_ALL)));
-    new.run("topics create-subscription t -s s");
     let client = old.client().await;
     let producer = client.producer("t").create().await.unwrap();
     let mut reader = client.reader("t").start(Start::Earliest).create().await.unwrap();
-    let mut consumer = old.subscribe("t", "s").await;
+    let mut consumer = client.consumer("t", "s").initial_position(InitialPosition::Latest).subscribe().await.unwrap();
     let mut last = None;
     for number in 0..50 {
         last = Some(soon(producer.send(numbered(number, 12)).await.unwrap()).await.unwrap());
@@ -78,4 +77,27 @@ async fn a_migrated_namespace_sends_its_clients_on_once_they_have_all_that_it_ho
         assert_eq!(number_of(&message), expected);
         consumer.ack(message.id());
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_producer_that_fails_over_is_not_taken_for_an_earlier_one_of_its_name() {
+    let (mut east, west) = tokio::join!(Server::standalone(""), Server::standalone(""));
+    for server in [&east, &west] {
+        server.run(KEEP_ALL);
+        server.run("namespaces set-deduplication public/default --enable");
+    }
+    west.publish("t", 0..5, 12).await;
+    let builder = Client::builder(&east.url("pulsar")).failover_to(west.url("pulsar"));
+    let client = builder.failover_delay(Duration::from_secs(1)).connect().await.unwrap();
+    let producer = client.producer("t").name("test").batch_bytes(0).create().await.unwrap();
+    // So that they are sent, and get no receipt.
+    east.freeze_standalone();
+    let mut receipts = Vec::new();
+    for number in 5..12 {
+        receipts.push(producer.send(numbered(number, 12)).await.unwrap());
+    }
+    tokio::time::timeout(Duration::from_millis(100), &mut receipts[0]).await.unwrap_err();
+    east.crash().await;
+    soon(futures_util::future::try_join_all(receipts)).await.unwrap();
+    assert_eq!(west.readable("t").await, Vec::from_iter(0..12));
 }

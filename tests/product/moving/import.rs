@@ -154,9 +154,7 @@ async fn nothing_is_deleted_while_a_source_is_followed_and_ages_go_on_afterwards
     old.publish("t", 0..10, 12).await;
     let _following = Running::start(&new, &import(&old, "--follow"));
     until_imported(&new, "t", 10).await;
-    for server in [&old, &new] {
-        server.run("namespaces set-retention public/default --time 1s --size -1 --yes");
-    }
+    new.run("namespaces set-retention public/default --time 1s --size -1 --yes");
     eventually("the cut-over would delete them", async || {
         let plan = new.json(&cut_over(&old, "--no-way-back --dry-run"));
         plan["deletion"]["messages"] == 10
@@ -209,4 +207,87 @@ async fn a_cut_over_with_a_redirect_moves_running_clients() {
             break;
         }
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cut_over_waits_for_a_rehearsal_to_end_undoes_it_and_is_final() {
+    let (old, new) = old_and_new().await;
+    old.run("topics create-subscription t -s s");
+    old.publish("t", 0..6, 12).await;
+    new.run(&import(&old, "--with-messages"));
+    let mut rehearsal = new.subscribe("t", "s").await;
+    acknowledge(&mut rehearsal, 4, |_| true).await;
+    assert!(failure(&new, &cut_over(&old, "--no-way-back")).contains("has producers or consumers"));
+    rehearsal.close().await.unwrap();
+    new.run(&cut_over(&old, "--no-way-back"));
+    assert_eq!(backlog(&new, "t", "s").await, Vec::from_iter(0..6));
+
+    new.run("namespaces set-retention public/default --time 7d --size -1 --yes");
+    new.run("topics unsubscribe t -s s --yes");
+    old.run("namespaces set-subscription-expiration-time public/default --time 7d");
+    assert!(new.run(&cut_over(&old, "")).contains("already"));
+    new.run(&import(&old, "--follow"));
+    new.run(&import(&old, "--with-idle-policies"));
+    let policies = new.admin().policies(DEFAULT).await.unwrap().values;
+    let week = Some(7 * 86_400_000);
+    assert_eq!((policies.retention.unwrap().time_ms, policies.subscription_expiry_ms), (week, week));
+    assert!(new.admin().subscriptions("t").await.unwrap().is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn another_source_or_a_topic_of_another_kind_is_refused() {
+    let ((old, new), staging) = tokio::join!(old_and_new(), Server::standalone("--cluster-name old"));
+    old.run("topics create-partitioned-topic t --partitions 2");
+    new.run("topics create t");
+    new.run(&import(&old, "--with-messages"));
+    assert!(failure(&new, &cut_over(&old, "--no-way-back")).contains("partitioned differently"));
+    assert!(failure(&new, &import(&staging, "--with-messages")).contains("its messages come from"));
+    assert!(failure(&new, &import(&new, "--with-messages")).contains("the same cluster"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rewind_in_the_source_is_followed_and_a_topic_that_it_has_deleted_is_opened() {
+    let (old, new) = old_and_new().await;
+    tokio::join!(old.publish("t", 0..5, 12), old.publish("gone", 0..1, 12));
+    let mut consumer = old.subscribe("t", "s").await;
+    acknowledge(&mut consumer, 5, |_| true).await;
+    consumer.close().await.unwrap();
+    let _following = Running::start(&new, &import(&old, "--follow"));
+    let backlog_is = async |count| new.admin().stats("t").await.unwrap().subscriptions["s"].msg_backlog == count;
+    tokio::join!(until_imported(&new, "t", 5), until_imported(&new, "gone", 1));
+    eventually("the position has come", async || backlog_is(0).await).await;
+    old.run("topics reset-cursor t -s s --time 1h --yes");
+    eventually("the rewind has come", async || backlog_is(5).await).await;
+
+    old.run("topics delete gone --force --yes");
+    new.run(&cut_over(&old, "--no-way-back"));
+    new.publish("gone", 1..2, 12).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_only_deduplication_or_a_compacted_view_remembers_comes_along() {
+    let (old, new) = old_and_new().await;
+    old.run("namespaces set-deduplication public/default --enable");
+    old.publish("sent", 0..5, 12).await;
+    let producer = old.client().await.producer("table").create().await.unwrap();
+    for number in 0..30 {
+        let message = OutgoingMessage::new(numbered(number, 12)).key((number % 3).to_string());
+        producer.send(message).await.unwrap().await.unwrap();
+    }
+    old.run("topics compact table");
+    old.run("topics compaction-status table --wait-complete");
+    old.run("namespaces set-retention public/default --time 0 --size 0 --yes");
+    for topic in ["sent", "table"] {
+        eventually("it is empty", async || old.admin().stats(topic).await.unwrap().storage_messages == 0).await;
+    }
+    new.run(&import(&old, "--with-messages"));
+    eventually("only the view is left", async || new.admin().stats("table").await.unwrap().storage_messages == 0).await;
+
+    let mut reader = new.client().await.reader("table").read_compacted(true).create().await.unwrap();
+    assert_eq!(numbers(&mut reader, 3).await, [27, 28, 29]);
+    let again = new.client().await.producer("sent").name("test").create().await.unwrap();
+    assert!(again.send(OutgoingMessage::new("x").sequence_id(4)).await.unwrap().await.unwrap().is_duplicate());
+    assert_eq!(new.json(&import(&old, "--verify"))["agrees"], true);
+    new.run("topics truncate table --yes");
+    assert!(failure(&new, &import(&old, "--verify")).contains("differ in 3 keys"));
 }

@@ -1,6 +1,6 @@
 //! Replicated subscriptions, and replication by topic.
 
-use geminga_client::InitialPosition;
+use geminga_client::{InitialPosition, OutgoingMessage};
 use geminga_test_support::harness::*;
 
 use super::{KEEP_ALL, acknowledge, backlog, publish_batches, shared};
@@ -48,20 +48,20 @@ async fn a_slow_consumer_finds_its_holes_and_parts_of_batches_there_and_back() {
 
     // These are owed to a cluster that is away, through a crash.
     let mut consumer = shared(&west, "t", "s", true).await;
-    let mut left = acknowledge(&mut consumer, left.len() + 1, |number| number % 2 == 1 || number > 3000).await;
+    let left = acknowledge(&mut consumer, left.len() + 1, |number| number % 2 == 1 || number > 3000).await;
     drop(consumer);
     assert!(west.admin().stats("t").await.unwrap().subscriptions["s"].replication_lag_ms["east"] > 0);
     west.crash_and_restart().await;
     east.start_again().await;
     until_shared(&west, "t").await;
     assert_eq!(backlog(&east, "t", "s").await, left);
-    assert!(left.drain(..).any(|number| number == 450));
+    assert!(left.contains(&450));
 }
 
 #[tokio::test]
 async fn three_clusters_agree_on_cumulative_acks_of_each_others_messages() {
     let start = async |name| Server::standalone(&format!("--cluster-name {name}")).await;
-    let (a, b, c) = tokio::join!(start("a"), start("b"), start("c"));
+    let (mut a, b, mut c) = tokio::join!(start("a"), start("b"), start("c"));
     let all = [("a", &a), ("b", &b), ("c", &c)];
     for (own, server) in all {
         let others = all.iter().filter(|(name, _)| *name != own);
@@ -71,14 +71,22 @@ async fn three_clusters_agree_on_cumulative_acks_of_each_others_messages() {
     let mut consumer = builder.replicated(true).subscribe().await.unwrap();
     until_shared(&a, "t").await;
     tokio::join!(a.publish("t", 0..100, 12), b.publish("t", 100..200, 12), c.publish("t", 200..300, 12));
+    for server in [&a, &b, &c] {
+        until_shared(server, "t").await;
+    }
+    // So it can have the acknowledgements only from the third.
+    c.crash().await;
     for _ in 0..170 {
         let id = next(&mut consumer).await.id();
         consumer.ack_cumulative(id).unwrap();
     }
     let left = acknowledge(&mut consumer, 130, |_| false).await;
-    for server in [&a, &b, &c] {
-        until_shared(server, "t").await;
-    }
+    let has_crossed = async || a.admin().stats("t").await.unwrap().subscriptions["s"].replication_lag_ms["b"] == 0;
+    eventually("one has them", has_crossed).await;
+    a.crash().await;
+    c.start_again().await;
+    let has_arrived = async || c.admin().stats("t").await.unwrap().subscriptions["s"].msg_backlog == 130;
+    eventually("the other has them", has_arrived).await;
     assert_eq!((backlog(&b, "t", "s").await, backlog(&c, "t", "s").await), (left.clone(), left));
 }
 
@@ -158,4 +166,65 @@ async fn one_topic_is_replicated_at_its_rate_and_its_neighbour_is_not() {
     until_crossed(&east, "t", "west").await;
     assert_eq!(west.readable("t").await, Vec::from_iter(0..100));
     assert_eq!(west.admin().topics("public/default").await.unwrap(), ["persistent://public/default/t"]);
+}
+
+#[tokio::test]
+async fn a_topic_that_is_made_anew_acknowledges_nothing_of_the_earlier_one() {
+    let (east, west) = east_and_west().await;
+    east.run("namespaces set-retention public/default --time 0 --size 0");
+    let consumer = shared(&east, "t", "s", true).await;
+    east.publish("t", 0..10, 12).await;
+    until_shared(&east, "t").await;
+    consumer.close().await.unwrap();
+    west.run("namespaces set-clusters public/default --clusters west --yes");
+    east.run("topics delete t --force --yes");
+
+    let mut consumer = shared(&east, "t", "s", false).await;
+    east.publish("t", 10..12, 12).await;
+    acknowledge(&mut consumer, 2, |_| true).await;
+    eventually("they are deleted", async || east.admin().stats("t").await.unwrap().storage_messages == 0).await;
+    east.run("topics set-replicated-subscription-status t -s s --enable");
+    until_shared(&east, "t").await;
+    assert_eq!(backlog(&west, "t", "s").await, Vec::from_iter(0..10));
+}
+
+#[tokio::test]
+async fn a_standby_that_has_lost_the_subscription_gets_it_again_before_the_next_message() {
+    let (east, west) = east_and_west().await;
+    west.run("namespaces set-retention public/default --time 0 --size 0");
+    let _consumer = shared(&east, "t", "s", true).await;
+    until_shared(&east, "t").await;
+    west.run("topics delete t --force --yes");
+    east.publish("t", 0..10, 12).await;
+    until_shared(&east, "t").await;
+    assert_eq!(west.admin().stats("t").await.unwrap().subscriptions["s"].msg_backlog, 10);
+}
+
+#[tokio::test]
+async fn a_new_subscription_from_the_start_is_owed_what_only_the_other_cluster_has() {
+    let (east, west) = east_and_west().await;
+    let producer = west.client().await.producer("t").create().await.unwrap();
+    producer.send(OutgoingMessage::new(numbered(0, 12)).replicate_to(["west"])).await.unwrap().await.unwrap();
+    west.publish("t", 1..2, 12).await;
+    until_crossed(&west, "t", "east").await;
+    let _consumer = shared(&east, "t", "s", true).await;
+    until_shared(&east, "t").await;
+    assert_eq!(backlog(&west, "t", "s").await, [0, 1]);
+}
+
+#[tokio::test]
+async fn another_application_with_the_same_subscription_name_keeps_its_backlog() {
+    let (east, west) = east_and_west().await;
+    west.subscribe("t", "s").await.close().await.unwrap();
+    let mut consumer = shared(&east, "t", "s", true).await;
+    east.publish("t", 0..5, 12).await;
+    acknowledge(&mut consumer, 5, |number| number != 3).await;
+    until_crossed(&east, "t", "west").await;
+    let error = async || east.admin().stats("t").await.unwrap().replication["west"].subscriptions_error.clone();
+    eventually("east says why", async || error().await.is_some_and(|error| error.contains("--enable"))).await;
+    assert_eq!(backlog(&west, "t", "s").await, Vec::from_iter(0..5));
+
+    west.run("topics set-replicated-subscription-status t -s s --enable");
+    until_shared(&east, "t").await;
+    assert_eq!(backlog(&west, "t", "s").await, [3]);
 }

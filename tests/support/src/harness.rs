@@ -293,6 +293,11 @@ impl Server {
         self.start_again().await;
     }
 
+    /// It answers nothing from now on.
+    pub fn freeze_standalone(&self) {
+        kill_process(Pid::from_child(&self.process), Signal::STOP).unwrap();
+    }
+
     pub async fn crash(&mut self) {
         for index in 0..self.nodes.len() {
             self.kill_node(index).await;

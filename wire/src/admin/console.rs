@@ -46,6 +46,7 @@ pub struct CursorPlace {
     pub name: String,
     pub is_reader: bool,
     pub is_replicator: bool,
+    pub is_replicated: bool,
     pub is_connected: bool,
     /// It has acknowledged everything before this.
     pub at: u64,

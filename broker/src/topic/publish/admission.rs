@@ -140,9 +140,9 @@ impl Topic {
         self.check_import(new.importer.is_some())?;
         if self.log.rules().is_ok_and(|rules| rules.migration().is_some()) && !new.is_forwarder() {
             // It is let in only to be sent on.
-            let waits =
-                || BrokerError::NotReady("the topic is migrated, and its last messages are on their way".into());
-            return migration::is_settled(&self.log).then_some(()).ok_or_else(|| waits().into());
+            let reason = "the topic is migrated, and its subscriptions or its last messages are on their way";
+            let may_leave = self.producers.may_leave && migration::is_settled(&self.log);
+            return may_leave.then_some(()).ok_or_else(|| BrokerError::NotReady(reason.into()).into());
         }
         let mut writer = self.log.writer();
         if let Some(source) = new.importer.as_ref().map(|importer| &importer.cluster) {

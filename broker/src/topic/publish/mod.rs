@@ -68,6 +68,8 @@ pub(super) struct Producers {
     held: VecDeque<(Publish, Option<Claim>)>,
     /// Each with the cluster that it comes from.
     markers: Vec<(String, Marker)>,
+    /// The topic is migrated, and the other cluster is ready for them.
+    pub(super) may_leave: bool,
 }
 
 enum Answer {
@@ -159,7 +161,7 @@ impl Producers {
         let is_forwarder = admitted.is_some_and(|admitted| admitted.is_forwarder());
         if let Some(to) = log.rules().ok().and_then(|rules| rules.migration()).filter(|_| is_admitted && !is_forwarder)
         {
-            self.close_for(&client, Some(to).filter(|_| migration::is_settled(log)));
+            self.close_for(&client, Some(to).filter(|_| self.may_leave && migration::is_settled(log)));
         }
         // What another cluster has taken is taken here too.
         let limit = log.rules().ok().and_then(|rules| rules.applied().values.max_message_bytes);

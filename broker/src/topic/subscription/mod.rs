@@ -331,6 +331,8 @@ impl Subscription {
         let last = cursor.last_unacked(end.sequence);
         let has_only_start = self.named_start == Some(last) && self.sent_through(log) >= last;
         let is_drained = cursor.unacked_between(&cursor.mark(), &end).messages == 0 || has_only_start;
+        let mut owed = cursor.sharing().into_iter().flat_map(|it| it.peers().values()).filter_map(|it| it.owed_since());
+        let is_drained = is_drained && owed.all(|since| since + migration::ACKS_PATIENCE < log.now());
         if is_drained && cursor.view().place().is_none() && self.consumers.iter().all(|it| it.client.is_announced()) {
             for client in self.consumers.iter().map(|consumer| &consumer.client).filter(|client| !client.is_closed()) {
                 client.peer.outbox.send(migration::notice(client, ResourceType::Consumer, to));

@@ -78,10 +78,12 @@ impl Driver {
     }
 
     async fn seek(&mut self, connection: &Connection, seek: Seek, resume: Start) -> Result<()> {
+        let time = seek.message_publish_time;
         connection.request(|request_id| Seek { request_id, ..seek }).await?;
         self.detach();
         self.partition(PartitionState::forget_acks);
         self.start_over(resume);
+        self.intake.read_until = time.or(self.intake.read_until);
         self.attach_in_time(true).await
     }
 }

@@ -1,9 +1,10 @@
 //! A consumer's acknowledgements. Only these cross to other clusters: what a policy or an operator skips does not.
 
+use geminga_wire::Position;
 use geminga_wire::pulsar::acks::{AckSet, Origin};
 
 use super::{CursorId, Cursors, LogCore};
-use crate::{EntryHeader, Stamp};
+use crate::{Cursor, EntryHeader, Stamp};
 
 /// Adds the entry, or with a non-empty `ack_set` the messages that have a 0 in it.
 pub(crate) fn add_entry(set: &mut AckSet, core: &LogCore, header: &EntryHeader, ack_set: &[i64]) {
@@ -19,10 +20,18 @@ pub(crate) fn add_entry(set: &mut AckSet, core: &LogCore, header: &EntryHeader, 
     }
 }
 
+/// A cursor of an empty log knows no position. Lower ones than the log's first are those of an earlier topic of its name.
+fn bound_proof(cursor: &mut Cursor, core: &LogCore) {
+    if cursor.proved_from() == Some(Position::default()) {
+        cursor.set_proved_from(core.position_of(core.fence().sequence + 1).unwrap_or_default());
+    }
+}
+
 impl Cursors {
     /// Acknowledges the entry, or with a non-empty `ack_set` the messages that have a 0 in it.
     pub(crate) fn acknowledge(&mut self, core: &mut LogCore, id: CursorId, header: &EntryHeader, ack_set: &[i64]) {
         let (sequence, mut is_owed) = (header.stamp.sequence, false);
+        self.entries.get_mut(&id).into_iter().for_each(|entry| bound_proof(&mut entry.cursor, core));
         self.change(core, id, |cursor| {
             is_owed = cursor.has_peers() && !cursor.is_acked(sequence);
             cursor.ack(header, ack_set);
@@ -35,6 +44,7 @@ impl Cursors {
 
     /// Acknowledges everything up to and including `through`.
     pub(crate) fn acknowledge_through(&mut self, core: &mut LogCore, id: CursorId, through: Stamp) {
+        self.entries.get_mut(&id).into_iter().for_each(|entry| bound_proof(&mut entry.cursor, core));
         self.change(core, id, |cursor| {
             let floor = cursor.floor();
             if cursor.has_peers() && cursor.mark().sequence < through.sequence {

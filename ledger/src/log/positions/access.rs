@@ -114,14 +114,12 @@ impl<'a> PositionAccess<'a> {
         Ok(found.and_then(|(sequence, key)| Some((self.0.core.position_of(sequence)?, key))))
     }
 
-    /// Makes the entry that the search finds the subscription's next, unless it has had a consumer. No TTL starts anew.
+    /// Makes the entry that the search finds the subscription's next. No TTL starts anew.
     ///
     /// The log must have nothing but imported entries.
     pub fn reset_imported(&mut self, id: CursorId, search: &mut SourceSearch) -> Result<(), Blocked> {
         let parts = &mut self.0;
-        let Some(since) = parts.cursors.get(id).filter(|it| !it.has_had_consumer()).map(|it| it.last_seek()) else {
-            return Ok(());
-        };
+        let Some(since) = parts.cursors.get(id).map(|cursor| cursor.last_seek()) else { return Ok(()) };
         let before = search.run(parts)?.map_or(parts.core.end().sequence, |(sequence, _)| sequence - 1);
         let mark = parts.headers.stamp(parts.core, before)?;
         if parts.core.proposed_fence().is_some() {

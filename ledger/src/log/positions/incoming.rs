@@ -22,6 +22,8 @@ pub(super) struct Incoming {
 #[derive(Default)]
 struct Findings {
     acks: Vec<(EntryHeader, Vec<i64>)>,
+    /// Those that a third cluster may lack, if their sender fails before it has told that.
+    passed_on: Vec<(EntryHeader, Vec<i64>)>,
     /// The last of them that no consumer need have had.
     unproved: Option<Position>,
     /// No entry before this is left to find.
@@ -39,7 +41,8 @@ impl Incoming {
             if !matches!(outcome, Err(Blocked::Wait)) && walked.is_err() {
                 outcome = walked;
             }
-            let Findings { acks, unproved, done_before } = findings;
+            let Findings { acks, passed_on, unproved, done_before } = findings;
+            passed_on.iter().for_each(|(header, ack_set)| parts.cursors.acknowledge(parts.core, id, header, ack_set));
             let done_before = done_before.filter(|end| *end > first);
             if !acks.is_empty() || done_before.is_some() {
                 parts.cursors.change(parts.core, id, |cursor| {
@@ -101,8 +104,9 @@ impl Incoming {
             if header.is_marker() || header.is_early_chunk() {
                 found.acks.push((header, Vec::new()));
             } else if let Some((key, ack_set)) = key.and_then(|key| Some((key, sharing.received.ack_set(key)?))) {
-                found.acks.push((header, ack_set.into()));
                 let is_unproved = sharing.unproved.ack_set(key).is_some();
+                let is_for_others = sharing.peers.len() > 1 && !is_unproved && ack_set.is_empty();
+                if is_for_others { &mut found.passed_on } else { &mut found.acks }.push((header, ack_set.into()));
                 found.unproved = found.unproved.max(parts.core.position_of(sequence).filter(|_| is_unproved));
             }
             if sequence >= noted_at + LANDMARK_INTERVAL {

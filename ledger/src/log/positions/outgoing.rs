@@ -78,7 +78,10 @@ pub(super) struct Survey {
 impl Survey {
     /// All that lies before each origin's first unacknowledged entry.
     fn start(&mut self, parts: &mut Parts<'_>, id: CursorId) -> Result<AckSet, Blocked> {
-        let origins = Vec::from_iter(parts.sources().into_iter().flat_map(|sources| sources.by_origin()));
+        // One that has passed nothing is owed what only the other cluster has, too.
+        let has_passed_any = parts.cursors.get(id).is_some_and(|cursor| cursor.mark().sequence > 0);
+        let sources = parts.sources().filter(|_| has_passed_any);
+        let origins = Vec::from_iter(sources.into_iter().flat_map(|sources| sources.by_origin()));
         while let Some(sequence) = parts.cursors.get(id).map(|cursor| cursor.next_unacked(self.next)) {
             let may_come = |last: u64| sequence <= if last == 0 { parts.core.end().sequence } else { last };
             if !origins.iter().any(|(origin, seen)| !self.firsts.contains_key(origin) && may_come(seen.sequence)) {
@@ -129,7 +132,7 @@ pub(super) fn introduce(parts: &mut Parts<'_>, id: CursorId, survey: &mut Option
     let mut acks = survey.take().unwrap_or_default().partials;
 
     let Some(proved_from) = parts.cursors.get(id).and_then(Cursor::proved_from) else { return Ok(()) };
-    if let Some(fence) = parts.core.fence_mark().position() {
+    if let Some(fence) = parts.core.fence_mark().position().filter(|_| proved_from != Position::default()) {
         acks.add_range(Origin::HERE, proved_from..fence.next());
     }
     let (now, unproved) =

@@ -367,7 +367,7 @@ fn release_of_subscription(rules: &Rules, cursor: &crate::Cursor, time: Millis, 
     let hard = rules.hard_retentions().filter_map(|retention| retention.time_ms).map(|age| (time, age));
     let ttl = rules.ttl().map(|ttl| (time.max(due).max(cursor.last_seek()), ttl));
     let expiry = cursor.idle_since().zip(rules.applied().values.subscription_expiry_ms.filter(|expiry| *expiry > 0));
-    let own = ttl.into_iter().chain(expiry).filter(|_| !cursor.is_replicator());
+    let own = ttl.into_iter().chain(expiry.filter(|_| !cursor.is_replicated())).filter(|_| !cursor.is_replicator());
     let others = own.chain(eviction.map(|age| (time, age))).filter(|_| !rules.is_paused());
     hard.chain(others).map(|(since, span)| since.saturating_add(span)).min()
 }

@@ -35,6 +35,7 @@ impl Report<'_> {
                 name: entry.name().into(),
                 is_reader: entry.kind() == CursorKind::Reader,
                 is_replicator: entry.cursor().is_replicator(),
+                is_replicated: entry.cursor().is_replicated(),
                 is_connected: entry.cursor().idle_since().is_none(),
                 at: entry.cursor().mark().bytes.max(fence.bytes),
                 unacked_messages: entry

@@ -66,6 +66,9 @@ pub(super) struct LevelState {
     /// Of the cluster: where that is.
     #[prost(message, optional, tag = 52)]
     pub(super) migration: Option<Migration>,
+    /// Of a migrated namespace: the other cluster has its subscriptions already.
+    #[prost(bool, tag = 53)]
+    pub(super) has_moved_subscriptions: bool,
     /// Of the cluster: its pause comes from a restore. Bookies read this field too.
     #[prost(bool, tag = 60)]
     pub(super) follows_restore: bool,

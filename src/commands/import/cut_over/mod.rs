@@ -12,8 +12,6 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use geminga_client::Admin;
 use geminga_wire::admin::{PolicyChange, PolicyKind, Preview, Scope, counted};
-use geminga_wire::clock::{Clock, SystemClock};
-use geminga_wire::http::{Method, escape};
 use geminga_wire::{NamespaceName, TopicName};
 use serde_json::Value;
 
@@ -22,16 +20,13 @@ use self::redirect::Redirect;
 use self::way_back::WayBack;
 use super::calls::{Subject, Target, Trouble};
 use super::messages::{CALLS_AT_ONCE, Move, Mover, Partition, Precision};
-use super::report::{Kind, Verdict};
 use super::source::{Ends, SourceOptions};
-use super::{Importer, Topic};
-use crate::cli::output::{self, remark, say};
+use super::{Importer, Topic, marks};
+use crate::cli::output::{remark, say};
 use crate::commands::change::{Safety, ask, print_preview};
 use crate::commands::options::AdminOptions;
 
 const OPENING: PolicyChange = PolicyChange::Remove(PolicyKind::Importing);
-/// Of a namespace that has been cut over: when. An import that is started again must not close its topics.
-const FINISHED_PROPERTY: &str = "geminga.cut-over";
 
 #[derive(Args)]
 pub struct CutOver {
@@ -57,28 +52,34 @@ pub struct CutOver {
     options: AdminOptions,
 }
 
-fn finished_route(namespace: &NamespaceName) -> String {
-    Subject::namespace(namespace).route(&format!("property/{FINISHED_PROPERTY}"))
+/// Those of the target, which may have some that the source has deleted.
+async fn importing_topics(admin: &Admin, namespace: &NamespaceName) -> Result<Vec<TopicName>> {
+    let names = admin.topics(namespace.as_str()).await?;
+    let all =
+        Result::<BTreeSet<_>, _>::from_iter(names.iter().map(|name| name.parse().map(|it: TopicName| it.whole())))?;
+    let mut importing = Vec::new();
+    for topic in all.into_iter().filter(TopicName::is_persistent) {
+        if admin.policies(Scope::Topic(topic.as_str())).await?.values.importing == Some(true) {
+            importing.push(topic);
+        }
+    }
+    Ok(importing)
 }
 
-async fn note_finished(target: &Target, namespace: &NamespaceName) -> Result<(), Trouble> {
-    let route = format!("{}/{}", finished_route(namespace), escape(&output::time(SystemClock.now())));
-    target.write(Method::PUT, &route, &Value::Null).await.map(drop)
+/// Opens the topics, and records that the namespace is cut over.
+async fn open(admin: Admin, namespace: &NamespaceName, topics: &[TopicName]) -> Result<()> {
+    let target = Target::new(admin.clone(), false);
+    for topic in topics {
+        marks::note_cut_over(&target, &Subject::topic(topic)).await?;
+        admin.remove_policy(Scope::Topic(topic.as_str()), PolicyKind::Importing).await?;
+    }
+    Ok(marks::note_cut_over(&target, &Subject::namespace(namespace)).await?)
 }
 
-/// Takes the namespaces that have been cut over off the importer's list.
-pub(super) async fn leave_out_finished(importer: &Importer<'_>) {
-    let namespaces = Vec::from_iter(importer.copied.lock().keys().cloned());
-    for namespace in namespaces {
-        let verdict = match importer.ends.target.find::<Value>(&finished_route(&namespace)).await {
-            Ok(None) => continue,
-            Ok(Some(_)) => {
-                Verdict::not_carried(format!("it has been cut over, as its property {FINISHED_PROPERTY} says"))
-            }
-            Err(trouble) => trouble.into(),
-        };
-        importer.report.add(Kind::Messages, namespace.as_str(), "", verdict);
-        importer.copied.lock().remove(&namespace);
+async fn finish(mover: &Mover<'_>, one: &Move<'_>) {
+    let name = &one.topic.name;
+    if mover.check(name, marks::note_cut_over(&mover.importer.ends.target, &Subject::topic(name)).await) {
+        mover.finish(one).await;
     }
 }
 
@@ -104,6 +105,10 @@ impl CutOver {
         let (mover, namespace) = (Mover::new(&importer, None), &self.namespace);
         let is_imported = importer.ends.target.find::<Value>(&Subject::namespace(namespace).path()).await?.is_some();
         ensure!(is_imported, "this cluster has no namespace {namespace}; begin with `geminga import --follow`");
+        if marks::is_cut_over(&importer.ends.target, &Subject::namespace(namespace)).await? {
+            return self.options.show_done(format!("{namespace} is cut over already, and nothing was changed."));
+        }
+        marks::bind_to_source(&importer.ends, namespace, false).await.with_context(|| namespace.to_string())?;
         let mut topics = importer.list_topics(namespace).await?;
         topics.retain(|topic| topic.name.is_persistent());
         let moves = mover.look_at_all(&topics).await;
@@ -127,9 +132,13 @@ impl CutOver {
 
         importer.report.take_items();
         importer.copy_tenant(namespace.tenant(), Some(BTreeSet::from([namespace.to_string()]))).await;
+        let copied: Vec<Topic> = importer.copied.lock().remove(namespace).unwrap_or_default();
+        let names = BTreeSet::from_iter(copied.iter().map(|topic| &topic.name));
+        for topic in topics.iter().filter(|topic| !names.contains(&topic.name)) {
+            mover.check(&topic.name, Err(Trouble::new("the target does not have the topic as the source has it")));
+        }
         if !importer.report.has_failed(|_| true) {
-            let topics: Vec<Topic> = importer.copied.lock().remove(namespace).unwrap_or_default();
-            let moves = mover.look_at_all(&topics).await;
+            let moves = mover.look_at_all(&copied).await;
             mover.progress.show_during(self.carry_out(&mover, &moves, redirect.as_ref(), way_back.as_ref())).await?;
         }
         importer.print_report(&self.options, false)?;
@@ -157,8 +166,9 @@ impl CutOver {
             let obstacle = way_back.obstacle().await?.map(|obstacle| format!("{obstacle}, or give --no-way-back"));
             readiness.add("way back", obstacle, "messages and positions will be replicated to the source");
         }
-        let importing = moves.iter().filter(|one| one.is_importing).map(|one| &one.topic.name);
-        readiness.deletion = deletion_on_opening(&self.options.admin()?, importing).await?;
+        let admin = self.options.admin()?;
+        readiness.deletion =
+            deletion_on_opening(&admin, importing_topics(&admin, &self.namespace).await?.iter()).await?;
         Ok(readiness)
     }
 
@@ -169,15 +179,27 @@ impl CutOver {
         redirect: Option<&Redirect<'_>>,
         way_back: Option<&WayBack<'_>>,
     ) -> Result<()> {
-        let begun = join_all(all.iter().map(|one| mover.begin(one))).await;
-        let moves = Vec::from_iter(all.iter().zip(begun).filter_map(|(one, is_begun)| is_begun.then_some(one)));
+        let moves = Vec::from_iter(all.iter().filter(|one| !one.is_cut_over));
+        let begin = async |one: &Move<'_>| match (one.obstacle(), redirect) {
+            (Some(obstacle), _) => mover.check(&one.topic.name, Err(Trouble::new(obstacle))),
+            (None, None) => mover.begin(one).await,
+            (None, Some(redirect)) => {
+                mover.begin(one).await && mover.check(&one.topic.name, redirect.note_subscriptions(one).await)
+            }
+        };
+        if join_all(moves.iter().map(|one| begin(one))).await.contains(&false) {
+            return Ok(());
+        }
         let partitions = || moves.iter().flat_map(|one| &one.partitions);
         let has_failed = || mover.importer.report.has_failed(|_| true);
         // Most of what is left is copied before anything is done that cannot be taken back.
         join_all(partitions().map(async |it| mover.check(&it.name, it.catch_up().await))).await;
         match (redirect, way_back) {
             _ if has_failed() => return Ok(()),
-            (Some(redirect), _) => redirect.begin().await.context("the source does not migrate the namespace")?,
+            (Some(redirect), _) => {
+                redirect.begin().await.context("the source does not migrate the namespace")?;
+                mover.progress.remark("Each topic opens once its consumers have emptied their backlogs in the source.");
+            }
             (_, Some(way_back)) => way_back
                 .link(&mover.importer.ends.target_admin_url()?)
                 .await
@@ -191,10 +213,10 @@ impl CutOver {
                 return;
             }
             let take_last = async |partition: &Partition<'_>| {
-                // A Pulsar deletes a migrated subscription once it is through.
-                let drained = Vec::from_iter(
-                    partition.source_stats.subscriptions().filter(|_| redirect.is_some()).map(|it| it.0),
-                );
+                let earlier =
+                    partition.subscriptions_only_in_target().filter(|it| one.awaited.iter().any(|name| name == it));
+                let drained = partition.source_stats.subscriptions().map(|(name, _)| name).chain(earlier);
+                let drained = Vec::from_iter(drained.filter(|_| redirect.is_some()));
                 let conclude = async || {
                     if redirect.is_none() {
                         partition.insist(async || check_undisturbed(partition).await).await?;
@@ -212,32 +234,24 @@ impl CutOver {
             mover.report_copied(one);
             // Clients that have been sent on are waiting.
             if redirect.is_some() && !are_taken.contains(&false) {
-                mover.finish(one).await;
+                finish(mover, one).await;
             }
         };
         join_all(moves.iter().map(|one| complete(one))).await;
         if !has_failed() {
-            join_all(moves.iter().filter(|_| redirect.is_none()).map(|one| mover.finish(one))).await;
+            join_all(moves.iter().filter(|_| redirect.is_none()).map(|one| finish(mover, one))).await;
             mover.release_places(all.iter().flat_map(|one| &one.partitions)).await;
         }
         if !has_failed() {
-            note_finished(&mover.importer.ends.target, &self.namespace).await?;
+            let admin = self.options.admin()?;
+            open(admin.clone(), &self.namespace, &importing_topics(&admin, &self.namespace).await?).await?;
         }
         Ok(())
     }
 
     async fn open_as_it_is(&self) -> Result<()> {
-        let (admin, mut importing) = (self.options.admin()?, Vec::new());
-        let names = admin.topics(self.namespace.as_str()).await?;
-        for topic in
-            Result::<BTreeSet<_>, _>::from_iter(names.iter().map(|name| name.parse().map(|it: TopicName| it.whole())))?
-        {
-            if topic.is_persistent()
-                && admin.policies(Scope::Topic(topic.as_str())).await?.values.importing == Some(true)
-            {
-                importing.push(topic);
-            }
-        }
+        let admin = self.options.admin()?;
+        let importing = importing_topics(&admin, &self.namespace).await?;
         let (deletion, topics) =
             (deletion_on_opening(&admin, importing.iter()).await?, counted(importing.len() as u64, "topic"));
         if self.safety.is_dry_run() {
@@ -248,10 +262,7 @@ impl CutOver {
             print_preview(&deletion)?;
             ask(&self.options).await?;
         }
-        for topic in &importing {
-            admin.remove_policy(Scope::Topic(topic.as_str()), PolicyKind::Importing).await?;
-        }
-        note_finished(&Target::new(admin, false), &self.namespace).await?;
+        open(admin, &self.namespace, &importing).await?;
         self.options.show_done(format!("Opened {topics} of {}.", self.namespace))
     }
 }

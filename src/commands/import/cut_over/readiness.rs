@@ -49,16 +49,20 @@ impl Readiness {
     }
 
     pub fn check_topics(&mut self, moves: &[Move<'_>]) {
-        // One that an earlier cut-over has opened is in use by now.
-        let is_done =
-            |one: &&Move<'_>| !one.is_importing && one.partitions.iter().any(|it| it.target_stats.import.is_some());
-        let barred = moves.iter().filter(|one| !is_done(one));
+        let barred = moves.iter().filter(|one| !one.is_cut_over);
         let barred = barred.filter_map(|one| Some(format!("{}: {}", one.topic.name.local(), one.obstacle()?)));
         let lacking =
             |it: &Partition<'_>| it.source_stats.stored_bytes().saturating_sub(it.target_stats.bytes_in_counter);
         let bytes = format_size(moves.iter().flat_map(|one| &one.partitions).map(lacking).sum());
         let topics = counted(moves.len() as u64, "topic");
         self.add("messages", listed(barred.collect()), format!("{topics}, of which about {bytes} are left to copy"));
+        if let Some(names) = find(moves, |it| it.subscriptions_only_in_target().map(String::from).collect()) {
+            self.add(
+                "subscriptions",
+                None,
+                format!("the source does not have {names}, which keep their backlogs here"),
+            );
+        }
     }
 
     /// With `are_sent_on`, clients need not be stopped.
@@ -72,6 +76,12 @@ impl Readiness {
                     self.add(name, connected.map(|names| format!("stop {names}")), "none is connected to the source")
                 }
             }
+        }
+        let delayed = |it: &Partition<'_>| {
+            it.source_stats.subscriptions().filter(|(_, one)| one.msg_delayed > 0).map(|it| it.0.into()).collect()
+        };
+        if let Some(names) = find(moves, delayed).filter(|_| are_sent_on) {
+            self.add("delays", Some(format!("producers would wait for the delayed messages of {names}")), "");
         }
         let open = |it: &Partition<'_>| {
             Vec::from_iter(Some(it.source_stats.ongoing_txn_count).filter(|it| *it > 0).map(|it| it.to_string()))

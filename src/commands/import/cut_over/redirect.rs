@@ -3,6 +3,7 @@
 //! The source takes no more messages from then on. It sends its producers on at once, and each subscription's
 //! consumers when they have acknowledged its whole backlog. The target keeps them waiting until it has everything.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -12,6 +13,7 @@ use geminga_wire::transport::url::{Scheme, parse_url};
 use serde_json::{Value, json};
 
 use crate::commands::import::calls::{PULSAR, Subject, Trouble};
+use crate::commands::import::marks;
 use crate::commands::import::messages::{CALLS_AT_ONCE, Move, Partition};
 use crate::commands::import::source::Ends;
 
@@ -59,11 +61,20 @@ impl Redirect<'_> {
         Ok(other.map(|name| format!("the source sends migrated clients to {} already", set[name])))
     }
 
+    /// A Pulsar deletes a migrated subscription once it is through, so a later run could not tell that it was there.
+    pub async fn note_subscriptions(&self, one: &Move<'_>) -> Result<(), Trouble> {
+        let names = one.partitions.iter().flat_map(|it| it.source_stats.subscriptions()).map(|(name, _)| name);
+        let names = BTreeSet::from_iter(names.chain(one.awaited.iter().map(String::as_str)));
+        marks::write(&self.ends.target, &Subject::topic(&one.topic.name), marks::AWAITED, &json!(names).to_string())
+            .await
+    }
+
     pub async fn begin(&self) -> Result<(), Trouble> {
         let (source, route) = (&self.ends.source, self.route().await?);
         let is_whole = source.find::<Value>(&route).await?.is_some_and(|state| state["migrated"] == true);
         source.write(Method::POST, &format!("{route}?migrated={is_whole}"), &self.destination()).await?;
-        source.write(Method::POST, &Subject::namespace(self.namespace).route("migration"), &true.into()).await
+        let route = Subject::namespace(self.namespace).route("migration?hasSubscriptions=true");
+        source.write(Method::POST, &route, &true.into()).await
     }
 
     /// Waits until the source takes no more messages for the topic, and has sent all its clients on.

@@ -92,6 +92,10 @@ impl WayBack<'_> {
     pub async fn replicate_subscriptions(&self, partition: &Partition<'_>) -> Result<(), Trouble> {
         for (name, _) in partition.source_stats.subscriptions() {
             let route = Subject::topic(&partition.name).route(&replicated_status(name));
+            // A Geminga takes acknowledgements only for a subscription that is replicated there too.
+            if self.ends.is_source_geminga {
+                self.ends.source.write(Method::POST, &route, &true.into()).await?;
+            }
             self.ends.target.write(Method::POST, &route, &true.into()).await?;
         }
         Ok(())

@@ -20,7 +20,7 @@ use super::reader::Stored;
 use super::state::IMPORTER_PREFIX;
 use crate::commands::import::calls::Trouble;
 
-/// So that they fit one command. Those of producers that still have messages come with these.
+/// Of those in one command.
 const SEQUENCE_IDS_BYTES_MAX: usize = 512 << 10;
 const COMMAND_BYTES_MAX: usize = 64;
 
@@ -77,17 +77,30 @@ impl<'a> Writer<'a> {
     pub async fn open(
         partition: &Partition<'_>,
         meter: &'a Meter,
+        mut sequence_ids: BTreeMap<String, i64>,
+    ) -> Result<(Self, Option<Place>), Trouble> {
+        loop {
+            let (mut page, mut bytes) = (BTreeMap::new(), 0);
+            while let Some((name, id)) = (bytes < SEQUENCE_IDS_BYTES_MAX).then(|| sequence_ids.pop_first()).flatten() {
+                bytes += name.len() + 16;
+                page.insert(name, id);
+            }
+            let opened = Self::open_once(partition, meter, page).await?;
+            if sequence_ids.is_empty() {
+                return Ok(opened);
+            }
+        }
+    }
+
+    async fn open_once(
+        partition: &Partition<'_>,
+        meter: &'a Meter,
         sequence_ids: BTreeMap<String, i64>,
     ) -> Result<(Self, Option<Place>), Trouble> {
         let target = partition.target();
         let channel =
             Channel::open(target.client, &partition.name, Role::Producer).await.map_err(|it| target.trouble(&it))?;
-        let mut bytes = 0;
-        let sequence_ids = sequence_ids.into_iter().take_while(|(name, _)| {
-            bytes += name.len() + 16;
-            bytes <= SEQUENCE_IDS_BYTES_MAX
-        });
-        let importer = Importer { cluster: partition.origin_name().into(), sequence_ids: sequence_ids.collect() };
+        let importer = Importer { cluster: partition.origin_name().into(), sequence_ids };
         let create = |request_id| commands::Producer {
             topic: partition.name.to_string(),
             producer_id: channel.id(),

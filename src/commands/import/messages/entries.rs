@@ -80,7 +80,7 @@ impl<'a> Entries<'a> {
     async fn open(&mut self) -> Result<EntryReader<'a>, Trouble> {
         let from = self.place.map(|place| place.position);
         if let Phase::View(_) = self.phase {
-            return EntryReader::open(self.side, self.topic, Start::CompactedView(from), self.budget_bytes).await;
+            return EntryReader::open(self.side, self.topic, Start::CompactedView, self.budget_bytes).await;
         }
         let reader = EntryReader::open(self.side, self.topic, Start::Log(from), self.budget_bytes).await?;
         if reader.last.is_some() && reader.last < from && self.side.is_source && !self.traits.is_compacted {
@@ -90,7 +90,7 @@ impl<'a> Entries<'a> {
         let lacks_start = from.is_none() || reader.first.is_none() || from < reader.first;
         if matches!(self.phase, Phase::Unopened) && self.traits.is_compacted && lacks_start {
             self.phase = Phase::View(reader.first);
-            return EntryReader::open(self.side, self.topic, Start::CompactedView(from), self.budget_bytes).await;
+            return EntryReader::open(self.side, self.topic, Start::CompactedView, self.budget_bytes).await;
         }
         self.phase = Phase::Log;
         Ok(reader)

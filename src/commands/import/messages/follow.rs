@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Move, Mover, Partition, Precision, interrupted};
 use crate::commands::import::calls::{GONE, Subject, Trouble};
+use crate::commands::import::marks;
 use crate::commands::import::report::Outcome;
 use crate::commands::import::topics::Topic;
 
@@ -67,7 +68,11 @@ impl<'a> Follower<'a> {
             }
             backoff.wait().await;
         };
-        let is_cut_over = trouble.status == Some(GONE);
+        let (target, is_open) = (&self.mover.importer.ends.target, trouble.status == Some(GONE));
+        let is_marked = async || marks::is_cut_over(target, &Subject::topic(&one.topic.name)).await;
+        let is_cut_over = is_open && partition.insist(is_marked).await.unwrap_or(false);
+        let trouble =
+            if is_open { Trouble::new("another import has opened it, and has not cut it over") } else { trouble };
         if is_cut_over {
             partition.meter.set_behind_since(None);
         } else {
@@ -168,7 +173,11 @@ impl<'a> Follower<'a> {
                 () = pause => {}
                 Some(ended) = running.next() => is_cut_over |= ended,
             }
-            if !is_cut_over {
+            let subject = Subject::namespace(namespace);
+            let is_marked = marks::is_cut_over(&self.mover.importer.ends.target, &subject);
+            if !is_cut_over && beside(&mut running, &mut is_cut_over, is_marked).await.unwrap_or(false) {
+                break;
+            } else if !is_cut_over {
                 topics =
                     beside(&mut running, &mut is_cut_over, self.discover(namespace, &known)).await.unwrap_or_default();
             }

@@ -10,6 +10,7 @@ mod positions;
 mod progress;
 mod reader;
 mod state;
+mod table;
 mod verify;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,11 +30,11 @@ pub use self::partition::Partition;
 pub use self::positions::Precision;
 use self::progress::Progress;
 pub use self::verify::verify;
-use super::Importer;
 use super::calls::{Subject, Trouble};
 use super::report::{Kind, Outcome, Verdict};
 use super::source::Clients;
-use super::topics::Topic;
+use super::topics::{Partitioning, Topic};
+use super::{Importer, marks};
 use crate::cli::output::amount;
 
 /// Each reads and writes a few MiB ahead, so this bounds the memory.
@@ -55,6 +56,11 @@ pub struct Move<'a> {
     pub topic: Topic,
     pub partitions: Vec<Partition<'a>>,
     pub is_importing: bool,
+    pub is_cut_over: bool,
+    /// The subscriptions that it had when its clients began to be sent on.
+    pub awaited: Vec<String>,
+    /// The target has it with more partitions, or is of the other kind.
+    is_unlike: bool,
     /// The source would count a subscription's backlog against a quota that stops its producers.
     has_blocking_quota: bool,
 }
@@ -70,6 +76,9 @@ async fn interrupted() {
 impl Move<'_> {
     /// Why an import must leave the target's topic alone.
     pub fn obstacle(&self) -> Option<&'static str> {
+        if self.is_unlike {
+            return Some("the target's topic is partitioned differently");
+        }
         self.partitions.iter().map(|partition| &partition.target_stats).find_map(|stats| match &stats.import {
             None if stats.msg_in_counter > 0 => Some("the target's topic has, or has had, other messages"),
             Some(import) if import.has_later_messages => {
@@ -130,7 +139,12 @@ impl<'a> Mover<'a> {
         }
         let policies = ends.target.find::<AppliedPolicies>(&subject.geminga_route("policies")).await?;
         let is_importing = policies.is_some_and(|policies| policies.values.importing == Some(true));
-        Ok(Move { topic: topic.clone(), partitions, is_importing, has_blocking_quota })
+        let marks = marks::read(&ends.target, &subject).await?;
+        let is_cut_over = marks.contains_key(marks::CUT_OVER) && !is_importing;
+        let awaited = marks.get(marks::AWAITED).and_then(|names| serde_json::from_str(names).ok()).unwrap_or_default();
+        let is_unlike = (ends.target.find::<Partitioning>(&subject.route("partitions")).await?)
+            .is_some_and(|it| (it.partitions > 0) != topic.is_partitioned || it.partitions as usize > partitions.len());
+        Ok(Move { topic: topic.clone(), partitions, is_importing, is_cut_over, awaited, is_unlike, has_blocking_quota })
     }
 
     /// Those that cannot be looked at are reported.
@@ -155,7 +169,9 @@ impl<'a> Mover<'a> {
 
     /// Returns false for a topic that is in use in the target, and lacks nothing.
     async fn may_begin(&self, one: &Move<'_>) -> Result<bool, Trouble> {
-        let Some(obstacle) = one.obstacle() else { return Ok(true) };
+        let Some(obstacle) = one.obstacle().or(one.is_cut_over.then_some("it has been cut over")) else {
+            return Ok(true);
+        };
         for partition in &one.partitions {
             if partition.has_news().await? {
                 return Err(Trouble::new(&format!("{obstacle}, so none is copied into it")));
@@ -184,7 +200,11 @@ impl<'a> Mover<'a> {
             }
             Ok(true)
         };
-        begin().await.unwrap_or_else(|trouble| self.check(name, Err(trouble)))
+        let Some(first) = one.partitions.first() else { return false };
+        first.insist(begin).await.unwrap_or_else(|trouble| {
+            self.progress.remark(format_args!("{name} is not copied: {trouble}"));
+            self.check(name, Err(trouble))
+        })
     }
 
     /// Returns whether the target has all that the source had, with its positions.
@@ -195,7 +215,7 @@ impl<'a> Mover<'a> {
             let backlogs = partition.insist(async || partition.copy_positions(precision, drained).await).await?;
             partition.insist(async || partition.compact().await).await?;
             for (name, backlog) in backlogs {
-                let detail = format!("a backlog of {} {}", backlog, if backlog == 1 { "entry" } else { "entries" });
+                let detail = format!("its backlog in the source is {backlog}");
                 self.importer.report.add(
                     Kind::Position,
                     partition.name.as_str(),

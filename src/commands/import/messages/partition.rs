@@ -10,8 +10,9 @@ use geminga_wire::http::{Method, escape};
 use geminga_wire::pulsar::acks::Origin;
 use geminga_wire::pulsar::replica::ReplicaMetadata;
 use geminga_wire::{Backoff, Position, TopicName};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::Mover;
 use super::copy::{Converter, Writer};
@@ -28,6 +29,7 @@ use crate::commands::import::system::HOLD_PREFIX;
 const PATIENCE: Duration = Duration::from_secs(120);
 const CATCH_UP_BYTES: usize = 4 << 20;
 const ABSENT_PAUSE: Duration = Duration::from_secs(15);
+const RELEASE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Partition<'a> {
     pub name: TopicName,
@@ -41,6 +43,8 @@ pub struct Partition<'a> {
     pub exists_in_source: bool,
     pub exists_in_target: bool,
     pub meter: Arc<Meter>,
+    /// By subscription: its first unacknowledged position in the source, when that was last copied.
+    pub marks: Mutex<BTreeMap<String, Position>>,
 }
 
 impl<'a> Partition<'a> {
@@ -65,6 +69,7 @@ impl<'a> Partition<'a> {
             exists_in_source,
             exists_in_target,
             meter,
+            marks: Mutex::default(),
         };
         if !ends.is_source_geminga {
             partition.traits.is_compacted = partition.source().internal_stats(&partition.name).await?.is_compacted();
@@ -86,6 +91,11 @@ impl<'a> Partition<'a> {
 
     pub fn origin(&self) -> Origin {
         Origin::of(self.origin_name())
+    }
+
+    pub fn subscriptions_only_in_target(&self) -> impl Iterator<Item = &str> {
+        let names = self.target_stats.subscriptions().map(|(name, _)| name);
+        names.filter(|name| self.source_stats.subscriptions().all(|(other, _)| other != *name))
     }
 
     pub async fn translate_schema(&self, number: u64) -> Result<Option<u64>, Trouble> {
@@ -241,11 +251,16 @@ impl<'a> Partition<'a> {
     }
 
     pub async fn release_place(&self) -> Result<(), Trouble> {
-        match self.mover.importer.ends.source.write(Method::DELETE, &self.hold_route("?force=true"), &Value::Null).await
-        {
-            Err(Trouble { status: Some(404), .. }) => Ok(()),
-            outcome => outcome,
-        }
+        let (source, route) = (&self.mover.importer.ends.source, self.hold_route("?force=true"));
+        // Of two such calls at once, as from a follower and a cut-over, Pulsar may answer only one.
+        self.insist(async || {
+            match timeout(RELEASE_PATIENCE, source.write(Method::DELETE, &route, &Value::Null)).await {
+                Ok(Err(Trouble { status: Some(404), .. })) => Ok(()),
+                Ok(outcome) => outcome,
+                Err(_) => Err(Trouble::passing("the source does not answer")),
+            }
+        })
+        .await
     }
 
     /// Without a view, the target's retention would delete what the source keeps in its own.

@@ -18,11 +18,11 @@ const BATCH_SEARCH_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Precision {
-    /// Adds the acknowledgements, and takes none back.
+    /// Adds the acknowledgements, and takes some back only if the source's mark has gone back.
     Added,
     /// Each entry is as in the source, but a batch that is acknowledged in part comes whole.
     Entries,
-    /// That too is as in the source, whose consumers must have stopped.
+    /// That too is as in the source, whose consumers must have stopped. What consumers have done in the target is undone.
     Messages,
 }
 
@@ -37,14 +37,17 @@ pub async fn copy_position(
     if precision == Precision::Messages && has_backlog {
         find_partial_batches(partition, name, end, &mut acks).await?;
     }
-    share(partition, name, acks, (precision != Precision::Added).then_some(cursor.first_open()?)).await
+    let first_open = cursor.first_open()?;
+    let has_gone_back = partition.marks.lock().insert(name.into(), first_open).is_none_or(|last| first_open < last);
+    share(partition, name, acks, (precision != Precision::Added || has_gone_back).then_some(first_open), precision)
+        .await
 }
 
 /// For a subscription that the source has deleted because it had no backlog left.
 pub async fn acknowledge_all(partition: &Partition<'_>, name: &str, last: Position) -> Result<(), Trouble> {
     let mut acks = AckSet::default();
     acks.add_range(partition.origin(), Position::default()..last.next());
-    share(partition, name, acks, Some(last.next())).await
+    share(partition, name, acks, Some(last.next()), Precision::Messages).await
 }
 
 async fn share(
@@ -52,6 +55,7 @@ async fn share(
     name: &str,
     mut acks: AckSet,
     mut reset_to: Option<Position>,
+    precision: Precision,
 ) -> Result<(), Trouble> {
     let target = partition.target();
     loop {
@@ -64,6 +68,7 @@ async fn share(
             start: None,
             is_imported: Some(true),
             reset_to,
+            is_final: Some(precision == Precision::Messages),
         };
         raw::ask(target.client, &partition.name, share).await.map_err(|error| target.trouble(&error))?;
         acks.remove(&page);

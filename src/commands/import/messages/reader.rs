@@ -41,7 +41,8 @@ pub struct Stored {
 /// What to read.
 pub enum Start<'a> {
     Log(Option<Position>),
-    CompactedView(Option<Position>),
+    /// From its start, since Pulsar goes to the view only for a reader that names no entry.
+    CompactedView,
     /// A durable one. Nothing is acknowledged unless the caller does so.
     Subscription(&'a str),
 }
@@ -93,15 +94,14 @@ impl<'a> EntryReader<'a> {
         budget_bytes: usize,
     ) -> Result<Self, Trouble> {
         let channel = Channel::open(side.client, topic, Role::Consumer).await.map_err(|it| side.trouble(&it))?;
+        let reader_name = || format!("geminga-reader-{:016x}", fastrand::u64(..));
         let (name, from) = match start {
-            Start::Log(from) | Start::CompactedView(from) => (
-                format!("geminga-reader-{:016x}", fastrand::u64(..)),
-                Some(from.map_or(MessageIdData::earliest(), Into::into)),
-            ),
+            // Without an index, a broker may begin after the entry.
+            Start::Log(Some(from)) => (reader_name(), Some(MessageIdData { batch_index: Some(0), ..from.into() })),
+            Start::Log(None) | Start::CompactedView => (reader_name(), Some(MessageIdData::earliest())),
             Start::Subscription(name) => (name.into(), None),
         };
-        let (consumer_id, is_durable, is_view) =
-            (channel.id(), from.is_none(), matches!(start, Start::CompactedView(_)));
+        let (consumer_id, is_durable, is_view) = (channel.id(), from.is_none(), matches!(start, Start::CompactedView));
         let subscribe = |request_id| Subscribe {
             topic: topic.to_string(),
             subscription: name.clone(),
@@ -109,8 +109,7 @@ impl<'a> EntryReader<'a> {
             request_id,
             consumer_name: Some("geminga-import".into()),
             durable: Some(is_durable),
-            // Without an index, Pulsar begins after the entry.
-            start_message_id: from.map(|id| MessageIdData { batch_index: Some(0), ..id }),
+            start_message_id: from,
             read_compacted: Some(is_view),
             initial_position: Some(InitialPosition::Earliest.into()),
             force_topic_creation: Some(false),

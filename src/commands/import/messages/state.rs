@@ -37,6 +37,7 @@ struct Publisher {
 pub struct Subscription {
     durable: Option<bool>,
     pub msg_backlog: i64,
+    pub msg_delayed: i64,
     consumers: Vec<serde::de::IgnoredAny>,
 }
 
@@ -45,6 +46,8 @@ pub struct Subscription {
 pub struct InternalStats {
     pub state: String,
     cursors: BTreeMap<String, Cursor>,
+    /// Only a Geminga has these.
+    last_sequence_ids: BTreeMap<String, i64>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -113,7 +116,7 @@ impl InternalStats {
 
     /// Each producer's last, as of deduplication's latest snapshot.
     pub fn sequence_ids(&self) -> BTreeMap<String, i64> {
-        self.cursors.get("pulsar.dedup").map(|cursor| cursor.properties.clone()).unwrap_or_default()
+        self.cursors.get("pulsar.dedup").map_or(&self.last_sequence_ids, |cursor| &cursor.properties).clone()
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use geminga_ledger::Chunk;
-use geminga_wire::admin::counted;
+use geminga_wire::admin::{Cause, Deletion, counted};
 use geminga_wire::checksum::crc32c;
 use geminga_wire::pulsar::acks::{AckSet, Origin};
 use geminga_wire::pulsar::replica::ReplicaMetadata;
@@ -17,9 +17,10 @@ use serde::Serialize;
 use super::copy::Converter;
 use super::entries::{Entries, Traits};
 use super::reader::{Side, Stored};
-use super::{Mover, Partition};
+use super::table::differing_keys;
+use super::{Move, Mover, Partition};
 use crate::cli::output::{say, table};
-use crate::commands::import::calls::{PULSAR, Trouble};
+use crate::commands::import::calls::{PULSAR, Subject, Trouble};
 use crate::commands::import::{Selection, system};
 use crate::commands::options::AdminOptions;
 
@@ -247,6 +248,34 @@ async fn compare(mover: &Mover<'_>, partition: &Partition<'_>) -> Result<Compari
     Ok(comparison)
 }
 
+/// What the comparison of entries cannot see.
+async fn compare_rest(one: &Move<'_>, partition: &Partition<'_>, found: &mut Comparison) -> Result<(), Trouble> {
+    let has_later_messages = partition.target_stats.import.as_ref().is_some_and(|import| import.has_later_messages);
+    if !one.is_cut_over {
+        if has_later_messages {
+            found.note("the target has later messages of its own".into(), None);
+        }
+        for name in partition.subscriptions_only_in_target() {
+            found.note(format!("the source lacks subscription {name:?}"), None);
+        }
+    }
+    if found.deleted_in_target == 0 {
+        return Ok(());
+    }
+    let route = Subject::topic(&partition.name).geminga_route("deletions");
+    let deletions: Vec<Deletion> = partition.target().ends.target.find(&route).await?.unwrap_or_default();
+    if deletions.iter().any(|deletion| deletion.cause == Cause::Trim) {
+        found.note("an operator has deleted imported messages in the target".into(), None);
+    }
+    if partition.traits.is_compacted && !has_later_messages {
+        let count = differing_keys([partition.source(), partition.target()], &partition.name, partition.traits).await?;
+        if count > 0 {
+            found.note(format!("the compacted views differ in {}", counted(count, "key")), None);
+        }
+    }
+    Ok(())
+}
+
 fn print(comparisons: &[Comparison]) -> Result<()> {
     let rows = comparisons.iter().map(|Comparison { topic, source, target, .. }| {
         let [there, here] = [source, target].map(|it| (it.messages.to_string(), format!("{:016x}", it.digest)));
@@ -297,9 +326,14 @@ pub async fn verify<'a>(mover: &'a Mover<'a>, selection: Selection, options: &Ad
     let moves =
         join_all(topics.iter().map(async |topic| mover.look_at(topic).await.with_context(|| topic.name.to_string())));
     let moves = Result::<Vec<_>>::from_iter(moves.await)?;
-    let all = moves.iter().flat_map(|one| &one.partitions).map(async |partition| {
+    let partitions = moves.iter().flat_map(|one| one.partitions.iter().map(move |partition| (one, partition)));
+    let all = partitions.map(async |(one, partition)| {
         let _turn = mover.catch_ups.acquire().await;
-        partition.insist(async || compare(mover, partition).await).await.with_context(|| partition.name.to_string())
+        let compare = async || {
+            let mut found = compare(mover, partition).await?;
+            compare_rest(one, partition, &mut found).await.map(|()| found)
+        };
+        partition.insist(compare).await.with_context(|| partition.name.to_string())
     });
     let comparisons = Result::<Vec<_>>::from_iter(mover.progress.show_during(join_all(all)).await)?;
     let count: u64 = comparisons.iter().map(|one| one.differences.len() as u64 + one.unlisted_differences).sum();

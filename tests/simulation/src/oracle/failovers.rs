@@ -114,7 +114,11 @@ impl Oracle {
         let mut settled = &failover.acknowledged_abroad | &failover.found_abroad;
         for (id, log) in self.logs.iter().filter(|(_, log)| log.topic == topic && !log.is_view && !log.is_copy) {
             let Some(subscription) = log.subscriptions.get(name) else { continue };
-            let held = self.history_of(*id).into_iter().filter(|held| subscription.has_passed(held.place));
+            // A consumer of the view never gets what is compacted out.
+            let is_compacted = world().plan.topics[topic].reads_compacted(name);
+            let is_passed =
+                |place| subscription.has_passed(place) || (is_compacted && !subscription.delivered.contains(&place));
+            let held = self.history_of(*id).into_iter().filter(|held| is_passed(held.place));
             settled.extend(held.map(|held| held.number));
         }
         let skipped = self.held_abroad(topic).iter().find(|number| !settled.contains(number))?;

@@ -70,8 +70,11 @@ impl Oracle {
         }
         // A skip that a crash undid can bring an earlier message after a later one.
         let (is_in_order, has_gone_back) = (!permits.moves_cursors() && !plan.reads_compacted, permits.has_gone_back);
-        if !self.subscription(log, name).has_sought {
-            self.check_failover(draft.topic, name, opened_at, self.logs[&log].committed[&place]);
+        let (number, has_sought) = (self.logs[&log].committed[&place], self.subscription(log, name).has_sought);
+        // A seek brings back what was acknowledged in the other cluster.
+        let is_in_order = is_in_order && !(has_sought && self.is_settled_abroad(log, name, number));
+        if !has_sought {
+            self.check_failover(draft.topic, name, opened_at, number);
         }
         let subscription = self.subscription(log, name);
         let is_acked = subscription.flushed.get(&place).is_some_and(|at| *at < opened_at);

@@ -27,6 +27,9 @@ pub struct ShareAcks {
     /// In an import: first moves the subscription to the entry that came from here or later, unless it has been used.
     #[prost(message, optional, tag = 7)]
     pub reset_to: Option<MessageIdData>,
+    /// That also moves one that has been used.
+    #[prost(bool, optional, tag = 8)]
+    pub is_final: Option<bool>,
 }
 
 /// A producer that copies another cluster's stored messages.

@@ -1,0 +1,52 @@
+//! Each key's latest value in a compacted topic, for when the target's log no longer has the entries to compare.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use geminga_wire::checksum::crc32c;
+use geminga_wire::pulsar::{Compression, MessageMetadata, next_in_batch};
+use geminga_wire::{TopicName, stable_hash};
+
+use super::entries::{Entries, Traits};
+use super::reader::{Side, Stored};
+use crate::commands::import::calls::Trouble;
+
+const READ_AHEAD_BYTES: usize = 4 << 20;
+
+/// An encrypted batch and a chunk are taken as they are stored.
+fn keyed_values(stored: &Stored) -> Option<Vec<(String, Bytes)>> {
+    let metadata: MessageMetadata = stored.payload.metadata().ok()?;
+    let Some(count) = metadata.num_messages_in_batch.filter(|_| metadata.encryption_keys.is_empty()) else {
+        let is_empty = metadata.uncompressed_size == Some(0);
+        let value = if is_empty { Bytes::new() } else { stored.payload.content() };
+        return Some(Vec::from_iter(metadata.partition_key.map(|key| (key, value))));
+    };
+    let compression = Compression::try_from(metadata.compression()).ok()?;
+    let mut batch = compression.decompress(stored.payload.content(), metadata.uncompressed_size() as usize).ok()?;
+    let singles = Option::<Vec<_>>::from_iter((0..count).map(|_| next_in_batch(&mut batch).ok()))?;
+    let kept = singles.into_iter().filter(|(single, _)| !single.compacted_out());
+    Some(kept.filter_map(|(single, value)| Some((single.partition_key?, value))).collect())
+}
+
+async fn read(side: Side<'_>, topic: &TopicName, traits: Traits) -> Result<HashMap<u64, u32>, Trouble> {
+    let (mut entries, mut table) = (Entries::new(side, topic, traits, None, READ_AHEAD_BYTES, false), HashMap::new());
+    while let Some(stored) = entries.next().await? {
+        for (key, value) in keyed_values(&stored).unwrap_or_default() {
+            let key = stable_hash(&[key.as_bytes()]);
+            _ = if value.is_empty() { table.remove(&key) } else { table.insert(key, crc32c(&value)) };
+        }
+    }
+    Ok(table)
+}
+
+/// How many keys have another latest value in the target, or are on one side only.
+pub async fn differing_keys(
+    [source, target]: [Side<'_>; 2],
+    topic: &TopicName,
+    traits: Traits,
+) -> Result<u64, Trouble> {
+    let theirs = read(source, topic, traits).await?;
+    let ours = read(target, topic, Traits { ttl: None, ..traits }).await?;
+    let unlike = theirs.iter().filter(|(key, value)| ours.get(key) != Some(value)).count();
+    Ok((unlike + ours.keys().filter(|key| !theirs.contains_key(key)).count()) as u64)
+}
