@@ -136,12 +136,12 @@ def test_a_namespace_moves_under_live_traffic_while_everything_is_killed(old, ne
     assert backlog(new, events, "ahead") == list(range(4000, count))
     assert backlog(new, events, "holes") == holes + list(range(10_000, count))
     assert backlog(new, large, "files") == [0, 2]
-    assert sorted(number for part in parts for number in backlog(new, part, "billing")) == unbilled
     with new.client() as client:
         consumer = subscribe(client, orders, "typed", schema=AvroSchema(NotedOrder))
         assert sorted(consumer.receive(PATIENCE_MS).value().number for _ in range(600)) == list(range(600))
         assert acknowledge(subscribe(client, f"{namespace}/delayed", "due"), 5, lambda _: False) == list(range(5, 10))
         assert producer_on(client, events, producer_name="live").last_sequence_id() == count - 10_001
+    assert sorted(number for part in parts for number in backlog(new, part, "billing")) == unbilled
 
 
 @contextlib.contextmanager

@@ -12,17 +12,12 @@ PATIENCE_MS = 60_000
 QUIET = pulsar.ConsoleLogger(pulsar.LoggerLevel.Error)
 
 
-def request(admin_url, method, path, body=None):
+def admin(method, topic, route, body=None):
+    url = f"{os.environ['GEMINGA_ADMIN_URL']}/admin/v2/{topic.replace('://', '/')}/{route}".rstrip("/")
     data = None if body is None else json.dumps(body).encode()
-    call = urllib.request.Request(
-        f"{admin_url}/admin/v2/{path}", data, {"Content-Type": "application/json"}, method=method
-    )
+    call = urllib.request.Request(url, data, {"Content-Type": "application/json"}, method=method)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(call) as response:
         return json.loads(response.read() or "null")
-
-
-def admin(method, topic, route, body=None):
-    return request(os.environ["GEMINGA_ADMIN_URL"], method, f"{topic.replace('://', '/')}/{route}".rstrip("/"), body)
 
 
 def geminga(*arguments):
