@@ -147,7 +147,10 @@ async fn an_import_copies_what_it_can_and_lists_the_rest() {
     let last = import(&source, &target, "--with-idle-policies");
     assert_eq!(items(&last, "created"), ["policy acme/shop subscriptionExpirationTime"]);
     let words = target.run(&format!("import --from-admin {}", source.admin_url()));
-    assert!(words.contains("Because they are copied only --with-messages:") && words.contains("Created: 0."), "{words}");
+    assert!(
+        words.contains("Because they are copied only --with-messages:") && words.contains("Created: 0."),
+        "{words}"
+    );
 }
 
 #[tokio::test]

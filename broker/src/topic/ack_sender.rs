@@ -136,10 +136,10 @@ impl AckSender {
             Some(Arrival::Answers(answers)) => self.take_answers(answers, cluster, services, log),
             None => {}
         }
-        if let Some(left) =
-            CHECK_PATIENCE.checked_sub(self.unchecked.1.elapsed()).filter(|_| !self.unchecked.0.is_empty())
-        {
-            log.wake_within(left);
+        match CHECK_PATIENCE.saturating_sub(self.unchecked.1.elapsed()) {
+            Duration::ZERO => self.unchecked.0.clear(),
+            left if !self.unchecked.0.is_empty() => log.wake_within(left),
+            _ => {}
         }
         // Snapshots for a Pulsar have to begin before there is anything to tell it.
         if !peers_in(log, cluster).any(|(id, _, peer)| self.is_due(id, peer) || self.is_pulsar.is_none()) {

@@ -63,7 +63,7 @@ fn hand_over(topic: &mut Topic, to: &Migration) -> bool {
     if !is_done && handover.creating.is_empty() {
         let names = subscriptions.iter().filter(|(_, it)| it.is_durable()).map(|(name, _)| name.clone()).collect();
         let creating = create_subscriptions(services.remotes.clone(), to.clone(), log.topic().clone(), names);
-        handover.creating.spawn(async {
+        geminga_wire::spawn_in(&mut handover.creating, async {
             let outcome = creating.await;
             tokio::time::sleep(if outcome.is_ok() { Duration::ZERO } else { RETRY_DELAY }).await;
             outcome

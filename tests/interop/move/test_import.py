@@ -37,6 +37,11 @@ def imported(new, topic):
     return new.stats(topic)["msgInCounter"]
 
 
+def last_sequence_id(cluster, topic, name):
+    with cluster.client() as client:
+        return producer_on(client, topic, producer_name=name).last_sequence_id()
+
+
 @pytest.fixture
 def importing(old, namespace):
     return f"import --from-admin {old.admin_url} --namespace {namespace}"
@@ -140,7 +145,7 @@ def test_a_namespace_moves_under_live_traffic_while_everything_is_killed(old, ne
         consumer = subscribe(client, orders, "typed", schema=AvroSchema(NotedOrder))
         assert sorted(consumer.receive(PATIENCE_MS).value().number for _ in range(600)) == list(range(600))
         assert acknowledge(subscribe(client, f"{namespace}/delayed", "due"), 5, lambda _: False) == list(range(5, 10))
-        assert producer_on(client, events, producer_name="live").last_sequence_id() == count - 10_001
+    assert last_sequence_id(new, events, "live") == last_sequence_id(old, events, "live") > 0
     assert sorted(number for part in parts for number in backlog(new, part, "billing")) == unbilled
 
 
@@ -209,10 +214,13 @@ def test_the_way_back_has_later_messages_and_positions(old, new, namespace, impo
     with new.client() as client:
         consumer = subscribe(client, topic, "s")
 
+        def mark():
+            return old.admin("GET", f"{path_of(topic)}/internalStats")["cursors"]["s"]["markDeletePosition"]
+
         def goes_on_after(count):
-            before = old.stats(topic)["subscriptions"]["s"]["msgBacklog"]
+            before = mark()
             acknowledge(consumer, count, lambda _: True)
-            eventually(lambda: old.stats(topic)["subscriptions"]["s"]["msgBacklog"] < before)
+            eventually(lambda: mark() != before)
             eventually(lambda: new.stats(topic)["subscriptions"]["s"]["replicationLagMs"] == {old.name: 0})
 
         eventually(lambda: len(old.read(topic)) == 200)

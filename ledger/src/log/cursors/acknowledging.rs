@@ -51,7 +51,7 @@ impl Cursors {
                 let mut first = cursor.mark().sequence + 1;
                 let earlier = Vec::from_iter(cursor.acked_ranges().take_while(|it| it.start <= through.sequence));
                 let sharing = cursor.sharing_mut();
-                for acked in earlier.into_iter().chain([through.sequence + 1..u64::MAX]) {
+                for acked in earlier.into_iter().chain(Some(through.sequence + 1..u64::MAX)) {
                     sharing.untranslated.extend(Some(first..acked.start).filter(|range| !range.is_empty()));
                     first = acked.end;
                 }
