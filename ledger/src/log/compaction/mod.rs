@@ -215,7 +215,7 @@ impl Compactor {
         match view {
             _ if is_spoiled => self.tidy(core),
             Ok(Some(view)) => {
-                core.change_state(|state| state.view = Some(view.record()));
+                core.name_view(view.record(), view.log().core());
                 self.phase = Phase::Switching(Some(view));
             }
             Ok(None) => self.tidy(core),

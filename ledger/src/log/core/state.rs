@@ -5,14 +5,16 @@ use std::task::Context;
 use geminga_metadata::{Error, Revision};
 
 use super::{Awaited, LogCore, LogKind, Pending, Ticket};
-use crate::keys::state_key;
-use crate::records::LogState;
+use crate::keys::{epoch_key, state_key};
+use crate::records::{LogState, ViewRecord};
 
 #[derive(Default)]
 pub(super) struct StateStore {
     /// It may be ahead of what is stored.
     current: LogState,
     revision: Revision,
+    /// The id and the epoch's revision of a compacted view that the next write is the first to name.
+    new_view: Option<(u64, Revision)>,
     /// Count the changes made, and those of them that are durable.
     version: u64,
     saved_version: u64,
@@ -46,6 +48,12 @@ impl LogCore {
         Ticket::new(Awaited::State(self.state.version))
     }
 
+    /// Metadata may have gone back while the view was built, and a log that names a forgotten one could not open.
+    pub(crate) fn name_view(&mut self, record: ViewRecord, view: &LogCore) {
+        self.state.new_view = Some((view.id, view.epoch_revision));
+        self.change_state(|state| state.view = Some(record));
+    }
+
     /// During a takeover, when nothing else writes it.
     pub(crate) async fn store_state(&mut self, state: LogState) -> Result<(), Error> {
         let txn = self.guarded().replace(state_key(self.id), self.state.revision, &state);
@@ -57,6 +65,7 @@ impl LogCore {
     pub(crate) fn drive_state(&mut self) {
         if !self.is_state_saved() && self.state.write.is_empty() {
             let txn = self.guarded().replace(state_key(self.id), self.state.revision, &self.state.current);
+            let txn = self.state.new_view.take().into_iter().fold(txn, |txn, (id, at)| txn.guard(epoch_key(id), at));
             let (write, version) = (self.settle(txn), self.state.version);
             self.state.write.start(async move { Ok((write.await?, version)) });
         }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use geminga_client::{Message, MessageId};
 
-use super::{Oracle, Place};
+use super::{Draft, Oracle, Place};
 use crate::features::{Feature, met};
 use crate::trace;
 use crate::world::world;
@@ -114,11 +114,14 @@ impl Oracle {
         let mut settled = &failover.acknowledged_abroad | &failover.found_abroad;
         for (id, log) in self.logs.iter().filter(|(_, log)| log.topic == topic && !log.is_view && !log.is_copy) {
             let Some(subscription) = log.subscriptions.get(name) else { continue };
-            // A consumer of the view never gets what is compacted out.
-            let is_compacted = world().plan.topics[topic].reads_compacted(name);
-            let is_passed =
-                |place| subscription.has_passed(place) || (is_compacted && !subscription.delivered.contains(&place));
-            let held = self.history_of(*id).into_iter().filter(|held| is_passed(held.place));
+            // A consumer of the view is owed only each key's latest value.
+            let (history, is_compacted) = (self.history_of(*id), world().plan.topics[topic].reads_compacted(name));
+            let draft = |number: u32| self.messages[number as usize].draft;
+            let latest = BTreeMap::from_iter(history.iter().map(|held| (draft(held.number).key, held.place)));
+            let is_in_view = |place, Draft { key, size, .. }| key.and(size).is_some() && latest[&key] == place;
+            let held = (history.iter()).filter(|it| {
+                subscription.has_passed(it.place) || (is_compacted && !is_in_view(it.place, draft(it.number)))
+            });
             settled.extend(held.map(|held| held.number));
         }
         let skipped = self.held_abroad(topic).iter().find(|number| !settled.contains(number))?;

@@ -71,8 +71,8 @@ impl Oracle {
         // A skip that a crash undid can bring an earlier message after a later one.
         let (is_in_order, has_gone_back) = (!permits.moves_cursors() && !plan.reads_compacted, permits.has_gone_back);
         let (number, has_sought) = (self.logs[&log].committed[&place], self.subscription(log, name).has_sought);
-        // A seek brings back what was acknowledged in the other cluster.
-        let is_in_order = is_in_order && !(has_sought && self.is_settled_abroad(log, name, number));
+        // A seek or a crash can bring back what was acknowledged in the other cluster.
+        let is_in_order = is_in_order && !self.is_settled_abroad(log, name, number);
         if !has_sought {
             self.check_failover(draft.topic, name, opened_at, number);
         }
