@@ -39,7 +39,7 @@ use self::persistence::TargetBookies;
 use self::report::{Outcome, Report};
 use self::retention::RetentionPlanner;
 use self::schemas::SchemaCopier;
-use self::source::{Ends, SourceOptions};
+use self::source::{Clients, Ends, SourceOptions};
 use self::subscriptions::SubscriptionCopier;
 use self::summary::Summary;
 use self::topics::Topic;
@@ -87,6 +87,8 @@ type Selection = BTreeMap<String, Option<BTreeSet<String>>>;
 /// One run. It walks tenants, namespaces, topics and policies, and lends its fields to the parts that do the rest.
 struct Importer<'a> {
     ends: Ends<'a>,
+    /// Only messages need these.
+    clients: OnceCell<Clients>,
     target_bookies: TargetBookies,
     /// The default of a source that is a Pulsar.
     pulsar_retention: OnceCell<Retention>,
@@ -101,6 +103,7 @@ impl<'a> Importer<'a> {
     fn new(ends: Ends<'a>, with_idle_policies: bool, with_messages: bool) -> Self {
         Self {
             ends,
+            clients: OnceCell::new(),
             target_bookies: TargetBookies::default(),
             pulsar_retention: OnceCell::new(),
             with_idle_policies,

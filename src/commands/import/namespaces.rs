@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::calls::{Subject, Trouble};
 use super::report::{Kind, Outcome, Verdict};
-use super::{Importer, marks, system};
+use super::{Importer, marks, messages, system};
 use crate::cli::output::remark;
 
 /// Each has one call under way, so this bounds the load on both clusters.
@@ -57,7 +57,12 @@ impl Importer<'_> {
         self.annotations().copy_properties(&subject).await;
 
         let listed = self.list_topics(namespace).await;
-        let topics = self.report.unless_failed(Kind::Topic, &subject.name, "all", listed).unwrap_or_default();
+        let mut topics = self.report.unless_failed(Kind::Topic, &subject.name, "all", listed).unwrap_or_default();
+        if let Some(any) = topics.iter().find(|topic| self.with_messages && topic.name.is_persistent())
+            && let Some(named) = messages::topics_with_policies(self, &any.name).await
+        {
+            topics.iter_mut().for_each(|topic| topic.may_have_policies = named.contains(&topic.name));
+        }
         let copies = stream::iter(&topics).map(|topic| self.copy_topic(topic));
         let copies: Vec<_> = copies.buffered(TOPICS_AT_ONCE).collect().await;
         let copied = topics.iter().zip(&copies).filter(|(_, copy)| copy.is_some()).map(|(topic, _)| &topic.name);

@@ -17,6 +17,7 @@ use super::{Importer, system};
 pub struct Topic {
     pub name: TopicName,
     pub is_partitioned: bool,
+    pub may_have_policies: bool,
 }
 
 impl Topic {
@@ -58,7 +59,7 @@ impl Importer<'_> {
                 Ok(name) if system::is_topic(&name) => Verdict::left_out(),
                 Ok(name) if name.namespace() != namespace => Verdict::not_carried("it is listed in another namespace"),
                 Ok(name) => {
-                    topics.push(Topic { name, is_partitioned: partitioned.contains(text) });
+                    topics.push(Topic { name, is_partitioned: partitioned.contains(text), may_have_policies: true });
                     continue;
                 }
                 Err(error) => Verdict::not_carried(error),
@@ -87,7 +88,7 @@ impl Importer<'_> {
         }
         self.schemas().copy_schemas(&topic.name).await;
         self.annotations().copy_properties(&subject).await;
-        Some(self.copy_policies(&subject).await)
+        Some(if topic.may_have_policies { self.copy_policies(&subject).await } else { Vec::new() })
     }
 
     pub(super) async fn create_topic(&self, topic: &Topic, subject: &Subject) -> Result<Verdict, Trouble> {

@@ -55,6 +55,7 @@ def cutting_over(old, namespace):
 def fill(old, client, namespace, due_at):
     old.admin("POST", f"namespaces/{namespace}/deduplication", True)
     old.admin("PUT", f"{path_of(namespace)}/orders/partitions", 3)
+    old.admin("POST", f"{path_of(namespace)}/orders/maxProducers?isGlobal=true", 7)
     for record, numbers in (Order, range(300)), (NotedOrder, range(300, 600)):
         producer = producer_on(client, f"{namespace}/orders", schema=AvroSchema(record))
         send(producer, numbers, lambda number, record=record: record(number=number))
@@ -131,6 +132,8 @@ def test_a_namespace_moves_under_live_traffic_while_everything_is_killed(old, ne
 
     assert json.loads(new.run(f"{importing} --verify --json"))["agrees"]
     assert sorted(old.stats(events)["subscriptions"]) == ["ahead", "holes"]
+    assert new.admin("GET", f"{path_of(orders)}/maxProducers") == 7
+    assert new.admin("GET", f"{path_of(namespace)}/table/retention")["retentionSizeInMB"] == 0
     assert [number_of(message) for message in new.read(events)] == list(range(count))
     parts = [f"{orders}-partition-{index}" for index in range(3)]
     for topic in events, large, f"{namespace}/delayed", *parts:

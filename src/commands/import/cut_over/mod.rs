@@ -117,7 +117,7 @@ impl CutOver {
         }
         let redirect =
             Some(Redirect { ends: &importer.ends, namespace, urls: &self.redirect }).filter(|it| !it.urls.is_empty());
-        let clients = mover.clients.get().filter(|_| !self.no_way_back && redirect.is_none());
+        let clients = importer.clients.get().filter(|_| !self.no_way_back && redirect.is_none());
         let way_back = clients.map(|clients| WayBack { ends: &importer.ends, clients, namespace });
 
         let readiness = self.assess(&moves, redirect.as_ref(), way_back.as_ref()).await?;

@@ -6,6 +6,7 @@ mod copy;
 mod entries;
 mod follow;
 mod partition;
+mod policy_events;
 mod positions;
 mod progress;
 mod reader;
@@ -13,26 +14,27 @@ mod state;
 mod table;
 mod verify;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use geminga_wire::TopicName;
 use geminga_wire::admin::{AppliedPolicies, Policy, PolicyChange, PolicyKind};
 use geminga_wire::http::Method;
 use geminga_wire::units::{SECOND, format_size};
+use geminga_wire::{NamespaceName, TopicName};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Mutex, OnceCell, Semaphore};
+use tokio::sync::{Mutex, Semaphore};
 
 pub use self::follow::follow;
 pub use self::partition::Partition;
+pub(super) use self::policy_events::topics_with_policies;
 pub use self::positions::Precision;
 use self::progress::Progress;
 pub use self::verify::verify;
 use super::calls::{Subject, Trouble};
 use super::report::{Kind, Outcome, Verdict};
-use super::source::Clients;
 use super::topics::{Partitioning, Topic};
 use super::{Importer, marks};
 use crate::cli::output::amount;
@@ -43,7 +45,8 @@ pub const CALLS_AT_ONCE: usize = 16;
 
 pub struct Mover<'a> {
     pub(super) importer: &'a Importer<'a>,
-    pub(super) clients: OnceCell<Clients>,
+    /// By namespace and route: what applies to the topics that have no policies of their own.
+    inherited: parking_lot::Mutex<BTreeMap<(NamespaceName, &'static str), Value>>,
     pub(super) progress: Progress,
     catch_ups: Semaphore,
     /// Bounds the topics and partitions for which admin routes are being called.
@@ -96,7 +99,7 @@ impl<'a> Mover<'a> {
     pub(super) fn new(importer: &'a Importer<'a>, rate: Option<u64>) -> Self {
         Self {
             importer,
-            clients: OnceCell::new(),
+            inherited: Default::default(),
             progress: Progress::new(rate),
             catch_ups: Semaphore::new(CATCH_UPS_AT_ONCE),
             calls: Semaphore::new(CALLS_AT_ONCE),
@@ -112,20 +115,26 @@ impl<'a> Mover<'a> {
         outcome.map_or_else(fail, |()| true)
     }
 
+    async fn applied_in_source(&self, topic: &Topic, route: &'static str) -> Result<Value, Trouble> {
+        let (source, key) = (&self.importer.ends.source, (topic.name.namespace().clone(), route));
+        if let Some(value) = self.inherited.lock().get(&key).filter(|_| !topic.may_have_policies) {
+            return Ok(value.clone());
+        }
+        let value: Value =
+            match source.find(&Subject::topic(&topic.name).route(&format!("{route}?applied=true"))).await {
+                // A Pulsar may have topics' policies turned off.
+                Err(Trouble { status: Some(405), .. }) => source.find(&Subject::namespace(&key.0).route(route)).await,
+                value => value,
+            }?
+            .unwrap_or_default();
+        self.inherited.lock().extend((!topic.may_have_policies).then(|| (key, value.clone())));
+        Ok(value)
+    }
+
     /// It changes nothing.
     pub(super) async fn look_at(&'a self, topic: &Topic) -> Result<Move<'a>, Trouble> {
         let (ends, subject, _turn) = (&self.importer.ends, Subject::topic(&topic.name), self.calls.acquire().await);
-        // A Pulsar may have topics' policies turned off.
-        let applied =
-            async |route: &str| match ends.source.find::<Value>(&subject.route(&format!("{route}?applied=true"))).await
-            {
-                Err(Trouble { status: Some(405), .. }) => ends
-                    .source
-                    .find(&Subject::namespace(topic.name.namespace()).route(route))
-                    .await
-                    .map(Option::unwrap_or_default),
-                value => value.map(Option::unwrap_or_default),
-            };
+        let applied = async |route| self.applied_in_source(topic, route).await;
         let ttl =
             if ends.is_source_geminga { None } else { applied("messageTTL").await?.as_u64().filter(|it| *it > 0) };
         let is_limited = |quota: &Value| ["limitSize", "limitTime"].iter().any(|limit| quota[limit].as_i64() > Some(0));

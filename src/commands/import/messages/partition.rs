@@ -51,7 +51,7 @@ impl<'a> Partition<'a> {
     /// `ttl` is the source's.
     pub async fn look_at(mover: &'a Mover<'a>, name: TopicName, ttl: Option<u64>) -> Result<Self, Trouble> {
         let (ends, route) = (&mover.importer.ends, stats_route(&name));
-        let clients = ends.clients(&mover.clients, &name).await?;
+        let clients = ends.clients(&mover.importer.clients, &name).await?;
         let (in_source, in_target) =
             (ends.source.find::<Stats>(&route).await?, ends.target.find::<Stats>(&route).await?);
         let (exists_in_source, exists_in_target) = (in_source.is_some(), in_target.is_some());

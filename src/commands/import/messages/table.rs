@@ -11,10 +11,10 @@ use super::entries::{Entries, Traits};
 use super::reader::{Side, Stored};
 use crate::commands::import::calls::Trouble;
 
-const READ_AHEAD_BYTES: usize = 4 << 20;
+pub const READ_AHEAD_BYTES: usize = 4 << 20;
 
 /// An encrypted batch and a chunk are taken as they are stored.
-fn keyed_values(stored: &Stored) -> Option<Vec<(String, Bytes)>> {
+pub fn keyed_values(stored: &Stored) -> Option<Vec<(String, Bytes)>> {
     let metadata: MessageMetadata = stored.payload.metadata().ok()?;
     let Some(count) = metadata.num_messages_in_batch.filter(|_| metadata.encryption_keys.is_empty()) else {
         let is_empty = metadata.uncompressed_size == Some(0);

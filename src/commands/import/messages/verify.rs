@@ -17,14 +17,13 @@ use serde::Serialize;
 use super::copy::Converter;
 use super::entries::{Entries, Traits};
 use super::reader::{Side, Stored};
-use super::table::differing_keys;
+use super::table::{READ_AHEAD_BYTES, differing_keys};
 use super::{Move, Mover, Partition};
 use crate::cli::output::{say, table};
 use crate::commands::import::calls::{PULSAR, Subject, Trouble};
 use crate::commands::import::{Selection, system};
 use crate::commands::options::AdminOptions;
 
-const READ_AHEAD_BYTES: usize = 4 << 20;
 /// Of one topic or partition. Further ones are only counted.
 const DIFFERENCES_LISTED: usize = 1000;
 /// Of the latest chunks, to know one that the source has stored twice.
