@@ -230,7 +230,13 @@ def test_the_way_back_has_later_messages_and_positions(old, new, namespace, impo
         goes_on_after(30)
         eventually(lambda: backlog(old, topic, "s") == list(range(60, 200)))
         goes_on_after(140)
-    eventually(lambda: backlog(old, topic, "s") == [])
+
+        def is_through():
+            """Each look publishes a message, which a snapshot may include."""
+            acknowledge(consumer, new.stats(topic)["subscriptions"]["s"]["backlogMessages"], lambda _: True)
+            return backlog(old, topic, "s") == []
+
+        eventually(is_through)
     assert [number_of(message) for message in new.read(topic)][:200] == list(range(200))
 
 
