@@ -34,7 +34,7 @@ use features::{Feature, name_of_pair};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const QUICK_SEEDS: std::ops::Range<u64> = 0..96;
+const QUICK_SEEDS: std::ops::Range<u64> = 0..128;
 const LONG_RUN: usize = 2000;
 
 /// A run that met none of these would prove little.
