@@ -11,7 +11,7 @@ use crate::protocol::{Operation, Request, Response};
 use crate::store::Append;
 use crate::{
     BookieError, BookieProtocol, CatalogFile, Copies, Entry, Fence, FileCopy, Found, Holding, Inventory, Origin,
-    ReadRange, SegmentKey, Status, Usage, Witness,
+    ReadRange, SegmentKey, Status, Unerased, Usage, Witness,
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -199,6 +199,11 @@ impl BookieClient {
                 None => return Ok(CatalogFile::parse(&content)),
             }
         }
+    }
+
+    /// `orders` are logs, each with the number of an order.
+    pub fn unerased(&self, orders: Vec<(u64, u64)>) -> impl Future<Output = Result<Unerased, BookieError>> + use<> {
+        call!(self, Operation::Unerased { orders }, Response::Unerased(left) => left)
     }
 
     pub fn usage(&self) -> impl Future<Output = Result<Usage, BookieError>> + use<> {

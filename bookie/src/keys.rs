@@ -31,11 +31,37 @@ pub const CLUSTER_POLICIES: &str = "/policies/cluster";
 pub const HOLDS: &str = "/policies/holds/";
 /// Then a log's id: the `Mark` of its fence, where that does not reach the holders at once by a trim or a deletion.
 pub const HIDDEN: &str = "/hidden/";
+/// All that every node mirrors of erasures.
+pub const ERASURES: &str = "/erasures/";
+pub const HASHED_KEYS: &str = "/erasures/keys/";
+/// Then a log's id, a number that rises in that log, and an erasure's id: an `Order`.
+pub const ORDERS: &str = "/erasures/orders/";
+/// The receipts of erasures, and the key that signs them.
+pub const RECEIPTS: &str = "/receipts/";
 /// It is there while metadata is being rebuilt from the bookies, with the time of the backup that this began with.
 pub const REBUILDING_KEY: &str = "/rebuilding";
 /// What every bookie keeps a copy of: all that a rebuild needs, and that segments do not say.
-pub const CATALOG_PREFIXES: [&str; 8] =
-    ["/topics/", "/partitioned/", "/schemas/", "/doomed/", "/deleted/", "/kept/", HIDDEN, HOLDS];
+pub const CATALOG_PREFIXES: [&str; 10] =
+    ["/topics/", "/partitioned/", "/schemas/", "/doomed/", "/deleted/", "/kept/", HIDDEN, HOLDS, ERASURES, RECEIPTS];
+
+/// The erasure's `HashedKeys`.
+pub fn hashed_keys_key(erasure: u64) -> String {
+    format!("{HASHED_KEYS}{erasure:016x}")
+}
+
+pub fn orders_prefix(log: u64) -> String {
+    format!("{ORDERS}{log:016x}/")
+}
+
+pub fn order_key(log: u64, number: u64, erasure: u64) -> String {
+    format!("{}{number:016x}-{erasure:016x}", orders_prefix(log))
+}
+
+/// The log, the number and the erasure.
+pub fn parse_order_key(key: &str) -> Option<[u64; 3]> {
+    let mut ids = key.strip_prefix(ORDERS)?.split(['/', '-']).map(|id| u64::from_str_radix(id, 16).ok());
+    Some([ids.next()??, ids.next()??, ids.next()??])
+}
 
 pub fn hidden_key(log: u64) -> String {
     format!("{HIDDEN}{log:016x}")

@@ -7,6 +7,7 @@
 mod catalog_files;
 mod client;
 pub mod disk;
+pub mod erasure;
 mod fences;
 pub mod holds;
 mod keys;
@@ -21,6 +22,6 @@ pub use client::BookieClient;
 pub use keys::SegmentKey;
 pub use protocol::{
     BookieError, BookieProtocol, Copies, Deletion, Entry, Fence, FileCopy, Found, Holding, Inventory, Missing,
-    Operation, Origin, Orphans, ReadRange, Status, Usage, Witness,
+    Operation, Origin, Orphans, ReadRange, Status, Unerased, Usage, Witness,
 };
-pub use service::{Bookie, BookieConfig, HealthProblem, StartError, retire};
+pub use service::{Bookie, BookieConfig, HealthProblem, StartError, next_id, retire};

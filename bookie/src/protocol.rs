@@ -17,7 +17,7 @@ impl Protocol for BookieProtocol {
     type Response = Result<Response, BookieError>;
 }
 
-/// Both parts are opaque to a bookie. Heads can be read without their bodies, and may outlast them on disk.
+/// A bookie looks into neither part, except to erase messages. Heads can be read without their bodies, and may outlast them on disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub id: u64,
@@ -246,6 +246,14 @@ pub struct Status {
     pub orphans: Orphans,
 }
 
+/// What is left to do of some orders.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Unerased {
+    pub logs: u64,
+    /// Why one of them has failed.
+    pub problem: Option<String>,
+}
+
 /// The disk space that a bookie's files take.
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Usage {
@@ -316,6 +324,10 @@ pub enum Operation {
         number: u8,
         offset: u64,
     },
+    /// Asks whether it has carried out the orders of these logs, each up to a number.
+    Unerased {
+        orders: Vec<(u64, u64)>,
+    },
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -328,4 +340,5 @@ pub enum Response {
     Status(Status),
     Usage(Usage),
     Copies(Box<Copies>),
+    Unerased(Unerased),
 }

@@ -203,6 +203,9 @@ pub struct BookieRecord {
     /// The latest version of the stored formats that it knows. The first release leaves it at 0.
     #[prost(uint32, tag = 9)]
     pub format: u32,
+    /// It was given up with its files. They may be of any segment with an id below this.
+    #[prost(uint64, tag = 10)]
+    pub abandoned_below: u64,
 }
 
 /// A topic's running totals up to and including one entry. None of them ever falls.
@@ -430,6 +433,15 @@ pub struct Offload {
     /// When a part was last written.
     #[prost(uint64, tag = 6)]
     pub written_at: u64,
+    /// The parts have nothing that the log's orders up to this number erase.
+    #[prost(uint64, tag = 7)]
+    pub erased_under: u64,
+    /// Objects that are no parts any more have erased messages.
+    #[prost(bool, tag = 8)]
+    pub has_erased_remains: bool,
+    /// The store keeps versions of such objects, or may.
+    #[prost(bool, tag = 9)]
+    pub may_keep_erased: bool,
 }
 
 /// One object.

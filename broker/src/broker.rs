@@ -15,7 +15,9 @@ use geminga_wire::transport::Listener;
 use crate::admin::AdminServices;
 use crate::audit::AuditLog;
 use crate::auth::AccessControl;
-use crate::background::{BackgroundTasks, Backups, RestoreSearch, Scheduler, Upkeep, keep_audit_log, keep_cleaning};
+use crate::background::{
+    BackgroundTasks, Backups, RestoreSearch, Scheduler, Upkeep, keep_audit_log, keep_cleaning, keep_erasing,
+};
 use crate::base::keys::CLUSTERS;
 use crate::base::{BrokerError, SchedulerSignals, Traffic};
 use crate::catalog::Catalog;
@@ -115,6 +117,7 @@ impl Broker {
         broker.start_background(catalog, signals).await;
         broker.tasks.spawn(keep_audit_log(audit));
         broker.tasks.spawn(keep_cleaning(cleaner));
+        broker.tasks.spawn(keep_erasing(broker.admin.erasures.clone()));
         if broker.config.backups.is_some() {
             broker.tasks.spawn(backups.run(broker.ownership.clone()));
         }

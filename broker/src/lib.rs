@@ -17,6 +17,7 @@
 //! - `search`: finds messages in one topic or partition
 //! - `routing`: operators' requests to topics, whichever brokers own them
 //! - `transactions`: opens and ends transactions, and removes their records
+//! - `erasure`: erases keys and single messages, and signs the receipts
 //! - `background`: the scheduler, deletions, repairs, backups and the search after a restore
 //! - `monitoring`: metrics and health probes
 //! - `connection`: Pulsar's binary protocol, and its relay to other brokers
@@ -37,6 +38,7 @@ mod broker;
 mod catalog;
 mod config;
 mod connection;
+mod erasure;
 pub mod monitoring;
 mod ownership;
 pub mod rebuild;

@@ -32,7 +32,6 @@ pub(crate) struct Replayer<'a> {
     pub(crate) topic_admin: &'a TopicAdmin,
     pub(crate) publisher: &'a Publisher,
     pub(crate) caller: &'a Caller,
-    pub(crate) role: Option<&'a str>,
     pub(crate) visitor: &'a Visitor,
 }
 
@@ -77,7 +76,7 @@ impl Replayer<'_> {
         let _turn = _turn.map_err(|_| BrokerError::NotReady(format!("another replay of {topic} is under way")))?;
         let is_own = subscription == Replay::SUBSCRIPTION;
         // It would hold a backlog, so it is not made on a topic that turns out to have no letter to send.
-        let mut is_missing = !search::has_durable_subscription(self.router, topic, &subscription).await?;
+        let mut is_missing = !search::has_subscription(self.router, topic, &subscription, true).await?;
         match (is_own, is_missing) {
             (false, true) => return Err(BrokerError::NoSubscription(subscription)),
             (true, true) => filter.subscription = None,
@@ -120,7 +119,10 @@ impl Replayer<'_> {
     async fn schemas_of(&self, to: &TopicName, letters: &[FoundMessage]) -> Result<Vec<Option<Schema>>, BrokerError> {
         let is_in_doubt = |letter: &FoundMessage| letter.schema_version.and(letter.decoded.as_ref()).is_none();
         let payloads = letters.iter().filter(|it| is_in_doubt(it)).map(|it| it.payload_bytes().unwrap_or_default());
-        let mut fitting = self.schemas.versions_fitting(to, payloads.collect()).await?.into_iter();
+        let payloads = Vec::from_iter(payloads);
+        let fitting =
+            if payloads.is_empty() { Vec::new() } else { self.schemas.versions_fitting(to, payloads).await? };
+        let mut fitting = fitting.into_iter();
         let schema_of = |letter: &FoundMessage| {
             let fitting = is_in_doubt(letter).then(|| fitting.next()).flatten().flatten();
             fitting.map(Schema::OfDestination).or(letter.schema_version.map(Schema::OfLetter))
@@ -215,7 +217,7 @@ impl Replayer<'_> {
         if ids.is_empty() {
             return Ok(left);
         }
-        let (count, role) = (ids.len(), self.role.map(String::from));
+        let (count, role) = (ids.len(), self.caller.role().map(String::from));
         let consume = requests::Consume { subscription: subscription.into(), ids, sent_to: to.to_string(), role };
         self.router.ask(&from, consume).await.map_err(|error| {
             let error = BrokerError::from(error);

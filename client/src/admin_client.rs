@@ -1,6 +1,7 @@
 mod annotations;
 mod audit;
 mod builder;
+mod erasures;
 mod holds;
 mod messages;
 mod schemas;
@@ -29,6 +30,7 @@ use tokio::sync::OnceCell;
 
 pub use self::audit::Audit;
 pub use self::builder::AdminBuilder;
+pub use self::erasures::Erasures;
 pub use self::holds::LegalHolds;
 pub use self::messages::StoredMessage;
 pub use self::search::Messages;
@@ -112,6 +114,11 @@ impl Admin {
     /// Searches for messages, and sends dead letters back.
     pub fn messages(&self) -> Messages<'_> {
         Messages(self)
+    }
+
+    /// Erases keys and single messages, and gives the receipts.
+    pub fn erasures(&self) -> Erasures<'_> {
+        Erasures(self)
     }
 
     /// Lists open transactions, and ends them.

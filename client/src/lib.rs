@@ -67,13 +67,14 @@ pub use transaction::{Transaction, TransactionBuilder};
 
 /// What [`Admin`] takes and returns.
 pub mod admin {
-    pub use crate::admin_client::{Audit, LegalHolds, Messages, StoredMessage, Transactions, Undo};
+    pub use crate::admin_client::{Audit, Erasures, LegalHolds, Messages, StoredMessage, Transactions, Undo};
     pub use geminga_wire::admin::{
         AppliedPolicies, AuditFilter, AuditPage, AuditRecord, AuditVerdict, Author, AutoTopicCreation, BacklogQuota,
         BackupStatus, BookieAction, BookieState, BookieStatus, BookieUsage, BrokerLoad, BrokerStatus, Caller, Cause,
         Cluster, ClusterStatus, Compaction, CompactionState, Config, ConfigPlan, Confirmation, ConfirmedClock,
-        ConsumerStats, DelayedDelivery, Deleted, Deletion, Delivery, DeliveryState, Difference, DifferenceKind,
-        Explanation, FoundMessage, Hold, HoldReason, HoldScope, HolderMarks, ImportStats, InactiveMode, InactiveTopics,
+        ConsumerStats, DelayedDelivery, Deleted, Deletion, Delivery, DeliveryState, Difference, DifferenceKind, Erase,
+        ErasePreview, ErasedIn, ErasureHolder, ErasureId, ErasurePage, ErasureReceipt, ErasureState, Explanation,
+        FoundMessage, Hold, HoldReason, HoldScope, HolderKind, HolderMarks, ImportStats, InactiveMode, InactiveTopics,
         LeftLetter, LegalHold, Level, Loss, LostRange, Mark, Marks, MessageFilter, NamespaceAction, NamespaceConfig,
         NamespaceExplanation, OffloadThreshold, Offloading, OffloadingState, Owner, PartitionedStats, Permission,
         Persistence, Policies, Policy, PolicyChange, PolicyKind, Preview, Problem, PublisherStats, QuotaAction, Rate,

@@ -5,9 +5,9 @@
 //!
 //! | What | Refused under a legal hold | After a restore | Until bookies confirm the metadata |
 //! |---|---|---|---|
-//! | An order to trim, truncate or delete, and the end of a tombstone | Yes | Yes | Yes |
+//! | An order to trim, truncate, delete or erase messages, and the end of a tombstone | Yes | Yes | Yes |
 //! | A fence move by the decision | The decision makes none | The restore pauses the policies | Yes |
-//! | Releasing hidden bytes for erasure | Yes | Yes | No, since nothing is erased meanwhile |
+//! | Releasing hidden bytes for erasure, and writing objects again without erased messages | Yes | Yes | No, since nothing is erased meanwhile |
 //! | Erasing released bytes | Yes | No | Yes |
 //! | Erasing copies that others have replaced | No | No | Yes |
 //! | A fence that holders had adopted before a restore | No | No | No |

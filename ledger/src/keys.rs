@@ -140,6 +140,11 @@ pub(crate) fn end_key(log: u64) -> String {
     log_prefix(log) + "end"
 }
 
+/// The key of its latest order to erase messages. Each new one is guarded by it, so their numbers rise.
+pub(crate) fn latest_order_key(log: u64) -> String {
+    log_prefix(log) + "erasure"
+}
+
 pub(crate) fn state_key(log: u64) -> String {
     log_prefix(log) + "state"
 }

@@ -13,6 +13,7 @@
 //! | `context` | What all the logs of one broker share |
 //! | `segment`, `repair`, `restore`, `upload` | Reading, recovering, repairing and uploading one segment, and what holders know after a restore |
 //! | `log` | One topic's log, as its owner holds it |
+//! | `erasure` | Orders to erase keys and single messages |
 //! | `undo`, `cluster` | Copies of what is hidden, and audits, counts and orders for the whole cluster |
 
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
@@ -24,6 +25,7 @@ mod clock;
 pub mod cluster;
 mod context;
 mod cursor;
+pub mod erasure;
 pub mod gate;
 mod ids;
 pub mod keys;

@@ -5,6 +5,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use futures_util::TryFutureExt;
+use futures_util::future::try_join_all;
 use geminga_metadata::{ABSENT, Error, LeaseId, Metadata, Txn};
 use geminga_wire::clock::Millis;
 use geminga_wire::policy::Retention;
@@ -15,7 +17,7 @@ use crate::keys::{self, epoch_key};
 use crate::policy::Rules;
 use crate::records::{EpochRecord, LogRef, LogState, Mark, TopicRecord};
 use crate::transaction::checkpoint::undecided_in;
-use crate::{Amount, Chunk, Context, Entry, LedgerError, ManagedLog, NewEntry, QuotaBreach, Scan};
+use crate::{Amount, Chunk, Context, Entry, LedgerError, ManagedLog, NewEntry, QuotaBreach, Scan, erasure};
 
 const UNCOMMITTED_BYTES_MAX: u64 = 4 << 20;
 const READ_ATTEMPTS_MAX: usize = 8;
@@ -135,6 +137,10 @@ impl Hidden {
         context.metadata().settle(txn).await.map_err(LedgerError::from)?;
         let mut log = ManagedLog::open(context.clone(), id, Txn::default(), Ok(rules.for_draft())).await?;
         let (mut latest, mut oldest_at) = (None, None);
+        let sources = Vec::from_iter(self.scans.iter().map(Scan::log));
+        let orders =
+            || try_join_all(sources.iter().map(|log| erasure::catch_up(context, *log))).map_err(LedgerError::from);
+        let earlier_orders = orders().await?;
         for mut scan in self.scans {
             while let Some(entries) = next_batch(context, &mut scan).await? {
                 for (position, entry) in entries {
@@ -152,6 +158,9 @@ impl Hidden {
             }
         }
         log.seal().await?;
+        if orders().await? != earlier_orders {
+            return Err(CopyError::Overtaken);
+        }
         Ok(Draft { log, oldest_at, _claim: claim })
     }
 }
@@ -162,6 +171,8 @@ pub enum CopyError {
     Ledger(#[from] LedgerError),
     #[error("{0}")]
     OverBudget(QuotaBreach),
+    #[error("messages were erased from the topic while it was being copied; restore it again")]
+    Overtaken,
 }
 
 fn append(log: &mut ManagedLog, entry: Entry) {

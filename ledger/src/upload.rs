@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use geminga_bookie::erasure::Filter;
 use geminga_bookie::records::{Label, LogSummary, Part, SegmentRecord, epoch_key};
 use geminga_bookie::{ReadRange, SegmentKey};
 
@@ -59,7 +60,7 @@ impl SegmentObjects {
             if at.sequence >= last.sequence {
                 return Ok(parts);
             }
-            match self.write_part(at, last.sequence, part_bytes.max(1)).await {
+            match self.write_part(at, last.sequence, part_bytes.max(1), self.erased_under() > 0).await {
                 Ok((part, through)) => {
                     parts.push(part);
                     at = through;
@@ -73,11 +74,61 @@ impl SegmentObjects {
     /// Writes the first part again, with only what follows `from`.
     pub(crate) async fn rewrite(self, from: Stamp) -> Result<Part, OffloadError> {
         let _turn = self.context.store().turn_to_rewrite().await;
-        Ok(self.write_part(from, self.record.end_of_part(0).sequence, usize::MAX).await?.0)
+        Ok(self.write_part(from, self.record.end_of_part(0).sequence, usize::MAX, true).await?.0)
+    }
+
+    fn erased_under(&self) -> u64 {
+        self.record.offload.as_ref().map_or(0, |offload| offload.erased_under)
+    }
+
+    /// The orders up to `number` that its parts have not been held against.
+    fn orders_through(&self, number: u64) -> Filter {
+        self.context.erasures().of(self.log).map(|it| it.all.between(self.erased_under(), number)).unwrap_or_default()
+    }
+
+    pub(crate) fn may_have_erased(&self, number: u64) -> bool {
+        self.orders_through(number).may_touch(self.record.id)
+    }
+
+    /// Writes those parts again that have messages which the orders up to `number` erase.
+    pub(crate) async fn blank(self, number: u64) -> Result<Vec<Part>, OffloadError> {
+        let (filter, mut parts) = (self.orders_through(number), Vec::new());
+        for (index, part) in self.record.parts().iter().enumerate() {
+            let (_turn, through) =
+                (self.context.store().turn_to_rewrite().await, self.record.end_of_part(index).sequence);
+            let must_go = match self.has_erased(part.before.sequence, through, &filter).await {
+                // The bookies can supply it.
+                Err(OffloadError::Damaged(_) | OffloadError::Missing(_)) if !self.record.is_cold() => true,
+                found => found?,
+            };
+            if must_go {
+                parts.push(self.write_part(part.before, through, usize::MAX, true).await?.0);
+            }
+        }
+        Ok(parts)
+    }
+
+    async fn has_erased(&self, mut after: u64, through: u64, filter: &Filter) -> Result<bool, OffloadError> {
+        while after < through {
+            let (first, last) = (self.record.first_live(after), self.record.first_live(through - 1));
+            let range = ReadRange { first, last, bytes_max: READ_BYTES as u32, heads_only: false };
+            let mut entries = segment::read_offloaded(&self.context, self.log, &self.record, range).await?;
+            if segment::blank_all(&mut entries, self.record.id, first, filter) {
+                return Ok(true);
+            }
+            after += entries.len().max(1) as u64;
+        }
+        Ok(false)
     }
 
     /// Returns the part, once it has been read back, and the stamp of its last entry.
-    async fn write_part(&self, before: Stamp, through: u64, bytes_max: usize) -> Result<(Part, Stamp), OffloadError> {
+    async fn write_part(
+        &self,
+        before: Stamp,
+        through: u64,
+        bytes_max: usize,
+        blanks: bool,
+    ) -> Result<(Part, Stamp), OffloadError> {
         let (record, share) = (&self.record, &self.context.memory().reads);
         let left = record.last.unwrap_or(before).bytes.saturating_sub(before.bytes) as usize;
         let mut charge = share.take(left.min(bytes_max).min(share.limit() / 8)).await;
@@ -87,7 +138,11 @@ impl SegmentObjects {
             let (first, last) = (record.first_live(builder.last().sequence), record.first_live(through - 1));
             let bytes_max = (bytes_max - builder.bytes()).min(READ_BYTES) as u32;
             let range = ReadRange { first, last, bytes_max, heads_only: false };
-            segment::read(&self.context, self.log, record, range).await?.iter().for_each(|entry| builder.push(entry));
+            let entries = match blanks {
+                true => segment::read(&self.context, self.log, record, range).await?,
+                false => segment::read_stored(&self.context, self.log, record, range).await?,
+            };
+            entries.iter().for_each(|entry| builder.push(entry));
             charge.cover(builder.bytes());
         }
         let last = builder.last();
@@ -135,8 +190,9 @@ impl SegmentObjects {
             name::upload_of(leaf).is_some_and(|id| id <= latest) && parts.iter().all(|part| part != leaf)
         };
         found.retain(|(leaf, _)| is_unwanted(leaf));
-        // Until the fence has entered the segment, only the remains of failed uploads can be unwanted.
-        let _unheld = match self.record.before.sequence < self.fence.get().sequence {
+        // Until the fence or an erasure has entered the segment, only the remains of failed uploads can be unwanted.
+        let has_erased = self.record.offload.as_ref().is_some_and(|offload| offload.has_erased_remains);
+        let _unheld = match has_erased || self.record.before.sequence < self.fence.get().sequence {
             true => Some(self.context.check_unheld(self.log).await?),
             false => None,
         };

@@ -32,11 +32,17 @@ pub struct Snapshot {
     items: BTreeMap<String, Item>,
     /// The copy is at least this new.
     revision: Revision,
+    /// Counts its changes. Unlike the revision, it never goes back.
+    version: u64,
 }
 
 impl Snapshot {
     pub fn get(&self, key: &str) -> Option<&Item> {
         self.items.get(key)
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
     }
 
     pub fn count(&self) -> usize {
@@ -92,7 +98,8 @@ impl Mirror {
 impl MirrorState {
     fn replace(&self, page: Page) {
         let items: BTreeMap<_, _> = page.items.into_iter().map(|item| (item.key.clone(), item)).collect();
-        let earlier = self.snapshot.send_replace(Snapshot { items, revision: page.revision }).items;
+        let version = self.snapshot.borrow().version + 1;
+        let earlier = self.snapshot.send_replace(Snapshot { items, revision: page.revision, version }).items;
         let later = &self.snapshot.borrow().items;
         let added = later.keys().filter(|key| !earlier.contains_key(*key));
         for key in earlier.keys().chain(added).filter(|key| earlier.get(*key) != later.get(*key)) {
@@ -103,6 +110,7 @@ impl MirrorState {
     fn apply(&self, changes: Vec<Change>) {
         let keys: Vec<_> = changes.iter().map(|change| change.key.clone()).collect();
         self.snapshot.send_modify(|snapshot| {
+            snapshot.version += 1;
             for Change { key, value, revision, .. } in changes {
                 snapshot.revision = revision;
                 // A later page of the listing may already be ahead of this change.

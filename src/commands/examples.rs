@@ -65,6 +65,12 @@ topics find orders --property region=eu --contains refund --json
 topics unacknowledged orders --subscription billing
 topics acknowledge orders --subscription billing --message-id 12:0:3
 topics replay orders-billing-DLQ --from 2h --dry-run
+topics erase orders --key customer-42 --dry-run
+topics erase events --message-id 12:0:3 --wait-complete
+namespaces erase acme/shop --keys-from customers.txt
+erasures list
+erasures show 1a2b3c4d5e6f7a8b --json
+erasures verify receipt.json --key customer-42
 topics reset-cursor orders --subscription billing --time 1h
 topics reset-cursor events --subscription billing --messageId 12:0
 topics skip events --subscription billing --count 10

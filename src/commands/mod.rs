@@ -13,6 +13,7 @@ mod consume;
 mod contexts;
 mod credentials;
 mod decoding;
+mod erasures;
 mod examples;
 mod explain;
 mod health;
@@ -75,6 +76,8 @@ pub enum ClientCommand {
     Deletion(Group<cluster::DeletionCommand>),
     /// Keep all data of a tenant, a namespace or a topic, whatever policies and orders say
     LegalHolds(Group<holds::HoldsCommand>),
+    /// List, show and verify the receipts of erasures
+    Erasures(Group<erasures::ErasuresCommand>),
     /// List open transactions, and abort one that holds a topic back
     Transactions(Group<transactions::TransactionsCommand>),
     /// Read and verify the record of every deletion, policy change, grant, hold and undo
@@ -127,6 +130,7 @@ impl ClientCommand {
             Self::Bookies(group) => group.command.run(&group.options).await,
             Self::Deletion(group) => group.command.run(&group.options).await,
             Self::LegalHolds(group) => group.command.run(&group.options).await,
+            Self::Erasures(group) => group.command.run(&group.options).await,
             Self::Transactions(group) => group.command.run(&group.options).await,
             Self::Audit(group) => group.command.run(&group.options).await,
             Self::Export(options) => config::export(&options).await,

@@ -6,6 +6,7 @@ use geminga_wire::admin::NamespaceAction;
 
 use super::annotations::{AnnotationCommand, SubscriptionGrantCommand};
 use super::change::Safety;
+use super::erasures::EraseInNamespace;
 use super::explain;
 use super::options::AdminOptions;
 use super::policies::{OneNamespace, PolicyCommand, WideCommand};
@@ -47,6 +48,8 @@ pub enum NamespacesCommand {
         #[command(flatten)]
         safety: Safety,
     },
+    /// Erase keys from every copy of all of a namespace's topics, for good, and get a receipt
+    Erase(EraseInNamespace),
     /// Say which clusters a namespace spans; its messages go to the others from now on
     SetClusters {
         /// tenant/namespace
@@ -119,6 +122,7 @@ impl NamespacesCommand {
                 admin.unload_namespace(&namespace).await?;
                 options.show_done(format!("Unloaded the namespace {namespace}."))
             }
+            Self::Erase(command) => command.run(options).await,
             Self::Annotation(command) => command.run(options).await,
             Self::SubscriptionGrant(command) => command.run(options).await,
             Self::Policy(command) => command.run(options).await,

@@ -7,6 +7,7 @@ use geminga_wire::admin::{Policy, PolicyChange, PolicyKind, Scope, StoredId, Tar
 
 use super::annotations::AnnotationCommand;
 use super::change::Safety;
+use super::erasures::EraseInTopic;
 use super::maintenance::MaintenanceCommand;
 use super::options::AdminOptions;
 use super::partitions::PartitionsCommand;
@@ -65,6 +66,8 @@ pub enum TopicsCommand {
         #[arg(long)]
         accept_loss: bool,
     },
+    /// Erase keys or single messages from every copy, for good, and get a receipt
+    Erase(EraseInTopic),
     /// List a topic's subscriptions
     Subscriptions(OneTopic),
     /// Create a subscription
@@ -125,6 +128,7 @@ impl TopicsCommand {
             Self::StatsInternal(OneTopic { topic }) => output::json(&admin.internal_stats(&topic).await?),
             Self::Partitions(command) => command.run(options).await,
             Self::Maintenance(command) => command.run(options).await,
+            Self::Erase(command) => command.run(options).await,
             Self::Peek(command) => command.run(options).await,
             Self::Search(command) => command.run(options).await,
             Self::Replication(command) => command.run(options).await,

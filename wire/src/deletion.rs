@@ -152,6 +152,8 @@ pub enum HoldReason {
     UnconfirmedMetadata,
     /// They begin with the first chunks of a message that is held, or is still arriving.
     ChunkedMessage,
+    /// An erasure has hidden some messages, and not every holder has confirmed that they are gone.
+    Erasure,
     /// A reason that this program does not know.
     #[serde(other)]
     Unknown,
@@ -197,6 +199,7 @@ impl HoldReason {
             Self::OffloadReclaim => "offload_reclaim",
             Self::OffloadUnreadable => "offload_unreadable",
             Self::OffloadCopy => "offload_copy",
+            Self::Erasure => "erasure",
             Self::Unknown => "unknown",
         }
     }

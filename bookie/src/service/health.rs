@@ -61,6 +61,9 @@ impl Health {
         counter("geminga_bookie_scrubs_total", "Whole scrubs").increment(0);
         counter("geminga_bookie_scrubbed_bytes_total", "Bytes that scrubs have checked").increment(0);
         counter("geminga_bookie_orphans_removed_total", "Orphans that it has removed").increment(0);
+        counter("geminga_bookie_erasure_read_bytes_total", "Bytes that it has read for erasures").increment(0);
+        counter("geminga_bookie_rewritten_files_total", "Times that an erasure has changed a file").increment(0);
+        counter("geminga_bookie_rewritten_entries_total", "Entries that erasures have replaced").increment(0);
         gauge("geminga_bookie_orphan_bytes", "Orphans that it keeps for lack of proof").set(0);
         metrics::describe_histogram!("geminga_bookie_commit_seconds", "Writing and syncing one group of appends");
         Self {

@@ -1,5 +1,6 @@
 //! A running bookie: its place in the cluster, and the async edge of its [`Store`].
 
+mod blanking;
 mod catalog_copy;
 mod erasing;
 mod health;
@@ -23,13 +24,15 @@ use prost::Message;
 use tokio::sync::{Mutex, Notify, RwLock, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
+use self::blanking::Blanker;
 use self::catalog_copy::CatalogCopy;
 use self::health::Health;
 pub use self::health::HealthProblem;
-pub use self::registration::retire;
+pub use self::registration::{next_id, retire};
 use crate::disk::Disk;
+use crate::erasure::Orders;
 use crate::fences::{Fences, fence_of};
-use crate::keys::{NEXT_ID_KEY, epoch_key, hidden_key, known_bookie_key, live_bookie_key, mark_key, segment_key};
+use crate::keys::{epoch_key, hidden_key, known_bookie_key, live_bookie_key, mark_key, segment_key};
 use crate::marks::{Marks, OwnMark};
 use crate::protocol::{Operation, Request, Response};
 use crate::records::{BookieRecord, Label, LogSummary, SegmentRecord, SegmentState};
@@ -112,7 +115,7 @@ pub struct Bookie {
     /// Bounds `appends`, in bytes.
     room: Arc<Semaphore>,
     membership: Arc<Membership>,
-    upkeep: [Task; 5],
+    upkeep: [Task; 6],
     is_stopping: AtomicBool,
 }
 
@@ -138,6 +141,7 @@ struct BookieCore {
     /// Shared by erasures, from before they look for a legal hold until they are done.
     erasing: RwLock<()>,
     catalog: CatalogCopy,
+    blanker: Arc<Blanker>,
     is_dry_run: bool,
 }
 
@@ -168,6 +172,7 @@ impl Bookie {
         let (id, disk_jobs) = (identity.bookie_id, Semaphore::new(DISK_JOBS_MAX));
         let core = Arc::new(BookieCore {
             bookie_id: id.clone(),
+            blanker: Arc::new(Blanker::new(Orders::start(metadata.clone()).await?)),
             marks: Marks::new(metadata.clone(), id.clone()),
             store,
             metadata,
@@ -203,12 +208,14 @@ impl Bookie {
             Task::spawn(core.clone().keep_up(fsync, checkpoint_due.clone())),
             Task::spawn(core.clone().keep_scrubbing(config.scrub_interval, config.scrub_rate)),
             Task::spawn(core.clone().keep_sweeping(config.scrub_interval)),
+            Task::spawn(core.clone().keep_blanking()),
             Task::spawn(core.clone().keep_marking(membership.clone(), record, config.is_alone)),
         ];
-        let (store, commit_seconds) = (core.store.clone(), core.health.commit_seconds.clone());
+        let (store, blanker, commit_seconds) =
+            (core.store.clone(), core.blanker.clone(), core.health.commit_seconds.clone());
         runner.spawn_batcher("bookie", queue, move |queued| {
             let began = Instant::now();
-            commit(&store, queued);
+            commit(&store, &blanker, queued);
             commit_seconds.record(began.elapsed());
             if store.is_checkpoint_due() {
                 checkpoint_due.notify_one();
@@ -301,16 +308,16 @@ async fn check_age(
         tracing::error!("the bookie's manifest is gone or damaged, so it cannot tell which entries it lacks");
     }
     if is_outdated || has_lost_manifest {
-        let (disk, next_id) = (disk.clone(), metadata.read::<u64>(NEXT_ID_KEY).await?.unwrap_or_default().0);
+        let (disk, next_id) = (disk.clone(), next_id(metadata).await?);
         runner.run(move || Store::count_as_outdated(&*disk, next_id)).await?;
     }
     Ok(is_outdated)
 }
 
-fn commit(store: &Store, queued: Vec<Queued>) {
+fn commit(store: &Store, blanker: &Blanker, queued: Vec<Queued>) {
     let (appends, mut callers): (Vec<_>, Vec<_>) =
         queued.into_iter().map(|(append, caller)| (append, Some(caller))).unzip();
-    store.commit(appends, |index, outcome| {
+    blanker.commit(store, appends, |index, outcome| {
         if let Some(caller) = callers[index].take() {
             let _ = caller.send(outcome);
         }
@@ -436,6 +443,7 @@ impl BookieCore {
                 let blobs = vec![self.catalog.content(&self, number, offset).await?];
                 return Ok(RpcMessage { header: Response::Done, blobs });
             }
+            Operation::Unerased { orders } => Response::Unerased(self.blanker.unerased(orders)),
             Operation::Usage => Response::Usage(self.on_disk(Store::usage).await?),
             Operation::Append { .. } => return Err(BookieError::Failed("appends are queued, not called".into())),
         };
@@ -449,7 +457,8 @@ impl BookieCore {
             let through = if first_live == u64::MAX { range.last } else { range.last.min(first_live - 1) };
             return Ok(Found { entries: Vec::new(), through, missing: Missing::Unknown });
         }
-        self.on_disk(move |store| store.read(key, &range)).await
+        let blanker = self.blanker.clone();
+        self.on_disk(move |store| blanker.read(store, key, &range)).await
     }
 
     async fn status(&self) -> Result<Status, BookieError> {
@@ -489,7 +498,8 @@ impl BookieCore {
         }
         self.fences.adopt(key, fence.first_live, self.marks.restore_revision());
         let label = Label::new(&record, log).encode_to_vec().into();
-        self.on_disk(move |store| store.create(key, origin, fence, label)).await
+        self.on_disk(move |store| store.create(key, origin, fence, label)).await?;
+        self.stamp_new_file(key).await
     }
 
     async fn log(&self, log: u64) -> Result<LogSummary, BookieError> {

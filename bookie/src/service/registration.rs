@@ -9,7 +9,7 @@ use futures_util::TryFutureExt;
 use geminga_metadata::{ABSENT, Error, Metadata, Revision, Txn, WriteMode};
 
 use super::{BookieCore, StartError};
-use crate::keys::{KNOWN_BOOKIES, RESTORED_KEY, known_bookie_key, live_bookie_key};
+use crate::keys::{KNOWN_BOOKIES, NEXT_ID_KEY, RESTORED_KEY, known_bookie_key, live_bookie_key};
 use crate::records::{BookieLifecycle, BookieRecord};
 use crate::store::{Identity, Store};
 
@@ -59,12 +59,18 @@ pub(super) async fn check_is_only_bookie(metadata: &Metadata, found: Option<&Ide
     missing.map_or(Ok(()), |known| Err(StartError::DirectoryMissing(known.id)))
 }
 
+/// Every segment so far has a lower id.
+pub async fn next_id(metadata: &Metadata) -> Result<u64, Error> {
+    Ok(metadata.read(NEXT_ID_KEY).await?.unwrap_or_default().0)
+}
+
 /// Gives up on a bookie of a stopped cluster. Returns whether there is one with this id.
 pub async fn retire(metadata: &Metadata, id: &str) -> Result<bool, Error> {
     let key = known_bookie_key(id);
     let Some((mut record, revision)) = metadata.read::<BookieRecord>(&key).await? else { return Ok(false) };
     record.set_lifecycle(BookieLifecycle::Retired);
     record.was_given_up = true;
+    record.abandoned_below = next_id(metadata).await?;
     metadata.settle(Txn::default().replace(key, revision, &record)).await.map(|_| true)
 }
 
@@ -144,6 +150,7 @@ impl BookieCore {
                 );
                 earlier.set_lifecycle(BookieLifecycle::Replaced);
                 earlier.was_given_up = true;
+                earlier.abandoned_below = next_id(&self.metadata).await?;
                 txn = txn.replace(known_bookie_key(&id), revision, &earlier);
             }
         }

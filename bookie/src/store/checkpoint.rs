@@ -51,6 +51,17 @@ impl Store {
         })
     }
 
+    /// Leaves nothing in the journal that entered it before the call.
+    pub fn empty_journal(&self) -> Result<(), BookieError> {
+        // The first may only finish an earlier one.
+        self.checkpoint().and_then(|()| self.checkpoint())?;
+        let _no_checkpoint = self.checkpointing.lock();
+        match &mut *self.intake.lock() {
+            intake if intake.checkpoint.is_some() => Err(BookieError::Full),
+            intake => self.change(|| intake.journal.wipe_checkpointed()),
+        }
+    }
+
     pub(super) fn write_checkpoint(&self) -> io::Result<()> {
         let _one_at_a_time = self.checkpointing.lock();
         let (generation, segments) = {

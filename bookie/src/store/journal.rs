@@ -123,6 +123,16 @@ impl Journal {
         Ok(self.generation - 1)
     }
 
+    /// Leaves nothing but the active generation. All earlier ones must be checkpointed.
+    pub(super) fn wipe_checkpointed(&mut self) -> io::Result<()> {
+        let (active, other) = (self.active_file(), &self.files[(self.generation as usize + 1) % 2]);
+        for (file, size) in [(other, 0), (&active, self.size)] {
+            file.truncate(size)?;
+            volume::sync(&**file)?;
+        }
+        Ok(())
+    }
+
     /// Empties the files, if nothing was committed since the last checkpoint.
     pub(super) fn wipe_if_idle(&mut self) -> io::Result<()> {
         if self.size == 0 && self.has_remains {

@@ -123,6 +123,11 @@ impl Manifest {
         self.state.lock().files.keys().copied().collect()
     }
 
+    pub(super) fn files_of(&self, log: u64) -> Vec<SegmentKey> {
+        let keys = SegmentKey { log, segment: 0 }..=SegmentKey { log, segment: u64::MAX };
+        self.state.lock().files.range(keys).map(|(key, _)| *key).collect()
+    }
+
     /// Up to `limit` of the files from `first` on.
     pub(super) fn files_from(&self, first: SegmentKey, limit: usize) -> Vec<SegmentKey> {
         self.state.lock().files.range(first..).take(limit).map(|(key, _)| *key).collect()

@@ -22,6 +22,14 @@ pub(super) struct View {
     pub(super) runs: Vec<(Run, bool)>,
     pub(super) journaled: Vec<Entry>,
     pub(super) missing: Missing,
+    pub(super) replacements: u64,
+}
+
+/// Entries that a run lists, and does not have.
+struct Spoilt {
+    ids: RangeInclusive<u64>,
+    /// As an erasure leaves a body that it has replaced.
+    is_zeroed: bool,
 }
 
 struct Harvest {
@@ -76,7 +84,7 @@ impl Window<'_> {
 }
 
 pub(super) fn read(segment: &Segment, range: &ReadRange) -> io::Result<Found> {
-    let View { wanted, mut runs, mut journaled, mut missing } = segment.view(range);
+    let View { wanted, mut runs, mut journaled, mut missing, replacements } = segment.view(range);
     let (bytes_max, (first, last)) = ((range.bytes_max as usize).clamp(1, BYTES_MAX), wanted.into_inner());
     let mut harvest = Harvest { entries: BTreeMap::new(), first, last, bytes: 0, bytes_max };
     let file = segment.file()?;
@@ -96,13 +104,17 @@ pub(super) fn read(segment: &Segment, range: &ReadRange) -> io::Result<Found> {
             harvest.take(if range.heads_only { Entry { body: Bytes::new(), ..entry } } else { entry });
         }
     }
-    if !spoilt.is_empty() {
+    // Repair and erasure leave a spoilt run where it is, and add a sound one.
+    let is_mended = |Spoilt { ids, .. }: &Spoilt| {
+        *ids.start() > harvest.last || harvest.entries.range(ids.clone()).next().is_some()
+    };
+    spoilt.retain(|spoilt| !(spoilt.is_zeroed && is_mended(spoilt)));
+    if !spoilt.is_empty() && segment.replacements() != replacements {
+        return read(segment, range);
+    } else if !spoilt.is_empty() {
         missing = Missing::Unknown;
-        // Repair leaves a spoilt run where it is, and adds a sound one.
-        let is_mended =
-            |ids: RangeInclusive<u64>| *ids.start() > harvest.last || harvest.entries.range(ids).next().is_some();
         // A trim may have erased it meanwhile.
-        if !spoilt.into_iter().all(is_mended) && segment.first_live() <= harvest.first {
+        if !spoilt.iter().all(is_mended) && segment.first_live() <= harvest.first {
             segment.volume.report_damage(segment.key);
         }
     }
@@ -131,7 +143,7 @@ fn read_run(
     heads_only: bool,
     window: &mut Window<'_>,
     harvest: &mut Harvest,
-) -> io::Result<Vec<RangeInclusive<u64>>> {
+) -> io::Result<Vec<Spoilt>> {
     let (run, is_torn) = runs[0];
     let whole_runs = || {
         let budget =
@@ -141,7 +153,7 @@ fn read_run(
     };
     let Some(listings) = run.listings_after_header(window.get(&(run.offset..run.directory().end), whole_runs)?, salt)
     else {
-        return Ok(vec![run.first..=run.last.max(run.first)]);
+        return Ok(vec![Spoilt { ids: run.first..=run.last.max(run.first), is_zeroed: false }]);
     };
     let (mut listings, mut spoilt) = (listings.collect::<Vec<_>>().into_iter(), Vec::new());
     while let Some(listing) = listings.next() {
@@ -156,7 +168,7 @@ fn read_run(
                 listings.as_slice().iter().take_while(|next| next.body.start < limit && next.id <= harvest.last);
             body = window.get(&listing.body, || wanted.last().map_or(0, |last| last.body.end))?;
             if !listing.matches(&body) {
-                spoilt.push(listing.id..=listing.id);
+                spoilt.push(Spoilt { ids: listing.id..=listing.id, is_zeroed: body.iter().all(|byte| *byte == 0) });
                 continue;
             }
         }

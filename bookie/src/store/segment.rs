@@ -44,6 +44,9 @@ struct Header {
     /// A [`Label`](crate::records::Label).
     #[prost(bytes = "bytes", tag = 7)]
     label: Bytes,
+    /// The file has nothing that the log's orders up to this number erase.
+    #[prost(uint64, tag = 8)]
+    erased_under: u64,
 }
 
 /// What a new file begins with.
@@ -98,6 +101,8 @@ struct State {
     journaled: Vec<Entry>,
     committed: u64,
     missing: Missing,
+    /// How often entries have been replaced since it was loaded.
+    replacements: u64,
 }
 
 impl Segment {
@@ -118,6 +123,12 @@ impl Segment {
     pub(super) fn header_on_disk(key: SegmentKey, volume: &Volume) -> io::Result<Option<(Fence, Bytes)>> {
         let header = volume.file(key)?.map(|file| Slots::<Header>::load(&*file)).transpose()?;
         Ok(header.map(|(slots, _)| (slots.record.fence, slots.record.label)))
+    }
+
+    /// The same for [`Segment::erased_under`].
+    pub(super) fn erased_under_on_disk(key: SegmentKey, volume: &Volume) -> io::Result<Option<u64>> {
+        let header = volume.file(key)?.map(|file| Slots::<Header>::load(&*file)).transpose()?;
+        Ok(header.map(|(slots, _)| slots.record.erased_under))
     }
 
     pub(super) fn load(
@@ -169,7 +180,8 @@ impl Segment {
         };
         let committed = found.runs.iter().map(|run| run.committed).max().unwrap_or(0);
         let writer = Writer { end: found.end, erased_to: SLOTS_END, has_unsynced_runs: false, is_deleted: false };
-        let state = State { header: slots, runs: found.runs, journaled: Vec::new(), committed, missing };
+        let state =
+            State { header: slots, runs: found.runs, journaled: Vec::new(), committed, missing, replacements: 0 };
         Ok(Some(Self { key, volume, salt, writer: Mutex::new(writer), state: Mutex::new(state) }))
     }
 
@@ -377,6 +389,43 @@ impl Segment {
         Ok(())
     }
 
+    pub(super) fn erased_under(&self) -> u64 {
+        self.state.lock().header.record.erased_under
+    }
+
+    pub(super) fn set_erased_under(&self, number: u64) -> io::Result<()> {
+        let writer = self.writer.lock();
+        if writer.is_deleted { Ok(()) } else { self.change_header(|header| header.erased_under = number) }
+    }
+
+    pub(super) fn replacements(&self) -> u64 {
+        self.state.lock().replacements
+    }
+
+    /// Its runs, and the spans between them that no read can use.
+    pub(super) fn layout(&self) -> (Vec<Run>, Vec<Range<u64>>) {
+        let (writer, runs) = (self.writer.lock(), self.state.lock().runs.clone());
+        let starts = [writer.erased_to].into_iter().chain(runs.iter().map(Run::end));
+        let gaps = starts.zip(runs.iter().map(|run| run.offset).chain([writer.end])).map(|(start, end)| start..end);
+        let gaps = gaps.filter(|gap| !gap.is_empty()).collect();
+        (runs, gaps)
+    }
+
+    /// Makes `entries` durable in a run of their own, and only then zeroes `spans`, which have their earlier bodies.
+    pub(super) fn replace(&self, entries: Vec<Entry>, spans: &[Range<u64>]) -> io::Result<()> {
+        self.write_runs(entries, 0, usize::MAX, false)?;
+        let mut writer = self.writer.lock();
+        if writer.is_deleted {
+            return Ok(());
+        }
+        let file = self.file()?;
+        volume::sync(&*file)?;
+        writer.has_unsynced_runs = false;
+        self.state.lock().replacements += 1;
+        spans.iter().try_for_each(|span| file.erase(span.clone()))?;
+        volume::sync(&*file)
+    }
+
     /// Returns how far it was erased.
     pub(super) fn mark_deleted(&self) -> u64 {
         let mut writer = self.writer.lock();
@@ -399,6 +448,7 @@ impl Segment {
             journaled: state.journaled.iter().filter(|entry| wanted.contains(&entry.id)).cloned().collect(),
             missing: if range.first < header.fence.first_live { Missing::Unknown } else { state.missing },
             wanted,
+            replacements: state.replacements,
         }
     }
 }

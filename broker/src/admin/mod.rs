@@ -10,6 +10,7 @@ mod cluster;
 mod config;
 mod console;
 mod cross_site;
+mod erasures;
 mod extract;
 mod guard;
 mod holds;
@@ -78,6 +79,7 @@ fn all_routes() -> Routes {
         .merge(absent::routes())
         .merge(annotations::routes())
         .merge(audit::routes())
+        .merge(erasures::routes())
         .merge(holds::routes())
         .merge(tenant_limits::routes())
         .merge(undo::routes())

@@ -78,7 +78,6 @@ async fn replay(
         topic_admin: &services.topic_admin,
         publisher: &services.publisher,
         caller: params.caller(),
-        role: params.role(),
         visitor: &visitor,
     };
     Ok(Json(replayer.page(&topic, replay, is_dry_run).await?))

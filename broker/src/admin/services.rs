@@ -13,6 +13,7 @@ use crate::catalog::{
 };
 use crate::config::BrokerConfig;
 use crate::connection::ClientServer;
+use crate::erasure::Erasures;
 use crate::monitoring::Monitor;
 use crate::ownership::Ownership;
 use crate::replication::Remotes;
@@ -46,6 +47,7 @@ pub(crate) struct AdminServices {
     pub(super) namespace_admin: NamespaceAdmin,
     pub(super) tenant_admin: TenantAdmin,
     pub(super) tenant_limits: TenantLimitEditor,
+    pub(crate) erasures: Arc<Erasures>,
     pub(super) holds: LegalHolds,
     pub(super) tombstones: Arc<Tombstones>,
     pub(super) undeleter: Undeleter,
@@ -113,6 +115,13 @@ impl AdminServices {
                 tombstones.clone(),
             ),
             tenant_limits: TenantLimitEditor::new(context.clone(), catalog.clone(), tenants.clone(), policies.clone()),
+            erasures: Arc::new(Erasures::new(
+                config.clone(),
+                catalog.clone(),
+                ownership.clone(),
+                router.clone(),
+                remotes.clone(),
+            )),
             holds: LegalHolds::new(context.clone(), catalog.clone(), policies.clone()),
             undeleter: Undeleter::new(context.clone(), catalog.clone(), policies.clone(), tombstones.clone()),
             restorer: Restorer::new(context.clone(), catalog.clone(), policies.clone(), ownership.clone()),

@@ -25,6 +25,11 @@ pub(crate) async fn keep_cleaning(cleaner: crate::transactions::Cleaner) {
     cleaner.run(|work, error| failures.report(work, error)).await;
 }
 
+pub(crate) async fn keep_erasing(erasures: Arc<crate::erasure::Erasures>) {
+    let failures = failures::FailureLog::default();
+    crate::erasure::keep_erasing(erasures, |work, error| failures.report(work, error)).await;
+}
+
 /// The tasks that run for as long as a broker does.
 #[derive(Default)]
 pub(crate) struct BackgroundTasks(Mutex<Vec<Task>>);

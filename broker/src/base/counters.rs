@@ -5,7 +5,7 @@ use std::time::Duration;
 use geminga_wire::admin::Cause;
 use metrics::{Counter, Histogram, counter, describe_counter};
 
-const PLAIN: [(&str, &str); 21] = [
+const PLAIN: [(&str, &str); 22] = [
     ("geminga_reclaimed_segments_total", "Segments that every holder has deleted"),
     ("geminga_duplicate_sends_total", "Sends that deduplication dropped"),
     ("geminga_compactions_total", "Compactions that ended"),
@@ -27,6 +27,7 @@ const PLAIN: [(&str, &str); 21] = [
     ("geminga_dropped_shared_acks_total", "Acknowledged ranges that did not cross, since too many were waiting"),
     ("geminga_searched_bytes_total", "Bytes that searches for messages have read"),
     ("geminga_replayed_messages_total", "Dead letters that were sent back"),
+    ("geminga_erased_messages_total", "Messages of the erasures that this broker has seen to their end"),
 ];
 const BY_CAUSE: [(&str, &str); 2] = [
     ("geminga_deleted_messages_total", "Messages that fences have passed"),

@@ -115,6 +115,7 @@ impl From<CopyError> for BrokerError {
         match error {
             CopyError::Ledger(error) => error.into(),
             CopyError::OverBudget(breach) => Self::Quota(breach),
+            CopyError::Overtaken => Self::Conflict(error.to_string()),
         }
     }
 }

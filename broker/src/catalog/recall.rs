@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use geminga_ledger::cluster::rebuild::CatalogCopy;
 use geminga_ledger::keys::{DRAFTS, HOLDS, SEARCH_KEY, TOMBSTONES, TOPICS};
 use geminga_ledger::policy::Subject;
 use geminga_ledger::records::TopicRecord;
+use geminga_ledger::restore::{CatalogCopy, recall_erasures};
 use geminga_ledger::scope_and_name;
 use geminga_ledger::tombstone::{Tombstone, TombstoneKind};
 use geminga_ledger::undo::{name_if_draft, unnamed_logs};
@@ -25,6 +25,7 @@ pub(crate) async fn recall(catalog: &Catalog) -> Result<(), BrokerError> {
     if !catalog.fresh_rules(&Subject::Cluster).await?.has_format_2() {
         return Ok(());
     }
+    recall_erasures(&catalog.context).await?;
     let (copy, guard) =
         (CatalogCopy::gather(&catalog.context, true).await?, Txn::default().guard(SEARCH_KEY, revision));
     for (key, value) in copy.under(HOLDS) {

@@ -1,4 +1,4 @@
-//! The metrics of legal holds, budgets, backups and the audit log. Every broker reports the same.
+//! The metrics of legal holds, erasures, budgets, backups and the audit log. Every broker reports the same.
 
 use std::time::Duration;
 
@@ -6,6 +6,7 @@ use geminga_ledger::keys::AUDIT_QUEUE;
 use tokio::time::timeout;
 
 use super::{Exposition, Monitor};
+use crate::erasure;
 
 /// A scrape must not wait for metadata that is down.
 const METADATA_TIMEOUT: Duration = Duration::from_secs(1);
@@ -13,6 +14,14 @@ const METADATA_TIMEOUT: Duration = Duration::from_secs(1);
 impl Monitor {
     pub(super) async fn add_safeguards(&self, page: &mut Exposition, cluster: &String) {
         page.add("geminga_legal_holds", "Legal holds in force", [(cluster, self.catalog.count_holds() as f64)]);
+        let (pending, oldest) = erasure::pending(&self.context);
+        page.add("geminga_erasures_pending", "Erasures that have not ended", [(cluster, pending as f64)]);
+        let age = oldest.map_or(0, |ordered_at| self.context.now().saturating_sub(ordered_at));
+        page.add(
+            "geminga_erasure_age_seconds",
+            "Since the oldest of those was ordered",
+            [(cluster, age as f64 / 1000.0)],
+        );
         let budgets = Vec::from_iter(self.catalog.budgets().into_iter().map(|(tenant, budget)| {
             let labels = Exposition::labels([("cluster", self.config.cluster_name.as_str()), ("tenant", &tenant)]);
             (labels, budget as f64, self.context.budgets().used_by(&tenant) as f64)

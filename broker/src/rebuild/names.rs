@@ -48,6 +48,7 @@ pub(super) async fn store(context: &Context, plan: &Plan, cluster_name: &str) ->
     commit_all(metadata, outdated_names(metadata, &named).await?).await?;
     commit_all(metadata, policies_of_undeleted(metadata, &named).await?).await?;
     follow_copy(metadata, plan).await?;
+    geminga_ledger::restore::recall_erasures(context).await?;
     commit_all(metadata, outdated_partitionings(metadata, &named).await?).await?;
     let fates =
         Vec::from_iter(plan.logs.iter().map(|(log, planned)| rebuild::record_fate(context, *log, &planned.fate)));

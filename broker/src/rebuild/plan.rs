@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
-use geminga_ledger::cluster::rebuild::{self, CatalogCopy, Fate};
+use geminga_ledger::cluster::rebuild::{self, Fate};
 use geminga_ledger::keys::{HOLDS, PENDING_DELETIONS, TOMBSTONES, TOPICS, topic_key};
 use geminga_ledger::records::{LogRef, TopicRecord};
+use geminga_ledger::restore::CatalogCopy;
 use geminga_ledger::restore::forgotten::{self, Kind};
 use geminga_ledger::tombstone::{Tombstone, TombstoneKind};
 use geminga_ledger::{Amount, Context, scope_and_name};

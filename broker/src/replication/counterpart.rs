@@ -1,11 +1,12 @@
-//! Gives another cluster a topic of the same name and kind, through its admin API.
+//! Calls another cluster's admin API, mostly to give it a topic of the same name and kind.
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use bytes::Bytes;
+use futures_util::future::{OptionFuture, join_all};
 use geminga_ledger::policy::Subject;
 use geminga_wire::TopicName;
-use geminga_wire::http::{self, Method};
+use geminga_wire::http::{self, Method, Response};
 use serde_json::Value;
 
 use super::remote::Remote;
@@ -64,6 +65,17 @@ impl Remotes {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Posts JSON to a cluster's admin API. `None` if its record has no URL for that. The answer may have any status.
+    pub(crate) async fn post(
+        &self,
+        cluster: &str,
+        path: &str,
+        body: String,
+    ) -> Result<Option<Response<Bytes>>, ReplicationError> {
+        let remote = self.remote(cluster).await?;
+        OptionFuture::from(admin_url(&remote.record).map(|_| remote.call(Method::POST, path, body))).await.transpose()
     }
 
     /// For a topic that has just got partitions, before a client elsewhere makes a plain one of its name.

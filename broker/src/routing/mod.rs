@@ -1,5 +1,6 @@
 //! Gets an operator's questions and orders to the topics that they concern, whichever brokers own them.
 
+mod erasure;
 mod error;
 mod fan_out;
 mod namespaces;

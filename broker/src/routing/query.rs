@@ -95,6 +95,8 @@ queries! {
         TranslateId,
         Find,
         Consume,
+        ErasureBounds,
+        FollowErasures,
     }
 }
 

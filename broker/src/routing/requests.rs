@@ -14,6 +14,7 @@ use geminga_wire::pulsar::MessageIdData;
 use geminga_wire::{Position, TopicName};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use super::erasure::{ErasureBounds, FollowErasures};
 pub(crate) use super::positions::{ReplicatedStatus, TranslateId};
 pub(crate) use super::search::{Consume, Find};
 pub(crate) use super::transactions::{PrepareTransaction, SettleTransactions};
@@ -310,12 +311,7 @@ impl TopicRequest for Subscriptions {
     type Response = Vec<String>;
 
     async fn run(self, owner: &TopicRouter, name: &TopicName) -> Result<Self::Response, BrokerError> {
-        if !self.durable_only {
-            return owner.topics.inspect(name, |topic| Ok(topic.inspector().subscription_names())).await;
-        }
-        let mut all = Stats.run(owner, name).await?.subscriptions;
-        all.retain(|_, subscription| subscription.is_durable);
-        Ok(all.into_keys().collect())
+        owner.topics.inspect(name, move |topic| Ok(topic.inspector().subscription_names(self.durable_only))).await
     }
 }
 

@@ -79,24 +79,13 @@ fn check(search: &Search) -> Result<(), BrokerError> {
 }
 
 /// Whether the topic has the subscription, on any partition.
-pub(crate) async fn has_subscription(router: &TopicRouter, topic: &TopicName, name: &str) -> Result<bool, BrokerError> {
-    lists(router, topic, name, requests::Subscriptions { durable_only: false }).await
-}
-
-pub(crate) async fn has_durable_subscription(
+pub(crate) async fn has_subscription(
     router: &TopicRouter,
     topic: &TopicName,
     name: &str,
+    durable_only: bool,
 ) -> Result<bool, BrokerError> {
-    lists(router, topic, name, requests::Subscriptions { durable_only: true }).await
-}
-
-async fn lists(
-    router: &TopicRouter,
-    topic: &TopicName,
-    name: &str,
-    request: requests::Subscriptions,
-) -> Result<bool, BrokerError> {
+    let request = requests::Subscriptions { durable_only };
     let names = match router.catalog.partition_count(topic).await? {
         0 => router.ask(topic, request).await?,
         count => router.ask_partitions(topic, count, request).await?.into_values().flatten().collect(),
@@ -108,6 +97,9 @@ pub(crate) async fn find(router: &TopicRouter, topic: &TopicName, search: Search
     check(&search)?;
     let Search { filter, after, limit, per_partition, payload_bytes } = search;
     let count = router.catalog.partition_count(topic).await?;
+    if count == 0 && after.is_some() && !router.catalog.has_topic(topic).await? {
+        return Err(BrokerError::NoTopic(topic.clone()));
+    }
     let malformed = || BrokerError::invalid("`after` is not the `next` of a page of this topic");
     let place = after.as_deref().map_or(Some((0, None, 0)), parse_place);
     let (index, bookmark, earlier) = place.filter(|(index, ..)| *index < count.max(1)).ok_or_else(malformed)?;
@@ -116,18 +108,26 @@ pub(crate) async fn find(router: &TopicRouter, topic: &TopicName, search: Search
         if filter.from_id.map(|id| id.position) != filter.to_id.map(|id| id.position) {
             return Err(name_a_partition(topic, 405));
         } else if let Some(name) = &filter.subscription
-            && !has_subscription(router, topic, name).await?
+            && !has_subscription(router, topic, name, false).await?
         {
             return Err(BrokerError::NoSubscription(name.clone()));
         }
     }
     let (limit, payload_bytes) = (limit.unwrap_or(MESSAGES_DEFAULT), payload_bytes.unwrap_or(usize::MAX));
     let limit = if per_partition { limit.saturating_sub(earlier).max(1) } else { limit };
+    let subscription = filter.subscription.clone();
     let request = Find { filter, bookmark, limit, payload_bytes: payload_bytes.min(PAYLOAD_BYTES_MAX) };
     let part = if count > 0 { topic.partition(index) } else { topic.clone() };
     let Found { messages, bookmark, progress, scanned_bytes, unsearched } = match router.ask(&part, request).await {
-        // The partition has not been made, or lacks the subscription.
-        Err(CallError::NotFound(_)) if count > 0 => Found::default(),
+        // The partition has not been made, or lacks the subscription. One that goes in mid-search must not pass for empty.
+        Err(CallError::NotFound(error)) if count > 0 => {
+            let is_there = router.catalog.partitioning(topic).await?.is_some_and(|(whole, _)| !whole.is_deleting);
+            match subscription {
+                _ if bookmark.is_some() || !is_there => return Err(error),
+                Some(name) if !has_subscription(router, topic, &name, false).await? => return Err(error),
+                _ => Found::default(),
+            }
+        }
         found => found?,
     };
     let found = earlier.saturating_add(messages.len());

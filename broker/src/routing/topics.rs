@@ -86,9 +86,11 @@ impl TopicAdmin {
                 let previews = self.router.ask_partitions(topic, count, request(is_dry_run)).await?;
                 return match previews.is_empty() {
                     false => Ok(previews.into_values().collect()),
-                    true if has_subscription(&self.router, topic, subscription).await? => Err(BrokerError::not_found(
-                        format!("no partition that has the subscription {subscription:?} has the message {id}"),
-                    )),
+                    true if has_subscription(&self.router, topic, subscription, false).await? => {
+                        Err(BrokerError::not_found(format!(
+                            "no partition that has the subscription {subscription:?} has the message {id}"
+                        )))
+                    }
                     true => Err(BrokerError::NoSubscription(subscription.clone())),
                 };
             }

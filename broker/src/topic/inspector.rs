@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use geminga_ledger::erasure::Order;
 use geminga_ledger::{Blocked, CompactionStatus, CursorId, ManagedLog};
 use geminga_wire::admin::{Compaction, CompactionState, Explanation, Offloading};
 use geminga_wire::clock::Millis;
@@ -48,6 +49,11 @@ impl Inspector<'_> {
 
     pub(crate) fn is_replicated(&self, name: &str) -> Result<bool, JobError> {
         Ok(self.log.cursor(self.subscription(name)?.cursor()).is_some_and(|cursor| cursor.is_replicated()))
+    }
+
+    /// With the id of its log.
+    pub(crate) fn erasure_bounds(&mut self, time: Option<Millis>) -> Result<(u64, Order), Blocked> {
+        Ok((self.log.id(), self.log.erasure_bounds(time)?))
     }
 
     pub(crate) fn offloading(&self) -> Offloading {

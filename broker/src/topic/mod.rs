@@ -128,6 +128,10 @@ impl Topic {
         self.log.review_copies();
     }
 
+    pub(crate) fn follow_erasures(&mut self) {
+        self.log.follow_erasures();
+    }
+
     pub(crate) fn take_repair_requests(&mut self, requests: &[RepairRequest]) {
         requests.iter().for_each(|request| self.log.take_repair_request(request));
     }

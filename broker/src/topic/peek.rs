@@ -33,8 +33,8 @@ impl Inspector<'_> {
             }
             Wanted::At(position) => self.log.sequence_of(*position),
             _ if count == 0 => return Err(BrokerError::Precondition("the topic has no messages".into()).into()),
-            Wanted::Oldest(place) => Some(self.log.reader().nth_in_backlog(None, *place.clamp(&1, &count))?),
-            Wanted::Newest(place) => Some(self.log.reader().nth_in_backlog(None, count + 1 - place.clamp(&1, &count))?),
+            Wanted::Oldest(place) => Some(self.log.reader().nth_readable(*place, false)?),
+            Wanted::Newest(place) => Some(self.log.reader().nth_readable(*place, true)?),
         };
         let readable = match sequence {
             Some(sequence) if sequence > fence && self.log.reader().is_visible(sequence)? => Some(sequence),

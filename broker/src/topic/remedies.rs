@@ -32,6 +32,7 @@ pub(super) fn command_for(name: &TopicName, remedy: Remedy<'_>) -> String {
         }
         Remedy::AbortTransaction(id) => format!("geminga transactions abort {id}"),
         Remedy::ShowTransaction(id) => format!("geminga transactions show {id}"),
+        Remedy::ShowErasure(id) => format!("geminga erasures show {id}"),
         Remedy::TrimBefore(position) => format!("geminga topics trim {topic} --before {position}"),
     }
 }

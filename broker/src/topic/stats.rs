@@ -215,7 +215,8 @@ impl Inspector<'_> {
         })
     }
 
-    pub(crate) fn subscription_names(&self) -> Vec<String> {
-        self.subscriptions.keys().cloned().collect()
+    pub(crate) fn subscription_names(&self, durable_only: bool) -> Vec<String> {
+        let listed = self.subscriptions.iter().filter(|(_, subscription)| !durable_only || subscription.is_durable());
+        listed.map(|(name, _)| name.clone()).collect()
     }
 }

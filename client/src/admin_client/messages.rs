@@ -62,15 +62,16 @@ fn messages_in(answer: Response<Bytes>) -> Option<Vec<StoredMessage>> {
     let unpack = |index| {
         let (metadata, payload) = next_in_batch(&mut payload).ok()?;
         let properties = metadata.properties.into_iter().map(|pair| (pair.key, pair.value)).collect();
-        Some(StoredMessage {
+        let is_erased = metadata.compacted_out == Some(true);
+        Some((!is_erased).then(|| StoredMessage {
             batch_index: Some(index),
             key: metadata.partition_key,
             properties,
             payload,
             ..entry.clone()
-        })
+        }))
     };
-    (0..count.parse().ok()?).map(unpack).collect()
+    Some((0..count.parse().ok()?).map(unpack).collect::<Option<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
 impl Admin {

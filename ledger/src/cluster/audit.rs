@@ -69,7 +69,7 @@ pub async fn run(context: &Context) -> Result<bool, Error> {
     }
     // Decommissioned, and since stopped.
     for leaver in idle_leavers {
-        bookies::set_lifecycle(context, leaver, |lifecycle| {
+        bookies::set_lifecycle(context, leaver, true, |lifecycle| {
             (lifecycle == BookieLifecycle::Leaving).then_some(BookieLifecycle::Retired)
         })
         .await?;

@@ -27,10 +27,11 @@ pub enum BookieOrderError {
     Metadata(#[from] Error),
 }
 
-/// Changes the lifecycle state if `change` gives a new one for it.
+/// Changes the lifecycle state if `change` gives a new one for it. Unless it `is_emptied`, a bookie leaves with its files.
 pub(crate) async fn set_lifecycle(
     context: &Context,
     id: &str,
+    is_emptied: bool,
     change: impl Fn(BookieLifecycle) -> Option<BookieLifecycle>,
 ) -> Result<(), Error> {
     let key = format!("{KNOWN_BOOKIES}{id}");
@@ -38,6 +39,9 @@ pub(crate) async fn set_lifecycle(
     if let Some(lifecycle) = change(record.lifecycle()) {
         record.set_lifecycle(lifecycle);
         record.was_given_up |= lifecycle.is_over();
+        if lifecycle.is_over() && !is_emptied {
+            record.abandoned_below = geminga_bookie::next_id(context.metadata()).await?;
+        }
         context.metadata().settle(Txn::default().replace(key, revision, &record)).await?;
         tracing::info!(bookie = id, ?lifecycle, "changed a bookie's part in the cluster");
     }
@@ -160,5 +164,5 @@ pub async fn act(
     };
     // It may have been replaced or retired since it was looked at, and then nothing may wait for it again.
     let is_change = |earlier: BookieLifecycle| earlier != lifecycle && (lifecycle.is_over() || !earlier.is_over());
-    Ok(set_lifecycle(context, id, |earlier| is_change(earlier).then_some(lifecycle)).await?)
+    Ok(set_lifecycle(context, id, false, |earlier| is_change(earlier).then_some(lifecycle)).await?)
 }

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use futures_util::stream::{FuturesUnordered, StreamExt};
 use geminga_bookie::records::{
     BookieLifecycle, BookieRecord, Ensemble, KNOWN_BOOKIES, Offload, SegmentRecord, SegmentState, segment_key,
 };
-use geminga_bookie::{CATALOG_FILES, CatalogFile, Fence, ReadRange, SegmentKey};
+use geminga_bookie::{Fence, ReadRange, SegmentKey};
 use geminga_metadata::{ABSENT, Error, Txn};
 use geminga_wire::deletion::Cause;
 use geminga_wire::{Backoff, TopicName};
@@ -21,48 +20,6 @@ use crate::restore::Evidence;
 use crate::{Amount, Context, EntryHeader, LedgerError, ManagedLog, Stamp};
 
 const LOOKS_MAX: usize = 30;
-
-/// Each file of the catalog, from the bookie that wrote it last.
-pub struct CatalogCopy(BTreeMap<u8, CatalogFile>);
-
-impl CatalogCopy {
-    /// With `makes_do`, one bookie's answer is enough.
-    pub async fn gather(context: &Context, makes_do: bool) -> Result<Self, LedgerError> {
-        let (view, mut files) = (context.bookies().bookie_view(), BTreeMap::<u8, CatalogFile>::new());
-        let files_of = async |bookie: &String| {
-            let mut found = Vec::new();
-            for number in 0..CATALOG_FILES {
-                let file = async { context.bookies().client(bookie)?.catalog_file(number).await }.await;
-                let file = file.map_err(|error| LedgerError::Unsurveyed(format!("bookie {bookie}: {error}")))?;
-                found.extend(file.map(|file| (number, file)));
-            }
-            Ok(found)
-        };
-        let (mut failure, mut has_answer) = (None, false);
-        let mut answers = FuturesUnordered::from_iter(view.0.keys().filter(|id| !view.is_gone(id)).map(&files_of));
-        while let Some(answer) = answers.next().await {
-            has_answer |= answer.is_ok();
-            for (number, file) in answer.map_err(|error| failure = Some(error)).unwrap_or_default() {
-                if files.get(&number).is_none_or(|it| it.written_at < file.written_at) {
-                    files.insert(number, file);
-                }
-            }
-        }
-        if let Some(error) = failure.filter(|_| !(makes_do && has_answer)) {
-            return Err(error);
-        }
-        Ok(Self(files))
-    }
-
-    pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a String, &'a Vec<u8>)> {
-        self.0.values().flat_map(|file| &file.records).filter(move |(key, _)| key.starts_with(prefix))
-    }
-
-    /// Whether it shows that metadata did not have the key. Of a file that no bookie has, nothing is known.
-    pub fn lacks(&self, key: &str) -> bool {
-        self.0.get(&CatalogFile::number_for(key)).is_some_and(|file| !file.records.contains_key(key))
-    }
-}
 
 /// The bookies that metadata counts on, and whether each answers.
 pub fn bookies(context: &Context) -> BTreeMap<String, bool> {

@@ -7,6 +7,7 @@ mod throttle;
 use std::sync::Arc;
 use std::time::Duration;
 
+use geminga_bookie::erasure::Orders;
 use geminga_bookie::holds::hold_on;
 use geminga_bookie::records::RESTORED_KEY;
 use geminga_metadata::{ABSENT, Error, Metadata, Revision, Txn};
@@ -90,6 +91,9 @@ pub struct Context {
     saves: SaveSchedule,
     store: Store,
     budgets: Budgets,
+    erasures: Orders,
+    /// The restore after which erasures have been recalled from the bookies.
+    recalled: tokio::sync::Mutex<Option<Revision>>,
     /// Shared by erasures in the offload store.
     erasing: RwLock<()>,
     /// When the current second of logging began, and how many lines it has had.
@@ -146,6 +150,14 @@ impl Context {
         &self.budgets
     }
 
+    pub fn erasures(&self) -> &Orders {
+        &self.erasures
+    }
+
+    pub(crate) fn recalled(&self) -> &tokio::sync::Mutex<Option<Revision>> {
+        &self.recalled
+    }
+
     pub(crate) fn store(&self) -> &Store {
         &self.store
     }
@@ -173,6 +185,8 @@ impl Context {
         let budgets = Budgets::start(metadata.clone()).await?;
         let throttle = Throttle::new(config.repair_rate);
         Ok(Arc::new(Self {
+            erasures: Orders::start(metadata.clone()).await?,
+            recalled: Default::default(),
             metadata,
             bookies,
             store: Store::new(config.offload.objects.clone()),

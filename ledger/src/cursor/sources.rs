@@ -51,6 +51,11 @@ impl Sources {
         self.0.iter().map(|(name, seen)| (if name == IMPORT { Origin(seen.last.run) } else { Origin::of(name) }, *seen))
     }
 
+    /// The clusters that have a replica after the entry `sequence`.
+    pub(crate) fn after(&self, sequence: u64) -> impl Iterator<Item = (&String, &Seen)> {
+        self.0.iter().filter(move |(name, seen)| *name != IMPORT && seen.sequence > sequence)
+    }
+
     pub(crate) fn last_of(&self, origin: Origin) -> Option<Seen> {
         self.by_origin().filter(|(of, _)| *of == origin).map(|(_, seen)| seen).max_by_key(|seen| seen.last.position())
     }

@@ -181,8 +181,9 @@ impl Browse {
                 batch.lost_entries.extend(is_owed.then_some(self.passed.unwrap_or(self.first)));
             } else if position >= self.first
                 && !entry.header.is_marker()
-                && let Some(ack_set) = self.ack_set(position, entry.sequence())
+                && let Some(mut ack_set) = self.ack_set(position, entry.sequence())
             {
+                entry.leave_out_erased(&mut ack_set);
                 let stored_time = self.clock.appended_at(&entry.header.stamp);
                 batch.entries.push(Browsed { position, entry, stored_time, ack_set });
             }

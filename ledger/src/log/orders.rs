@@ -2,15 +2,19 @@
 
 use std::time::Duration;
 
+use geminga_bookie::erasure::{self, ClusterPlace};
 use geminga_bookie::records::RepairRequest;
+use geminga_wire::Position;
 use geminga_wire::admin::OffloadingState;
+use geminga_wire::clock::Millis;
 use geminga_wire::deletion::{Cause, Target};
 
-use super::core::{Awaited, CursorId, Event, Ticket};
+use super::core::{Awaited, CursorId, Event, Segment, Ticket};
+use super::cursors::DEDUPLICATION;
 use super::tiering::Offloader;
 use super::{ManagedLog, OffloadOrder, Single};
 use crate::gate::{Order, Permit};
-use crate::{Blocked, Stamp};
+use crate::{Blocked, Cursor, Stamp};
 
 /// Something that an operator does to a cursor. Its stamps come from the log, with no progress in between.
 #[derive(Clone, Debug)]
@@ -134,6 +138,40 @@ impl ManagedLog {
         } else if let Some(view) = self.compactor.view_mut() {
             view.log_mut().take_repair_request(request);
         }
+    }
+
+    /// Takes in the orders to erase messages that this broker knows of. What they take is then served no more.
+    pub fn follow_erasures(&mut self) {
+        if self.core.follow_erasures() {
+            self.reader.forget_bodies();
+        }
+        self.compactor.view_mut().into_iter().for_each(|view| view.log_mut().follow_erasures());
+    }
+
+    /// An order, without its targets, for what has been stored so far or else by `time`.
+    pub fn erasure_bounds(&mut self, time: Option<Millis>) -> Result<erasure::Order, Blocked> {
+        let (end, fence) = (self.committed(), self.fence());
+        let last = time.map_or(Ok(end), |time| self.reader().stamp_before(Target::Time(time.saturating_add(1))))?;
+        let after_end = match self.core.segments().open().map(Segment::record) {
+            Some(open) => Position { segment: open.id, entry: open.first_live(end.sequence) },
+            // Its bookies may have more of the last segment than was committed.
+            None => Position { segment: self.core.newest_segment() + 1, entry: 0 },
+        };
+        let sources = self.cursors.named(DEDUPLICATION).and_then(|id| self.cursors.get(id)).map(Cursor::sources);
+        let senders = sources.into_iter().flat_map(|sources| sources.after(self.core.floor().sequence));
+        let senders = senders.map(|(cluster, seen)| {
+            let covered = (seen.sequence <= last.sequence).then(|| seen.last.position().next());
+            ClusterPlace { cluster: cluster.clone(), place: covered.unwrap_or_default().into() }
+        });
+        Ok(erasure::Order {
+            topic: self.topic().to_string(),
+            before: self.position_of(last.sequence + 1).unwrap_or(after_end).into(),
+            through: last.sequence,
+            stored_by: time.filter(|time| last == fence && fence.time > *time),
+            end: after_end.into(),
+            senders: senders.collect(),
+            ..erasure::Order::default()
+        })
     }
 
     /// Looks at the copies again, since the audit has found one wanting.

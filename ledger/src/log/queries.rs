@@ -283,12 +283,6 @@ impl ManagedLog {
         is_open.then(|| cursor.ack_set_in_view(position, sequence))?
     }
 
-    /// The position and batch index of the view's last message.
-    pub fn last_in_view(&self) -> Option<(Position, i32)> {
-        let record = self.compactor.view().filter(|view| view.amount().entries > 0)?.record();
-        Some((record.last?.into(), record.last_index))
-    }
-
     pub fn view_amount(&self) -> Amount {
         self.compactor.view().map(View::amount).unwrap_or_default()
     }

@@ -27,7 +27,7 @@ pub struct Scan {
     through: u64,
     /// Follows the log's, which may move meanwhile. For what is hidden, this is the floor.
     fence: SharedFence,
-    /// It gives markers in their place.
+    /// It gives markers in their place, and in that of erased entries.
     aborted: Option<Arc<Aborted>>,
     /// The outcomes of transactions' entries are known up to here.
     decided_through: u64,
@@ -72,8 +72,8 @@ impl Scan {
             self.after += entries.len() as u64;
             let placed = (first..).zip(entries).map(|(entry_id, entry)| {
                 let is_aborted = self.aborted.as_ref().is_some_and(|it| it.span_at(entry.sequence()).is_some());
-                let entry = if is_aborted { entry.into_marker() } else { entry };
-                (entry.header.origin.map_or(Position { segment: record.id, entry: entry_id }, Into::into), entry)
+                let position = entry.header.origin.map_or(Position { segment: record.id, entry: entry_id }, Into::into);
+                (position, if is_aborted || entry.is_erased() { entry.into_marker() } else { entry })
             });
             return Ok(Some(placed.collect()));
         }

@@ -85,6 +85,7 @@ impl<'a> UnnamedLog<'a> {
         }
         loop {
             self.log.set_rules(rules_for(self.log.topic(), self.tombstone.as_ref(), self.rules_of));
+            self.log.follow_erasures();
             self.log.drive();
             let due = self.log.next_due().unwrap_or(Millis::MAX);
             if let Some(failure) = self.log.failure() {

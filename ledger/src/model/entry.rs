@@ -1,8 +1,10 @@
 use super::outcome::Outcome;
 use bytes::{BufMut, Bytes, BytesMut};
+use geminga_bookie::erasure::{Filter, Head};
 use geminga_bookie::records::Loss;
 use geminga_wire::clock::Millis;
 use geminga_wire::pulsar::acks::{EntryKey, Origin};
+use geminga_wire::pulsar::blanks::Blanks;
 use geminga_wire::pulsar::replica::Source;
 use geminga_wire::{Position, stable_hash};
 use prost::Message;
@@ -130,6 +132,12 @@ pub struct EntryHeader {
     pub source: Option<EntrySource>,
     #[prost(bool, tag = 18)]
     pub(crate) is_restricted: bool,
+    /// It came with erased messages, as a copy may.
+    #[prost(bool, tag = 19)]
+    pub(crate) has_blanks: bool,
+    /// In an offloaded object: its body's size, if an erasure has changed that. `bytes` and the stamp stay.
+    #[prost(uint32, tag = 20)]
+    pub(crate) stored_bytes: u32,
 }
 
 const SINGLE: u32 = 0;
@@ -172,6 +180,7 @@ impl EntryHeader {
             is_replica: new.is_replica,
             source: new.source,
             is_restricted: new.is_restricted,
+            has_blanks: Blanks::are_in(&new.body),
             transaction: new.transaction.map_or(0, |send| send.number),
             sender: new.transaction.map_or(0, |send| send.sender),
             fingerprint: new.transaction.map_or(0, |send| send.fingerprint),
@@ -243,6 +252,20 @@ impl EntryHeader {
         self.is_chunk() && self.messages == 0
     }
 
+    /// What erasures go by. `position` is in the entry's own log.
+    pub(crate) fn head_at(&self, position: Position) -> Head {
+        Head {
+            position: self.origin.map_or(position, Into::into),
+            is_in_view: self.origin.is_some(),
+            sequence: self.stamp.sequence,
+            time: self.stamp.time,
+            messages: self.messages,
+            is_replica: self.is_replica,
+            chunked_message: self.chunked_message,
+            first_chunk: self.first_chunk,
+        }
+    }
+
     /// The totals before this entry. The time is not known, and is 0.
     pub(crate) fn before(&self) -> Stamp {
         let Stamp { sequence, messages, bytes, delayed, .. } = self.stamp;
@@ -286,9 +309,36 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// What a scan gives in place of an aborted entry: only its stamp is left.
+    /// What a scan gives in place of an aborted or erased entry: only its stamp is left.
     pub(crate) fn into_marker(self) -> Self {
         Self { header: EntryHeader { kind: ABORT, ..EntryHeader::at(self.header.stamp) }, body: Bytes::new() }
+    }
+
+    /// Whether every message of it is erased.
+    #[inline]
+    pub fn is_erased(&self) -> bool {
+        Blanks::of(&self.body).is_some_and(|blanks| blanks.is_whole)
+    }
+
+    /// If any of its messages is erased: an `ack_set` with a 1 for each of the others.
+    #[inline]
+    pub fn remaining(&self) -> Option<Vec<i64>> {
+        Blanks::of(&self.body).map(|blanks| blanks.remaining(self.header.messages.max(1)))
+    }
+
+    /// Clears its erased messages in `ack_set`, which is empty if it has all.
+    #[inline]
+    pub fn leave_out_erased(&self, ack_set: &mut Vec<i64>) {
+        if let Some(mut remaining) = self.remaining() {
+            let is_left = |index: usize| if ack_set.is_empty() { -1 } else { ack_set.get(index).copied().unwrap_or(0) };
+            remaining.iter_mut().enumerate().for_each(|(index, word)| *word &= is_left(index));
+            *ack_set = remaining;
+        }
+    }
+
+    /// Returns whether the filter has taken anything. `position` is in the entry's own log.
+    pub(crate) fn blank(&mut self, position: Position, filter: &Filter) -> bool {
+        filter.apply(&self.header.head_at(position), &self.body).map(|body| self.body = body).is_some()
     }
 
     pub fn sequence(&self) -> u64 {

@@ -77,10 +77,10 @@ fn shape_of(entry: &Entry) -> Option<Shape> {
     Some(Shape::Batch { payload, compression, messages })
 }
 
-/// A 1 for each message that compaction has left in a batch, low bit first. Empty for any other entry.
+/// A 1 for each message that compaction and erasure have left in a batch, low bit first. Empty for any other entry.
 pub fn kept_in_batch(entry: &Entry) -> Vec<i64> {
     let Some(Shape::Batch { messages, .. }) = entry.header.is_batch().then(|| shape_of(entry)).flatten() else {
-        return Vec::new();
+        return entry.remaining().unwrap_or_default();
     };
     let word = |messages: &[(SingleMessageMetadata, Bytes)]| {
         messages.iter().rfold(0, |word, (metadata, _)| word << 1 | i64::from(!metadata.compacted_out()))

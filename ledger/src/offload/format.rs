@@ -97,8 +97,9 @@ impl Block {
             let (length, rest) = headers.split_first()?;
             let (header, rest) = rest.split_at_checked(usize::from(*length))?;
             headers = rest;
-            let header = EntryHeader::load(header, sequence)?;
-            let body_bytes = if heads_only { 0 } else { header.bytes as usize };
+            let mut header = EntryHeader::load(header, sequence)?;
+            let stored_bytes = Some(std::mem::take(&mut header.stored_bytes)).filter(|bytes| *bytes > 0);
+            let body_bytes = if heads_only { 0 } else { stored_bytes.unwrap_or(header.bytes) as usize };
             (body_bytes <= bodies.len()).then(|| Entry { header, body: bodies.split_to(body_bytes) })
         });
         entries.collect()
@@ -143,6 +144,8 @@ impl Builder {
     }
 
     pub(crate) fn push(&mut self, Entry { header, body }: &Entry) {
+        let mut header = *header;
+        header.stored_bytes = Some(body.len() as u32).filter(|bytes| *bytes != header.bytes).unwrap_or(0);
         let stored = header.store(&mut self.arena);
         // A header is a dozen numbers at most.
         self.headers.put_u8(stored.len() as u8);

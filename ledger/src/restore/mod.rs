@@ -3,6 +3,7 @@
 //! Ids jump past any that can have been used, and all deletion is paused. Each log's next owner then asks the bookies
 //! what happened to it, and the logs that metadata has never heard of are [`forgotten`].
 
+mod catalog;
 mod evidence;
 pub mod forgotten;
 mod marker;
@@ -12,6 +13,7 @@ use geminga_bookie::records::{NEXT_ID_KEY, RESTORED_KEY, RestoreRecord};
 use geminga_metadata::{ABSENT, Error, Item, record};
 use geminga_wire::clock::Millis;
 
+pub use self::catalog::{CatalogCopy, recall_erasures};
 pub(crate) use self::evidence::Evidence;
 pub(crate) use self::marker::check_store;
 use crate::ids::first_id_after;

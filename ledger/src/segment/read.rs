@@ -1,15 +1,40 @@
 use std::collections::BTreeMap;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use geminga_bookie::erasure::Filter;
 use geminga_bookie::records::SegmentRecord;
 use geminga_bookie::{Entry as Stored, ReadRange, SegmentKey};
+use geminga_wire::Position;
 use tokio::time::Instant;
 
 use crate::model::stamps::PAGE_HEADERS;
 use crate::{BookiePool, Context, Entry, EntryHeader, LedgerError};
 
-/// Reads committed entries from `range.first` on, at least one. An entry that was written off reads as a stand-in.
+/// Reads committed entries from `range.first` on, at least one, without the messages that are erased (R3).
 pub(crate) async fn read(
+    context: &Context,
+    log: u64,
+    record: &SegmentRecord,
+    range: ReadRange,
+) -> Result<Vec<Entry>, LedgerError> {
+    // An order that ends during the read may not have been carried out when that began.
+    let settled = context.erasures().of(log).map_or(0, |orders| orders.settled);
+    let mut entries = read_stored(context, log, record, range).await?;
+    if let Some(orders) = context.erasures().of(log).filter(|_| !range.heads_only) {
+        let in_store = record.offload.as_ref().filter(|offload| !offload.parts.is_empty());
+        let filter = orders.all.between(in_store.map_or(settled, |it| it.erased_under.min(settled)), u64::MAX);
+        blank_all(&mut entries, record.id, range.first, &filter);
+    }
+    Ok(entries)
+}
+
+/// For consecutive entries of a segment. Returns whether the filter has taken anything.
+pub(crate) fn blank_all(entries: &mut [Entry], segment: u64, first: u64, filter: &Filter) -> bool {
+    (first..).zip(entries).fold(false, |any, (entry, it)| it.blank(Position { segment, entry }, filter) | any)
+}
+
+/// The same as the holders give them. An entry that was written off reads as a stand-in.
+pub(crate) async fn read_stored(
     context: &Context,
     log: u64,
     record: &SegmentRecord,

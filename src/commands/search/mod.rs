@@ -9,7 +9,8 @@ use geminga_wire::admin::{DeliveryState, FoundMessage, MessageFilter, Search, St
 use geminga_wire::units::{SECOND, format_duration, format_size};
 use serde_json::{Value, json};
 
-use self::paging::{Conditions, Progress};
+use self::paging::Conditions;
+pub use self::paging::Progress;
 use self::replay::ReplayCommand;
 use super::decoding::WithValue;
 use super::options::AdminOptions;

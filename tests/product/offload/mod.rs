@@ -24,7 +24,7 @@ impl Shelf {
         shelf
     }
 
-    fn root(&self) -> PathBuf {
+    pub fn root(&self) -> PathBuf {
         self.0.path().join("store")
     }
 
@@ -33,7 +33,7 @@ impl Shelf {
     }
 
     /// Oldest first, without the marker.
-    fn objects(&self) -> Vec<PathBuf> {
+    pub fn objects(&self) -> Vec<PathBuf> {
         let mut all = files_under(&self.root());
         all.retain(|file| !file.file_name().unwrap().to_string_lossy().starts_with("marker-"));
         all.sort();

@@ -2,6 +2,7 @@
 
 mod acknowledge;
 mod decoding;
+mod erase;
 mod find;
 mod replay;
 

@@ -87,8 +87,10 @@ async fn stats_are_what_a_drain_returns(name: &str) {
     let (after, counts) = (stats().await, (count, held.len()));
     // A topic that moved to another broker meanwhile has sent some again.
     if after.msg_out_counter == count {
-        let expected = (before.backlog_messages - after.total_msg_skipped, held.len() as u64, held.len() as u64);
-        let is_true = (count, after.unacked_messages, after.backlog_messages) == expected;
+        // An erased message counts in a backlog until dispatch has passed it.
+        let (most, erased) = (before.backlog_messages - after.total_msg_skipped, world().oracle().erased_in(name));
+        let is_true = (most.saturating_sub(erased)..=most).contains(&count)
+            && [after.unacked_messages, after.backlog_messages] == [held.len() as u64; 2];
         ensure!(is_true, "stats are true", "{counts:?} have come and are held, between {before:?} and {after:?}");
         trace::count("drains compared");
     }

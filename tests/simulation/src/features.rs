@@ -24,6 +24,7 @@ features! {
     // These follow from the policies and the operator's actions.
     Compaction, Retention, HardRetention, Ttl, Quota, Trims, Offloading, Replication, ReplicatedSubscriptions,
     Holds, UndoWindows, Undeletes, Budgets, Rebuilds, Searches, SingleAcks,
+    Erasures,
 }
 
 thread_local! {

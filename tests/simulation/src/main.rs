@@ -99,6 +99,10 @@ const EXERCISED: &[&str] = &[
     "transactions ended by a broker",
     "late sends refused",
     "inputs transformed",
+    "single messages acknowledged",
+    "messages erased",
+    "entries replaced",
+    "erasures completed",
 ];
 
 #[test]

@@ -47,6 +47,7 @@ pub enum Action {
     AbortTransaction,
     Search,
     Acknowledge,
+    Erase,
 }
 
 impl Action {
@@ -75,6 +76,7 @@ impl Action {
         Self::AbortTransaction,
         Self::Search,
         Self::Acknowledge,
+        Self::Erase,
     ];
 
     async fn take(self, admin: &Admin, topic: usize) -> Result<()> {
@@ -163,6 +165,7 @@ impl Action {
             Self::SetTenantLimit => safeguards::set_tenant_limit(admin).await,
             Self::Search => singles::search(admin, topic).await,
             Self::Acknowledge => singles::acknowledge(admin, topic).await,
+            Self::Erase => singles::erase(admin, topic).await,
         }
     }
 }
@@ -214,11 +217,11 @@ pub async fn set_up() {
     }
 }
 
-/// Ends with the storm.
-pub async fn meddle() {
+/// Takes one of `actions` after another. Ends with the storm.
+pub async fn meddle(actions: &[Action]) {
     loop {
         sleep(spread(500, 8000)).await;
-        let Some(action) = fastrand::choice(&world().plan.actions).filter(|_| !world().is_calm()) else { return };
+        let Some(action) = fastrand::choice(actions).filter(|_| !world().is_calm()) else { return };
         let topic = fastrand::usize(..world().plan.topics.len());
         note!(info, "the operator begins {action:?} on topic {topic}");
         let outcome = tokio::time::timeout(PATIENCE, action.take(&admin(), topic)).await;

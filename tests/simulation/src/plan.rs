@@ -46,6 +46,8 @@ pub struct Plan {
     pub long_fault_odds: u32,
     pub faults: Vec<Fault>,
     pub actions: Vec<Action>,
+    /// A second operator's, since among all others these would seldom find a message to take.
+    pub actions_on_messages: Vec<Action>,
 }
 
 #[derive(Debug)]
@@ -272,13 +274,18 @@ impl Plan {
                 false => subset(Fault::ALL),
             },
             actions: if is_peaceful { Vec::new() } else { subset(Action::ALL) },
+            actions_on_messages: match !is_peaceful && one_in(3) {
+                true => pick(&[vec![Action::Erase], vec![Action::Erase, Action::Erase, Action::Acknowledge]]),
+                false => Vec::new(),
+            },
             is_single_address: one_in(3),
         }
     }
 
     /// No client is ever disconnected.
     pub fn is_peaceful(&self) -> bool {
-        self.faults.is_empty() && self.actions.is_empty() && self.brokers == 1 && self.budget.is_none()
+        let has_operator = !(self.actions.is_empty() && self.actions_on_messages.is_empty());
+        self.faults.is_empty() && !has_operator && self.brokers == 1 && self.budget.is_none()
     }
 
     pub fn has_wrong_clocks(&self) -> bool {

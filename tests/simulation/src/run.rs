@@ -47,6 +47,7 @@ pub fn run(seed: u64, log_level: Option<tracing::Level>) {
             finish("the backlog ends at 0", vec![on_a_client(audits::audit(topic))]).await;
         }
         eventually("everything is repaired", || world.oracle().under_replicated()).await;
+        eventually("an erased message is on no disk or store", || world.oracle().unerased()).await;
         eventually("everything behind a fence is reclaimed", || world.oracle().unreclaimed()).await;
         eventually("every message crosses once, in order", || world.oracle().unreplicated()).await;
         delete_more_than_a_page().await;
@@ -104,7 +105,8 @@ async fn storm() -> (Vec<JoinHandle<()>>, Readings) {
         }
     }
     let saboteurs = (0..plan.saboteurs).map(|_| tokio::spawn(faults::sabotage()));
-    let troublemakers: Vec<_> = saboteurs.chain([on_a_client(operator::meddle())]).collect();
+    let operators = [&plan.actions, &plan.actions_on_messages].map(|actions| on_a_client(operator::meddle(actions)));
+    let troublemakers: Vec<_> = saboteurs.chain(operators).collect();
     sleep(plan.storm).await;
     world().calm_down();
     join_all(troublemakers).await;

@@ -1,6 +1,6 @@
-//! An operator who searches for messages, and acknowledges single ones.
+//! An operator who searches for messages, and acknowledges or erases single ones.
 
-use geminga_client::admin::{FoundMessage, MessageFilter, Search, TopicAction};
+use geminga_client::admin::{Erase, FoundMessage, MessageFilter, Scope, Search, TopicAction};
 use geminga_client::{Admin, Result};
 
 use crate::chance::{one_in, pick};
@@ -14,7 +14,7 @@ pub async fn find(admin: &Admin, name: &str, filter: MessageFilter, enough: usiz
     let mut search = Search { filter, limit: Some(pick(&[7, 100, 1000])), ..Search::default() };
     let mut found = Vec::<FoundMessage>::new();
     loop {
-        let fences = world().oracle().fences();
+        let fences = (trace::now(), world().oracle().fences());
         let page = admin.messages().find(name, &search).await?;
         for message in page.messages {
             world().oracle().found(&message, found.last(), &search.filter, &fences);
@@ -51,5 +51,30 @@ pub async fn acknowledge(admin: &Admin, topic: usize) -> Result<()> {
         trace::count("single messages acknowledged");
         met(topic, Feature::SingleAcks);
     }
+    Ok(())
+}
+
+/// A key, in the topic or in all its namespace, or else a few messages by their ids.
+pub async fn erase(admin: &Admin, topic: usize) -> Result<()> {
+    let plan = &world().plan.topics[topic];
+    let key = (plan.has(Feature::Keys) && !one_in(3)).then(|| fastrand::u8(..4));
+    let mut found = if key.is_some() { Vec::new() } else { find(admin, &plan.name, Default::default(), 500).await? };
+    let name = fastrand::choice(&found).map_or(plan.name.clone(), |message| message.topic.clone());
+    found.retain(|message| message.topic == name && message.unreadable.is_none());
+    let ids = Vec::from_iter((0..pick(&[1, 3, 20])).filter_map(|_| fastrand::choice(&found)).map(|it| it.id));
+    let (scope, erase) = match key.map(|key| Erase::keys([key_name(key)])) {
+        Some(erase) if one_in(3) => (Scope::Namespace(&plan.namespace), erase),
+        Some(erase) => (Scope::Topic(&name), erase),
+        None if ids.is_empty() => return Ok(()),
+        None => (Scope::Topic(&name), Erase::messages(ids.clone())),
+    };
+    if one_in(4) {
+        admin.erasures().preview(scope, &erase).await?;
+    }
+    note!(info, "the operator erases {erase:?} in {scope:?}");
+    let index = world().oracle().erasing(topic, key, &ids);
+    let receipt = admin.erasures().erase(scope, &erase).await?;
+    note!(info, "erasure {} is {}", receipt.id, receipt.state);
+    world().oracle().erasure_answered(index, &receipt);
     Ok(())
 }

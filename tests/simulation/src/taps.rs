@@ -225,10 +225,12 @@ impl AsyncWrite for Deliveries {
             .is_some_and(|size| 4 + u32::from_be_bytes(*size) as usize <= self.written.len())
         {
             let size = self.written.get_u32() as usize;
-            let (command, _) =
+            let (command, body) =
                 pulsar::decode(self.written.split_to(size).freeze()).expect("a broker's frames are sound");
             if let (Command::Delivery(delivery), true) = (command, is_informed) {
-                world().oracle().dispatching(delivery.message_id.position().expect("an entry has a position"));
+                let position = delivery.message_id.position().expect("an entry has a position");
+                world().oracle().dispatching(position);
+                world().oracle().check_delivery(position, &body);
             }
         }
         Poll::Ready(Ok(count))

@@ -11,6 +11,7 @@ mod cluster;
 mod config;
 #[cfg(feature = "cluster")]
 pub mod console;
+mod erasures;
 mod explain;
 mod holds;
 mod messages;
@@ -30,6 +31,10 @@ pub use cluster::{
     StopVerdict, TopicTrouble, Trouble,
 };
 pub use config::{Config, ConfigPlan, Difference, DifferenceKind, NamespaceConfig, Problem, TenantConfig, TopicConfig};
+pub use erasures::{
+    Erase, ErasePreview, ErasedIn, ErasureHolder, ErasureId, ErasurePage, ErasureReceipt, ErasureState, HolderKind,
+    hash_key, hash_keys,
+};
 pub use explain::{
     BookieUsage, Confirmation, Deletion, Explanation, Hold, HolderMarks, Mark, Marks, NamespaceExplanation,
     TopicSummary, TopicUsage,

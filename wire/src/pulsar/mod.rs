@@ -3,6 +3,7 @@
 //! A frame is its length, the command's length, the command and, for sends and deliveries, a [`Payload`].
 
 pub mod acks;
+pub mod blanks;
 pub mod commands;
 mod compression;
 mod envelope;

@@ -7,7 +7,7 @@ use crate::checksum;
 
 const CHECKSUM_MAGIC: [u8; 2] = [0x0e, 0x01];
 const CHECKED_FROM: usize = 6;
-const METADATA_FROM: usize = CHECKED_FROM + 4;
+pub(super) const METADATA_FROM: usize = CHECKED_FROM + 4;
 /// Below this, a second pass is quicker than arithmetic.
 const JOINED_BYTES_MIN: usize = 4096;
 const BATCH_BYTES_MAX: usize = 64 << 20;
@@ -95,39 +95,43 @@ impl Payload {
 
     /// The same metadata, unknown fields included, before another content. The fields of `amendment` replace its own.
     pub fn with_content(&self, amendment: &impl Message, content: &[u8]) -> Bytes {
-        let metadata = &self.bytes[METADATA_FROM..self.content_from];
-        let size = metadata.len() + amendment.encoded_len();
+        Self::assemble(&[&self.bytes[METADATA_FROM..self.content_from], &amendment.encode_to_vec()], content)
+    }
+
+    /// From the pieces of its encoded metadata.
+    pub(super) fn assemble(metadata: &[&[u8]], content: &[u8]) -> Bytes {
+        let size: usize = metadata.iter().map(|piece| piece.len()).sum();
         checksummed(4 + size + content.len(), |buffer| {
             buffer.put_u32(size as u32);
-            buffer.put_slice(metadata);
-            amendment.encode_raw(buffer);
+            metadata.iter().for_each(|piece| buffer.put_slice(piece));
             buffer.put_slice(content);
         })
     }
 
-    /// With `amendment` in place of the metadata's fields for which `is_dropped` holds, given their tag and value.
-    pub(super) fn amended(
-        &self,
-        amendment: &impl Message,
-        is_dropped: impl Fn(u32, &[u8]) -> bool,
-    ) -> Result<Bytes, PayloadError> {
+    /// The metadata's encoded fields for which `is_kept` holds, given their tag and value.
+    pub(super) fn fields(&self, is_kept: impl Fn(u32, &[u8]) -> bool) -> Result<Vec<u8>, PayloadError> {
         let (mut rest, mut kept) = (&self.bytes[METADATA_FROM..self.content_from], Vec::new());
         while !rest.is_empty() {
             let field = rest;
             let (tag, kind) = decode_key(&mut rest).map_err(|_| PayloadError::Malformed)?;
             let value = rest;
             skip_field(kind, tag, &mut rest, DecodeContext::default()).map_err(|_| PayloadError::Malformed)?;
-            if !is_dropped(tag, &value[..value.len() - rest.len()]) {
+            if is_kept(tag, &value[..value.len() - rest.len()]) {
                 kept.extend_from_slice(&field[..field.len() - rest.len()]);
             }
         }
+        Ok(kept)
+    }
+
+    /// With `amendment` in place of the metadata's fields for which `is_dropped` holds.
+    pub(super) fn amended(
+        &self,
+        amendment: &impl Message,
+        is_dropped: impl Fn(u32, &[u8]) -> bool,
+    ) -> Result<Bytes, PayloadError> {
+        let mut kept = self.fields(|tag, value| !is_dropped(tag, value))?;
         amendment.encode_raw(&mut kept);
-        let content = &self.bytes[self.content_from..];
-        Ok(checksummed(4 + kept.len() + content.len(), |buffer| {
-            buffer.put_u32(kept.len() as u32);
-            buffer.put_slice(&kept);
-            buffer.put_slice(content);
-        }))
+        Ok(Self::assemble(&[&kept], &self.bytes[self.content_from..]))
     }
 
     /// The CRC32C of all its bytes. It trusts their checksum, so it is for a payload that was just parsed.

@@ -14,6 +14,11 @@ const ARROW: &str = "-->";
 /// Pulsar's property for `LEDGER:ENTRY` in the cluster that a message comes from.
 const POSITION_PROPERTY: &str = "__MSG_PROP_REPL_SOURCE_POSITION";
 
+/// For a field of a message's metadata.
+pub(super) fn is_position_property(tag: u32, value: &[u8]) -> bool {
+    tag == 4 && KeyValue::decode_length_delimited(value).is_ok_and(|property| property.key == POSITION_PROPERTY)
+}
+
 pub fn replicator_name(from: &str, to: &str) -> String {
     format!("{REPLICATOR_PREFIX}{from}{ARROW}{to}")
 }
@@ -116,9 +121,8 @@ impl Payload {
             schema_version,
             ..ReplicaMetadata::default()
         };
-        self.amended(&amendment, |tag, field| match tag {
-            4 => KeyValue::decode_length_delimited(field).is_ok_and(|property| property.key == POSITION_PROPERTY),
-            _ => matches!(tag, 5 | 7 | 16 | 20 | 22 | 23 | 1000),
+        self.amended(&amendment, |tag, field| {
+            is_position_property(tag, field) || matches!(tag, 5 | 7 | 16 | 20 | 22 | 23 | 1000)
         })
     }
 

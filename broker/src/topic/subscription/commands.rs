@@ -386,7 +386,8 @@ impl Topic {
             return Ok(MessageIdData { partition, ..MessageIdData::earliest() });
         };
         let header = self.log.reader().header(end)?;
-        let batch_index = Some(if header.is_batch() { header.messages as i32 - 1 } else { -1 });
+        let last_index = self.log.reader().last_index(end)?.filter(|_| header.is_batch());
+        let batch_index = Some(last_index.map_or(-1, |index| index as i32));
         Ok(MessageIdData { partition, batch_index, ..position.into() })
     }
 
@@ -403,8 +404,10 @@ impl Topic {
         let next = self.log.cursor(id).and_then(|it| it.view().place().or(self.log.position_of(it.next_unacked(0))));
         let horizon = next.map_or(self.log.horizon(), |next| self.log.horizon_for(id, next));
         let ends_in_view = horizon.is_some_and(|(horizon, _)| horizon.sequence.max(self.log.fence().sequence) >= end);
-        match self.log.last_in_view() {
-            _ if !ends_in_view => self.last_message_id(),
+        if !ends_in_view {
+            return self.last_message_id();
+        }
+        match self.log.view().last_message()? {
             Some((position, index)) => Ok(MessageIdData { partition, batch_index: Some(index), ..position.into() }),
             None => Ok(MessageIdData { partition, ..MessageIdData::earliest() }),
         }

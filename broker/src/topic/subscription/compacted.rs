@@ -129,6 +129,10 @@ impl Subscription {
         let Some(mut ack_set) = ack_set.filter(|_| self.consumers[index].wants(&entry)) else {
             return Count::default();
         };
+        entry.leave_out_erased(&mut ack_set);
+        if !ack_set.is_empty() && ack_set.iter().all(|word| *word == 0) {
+            return Count::default();
+        }
         // Clients never acknowledge the messages that were compacted out of a batch.
         let mut unacked = if self.is_durable { geminga_ledger::kept_in_batch(&entry) } else { Vec::new() };
         if !ack_set.is_empty() && !unacked.is_empty() {

@@ -179,6 +179,7 @@ impl Subscription {
             Fetched::Entry(entry, time_left) => (entry, time_left),
         };
 
+        entry.leave_out_erased(&mut ack_set);
         if !self.consumers[index].wants(&entry) {
             self.next = sequence + 1;
             // Its header has just been read. Were that gone, the reader would only hold the entry a little longer.

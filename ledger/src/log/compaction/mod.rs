@@ -231,6 +231,7 @@ impl Compactor {
     fn switch_to(&mut self, core: &mut LogCore, cursors: &mut Cursors, view: Option<Box<View>>) {
         self.view = view;
         self.follow_rules(core);
+        self.view.iter_mut().for_each(|view| view.log_mut().follow_erasures());
         let is_ahead =
             |horizon: &crate::Stamp| cursors.compacted_through().is_some_and(|it| it.sequence < horizon.sequence);
         let horizon = self.view().map(|view| view.record().horizon.stamp).filter(is_ahead);

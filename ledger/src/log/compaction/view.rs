@@ -146,10 +146,29 @@ impl View {
         let sequence = self.first_from(position)?;
         if sequence > self.log.committed().sequence
             || self.log.reader().header(sequence)?.origin != Some(position.into())
+            || !self.log.reader().is_visible(sequence)?
         {
             return Ok(None);
         }
         self.log.reader().read_entry(sequence).map(Some)
+    }
+
+    /// The position and batch index of its last message.
+    pub(crate) fn last_message(&mut self) -> Result<Option<(Position, i32)>, Blocked> {
+        if self.log.core().erasures().is_none() {
+            return Ok(self
+                .record
+                .last
+                .filter(|_| self.amount().entries > 0)
+                .map(|last| (last.into(), self.record.last_index)));
+        }
+        let Some(last) = Some(self.log.reader().last_message()?).filter(|last| *last > self.log.fence().sequence)
+        else {
+            return Ok(None);
+        };
+        let (header, index) = (self.log.reader().header(last)?, self.log.reader().last_index(last)?);
+        let index = index.filter(|_| header.is_batch()).map_or(-1, |index| index as i32);
+        Ok(header.origin.map(|origin| (origin.into(), index)))
     }
 
     fn reader_at(&mut self, from: Position) -> Result<ViewReader, Blocked> {

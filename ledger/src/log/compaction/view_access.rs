@@ -46,6 +46,11 @@ impl<'a> ViewAccess<'a> {
         Ok(None)
     }
 
+    /// The position and batch index of the view's last message.
+    pub fn last_message(&mut self) -> Result<Option<(Position, i32)>, Blocked> {
+        self.view.as_mut().map_or(Ok(None), |view| view.last_message())
+    }
+
     /// A reader that names a message to start from may have earlier values, and so has to hear of deleted keys.
     pub fn note_returning(&mut self, id: CursorId) {
         self.cursors.change(self.core, id, |cursor| cursor.view_mut().set_served_through(Some(Mark::default())));

@@ -18,6 +18,7 @@ use crate::keys::history_key;
 use crate::model::undo::{UndoStep, Undoable};
 use crate::policy::{Rules, Subject};
 use crate::records::{EpochRecord, LogRef, TopicRecord};
+use crate::restore::recall_erasures;
 use crate::rollback::Restored;
 use crate::{Context, LedgerError, keys};
 
@@ -65,10 +66,23 @@ impl LogCore {
         let (records, segments) = (keys::log_prefix(id), keys::segments_prefix(id));
         let (items, segments) = try_join(metadata.list_all(&records), metadata.list_all(&segments)).await?;
         core.load_marks(&items.items).await?;
+        core.load_erasures(&items.items).await?;
         for item in &segments.items {
             core.segments.push_back(Segment::new(crate::records::decode_segment(item)?, item.revision));
         }
         Ok((core, items.items))
+    }
+
+    /// This broker's copy of the orders may lag, and restored metadata may have forgotten some.
+    async fn load_erasures(&mut self, items: &[Item]) -> Result<(), LedgerError> {
+        if self.epoch.is_restored && self.rules().is_none_or(Rules::has_format_2) {
+            recall_erasures(&self.context).await?;
+        }
+        if let Some(item) = items.iter().find(|item| item.key == keys::latest_order_key(self.id)) {
+            self.context.erasures().mirror().catch_up(&item.decode::<String>()?).await?;
+        }
+        self.follow_erasures();
+        Ok(())
     }
 
     async fn load_marks(&mut self, items: &[Item]) -> Result<(), Error> {

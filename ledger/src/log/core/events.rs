@@ -25,6 +25,7 @@ pub(crate) enum Event {
     /// A bookie has failed, caught up, or been found wanting.
     CopiesChanged,
     OffloadOrdered,
+    ErasureOrdered,
     OffloadStepEnded,
     MarkedDeleted,
 }
@@ -58,7 +59,7 @@ impl Event {
             Self::CursorSaved => &[RoundAfterWrite],
             Self::HistoryWritten => &[RoundAfterWrite, Reclaimer],
             Self::ReclaimProgressed => &[Reclaimer],
-            Self::FenceReleased | Self::OffloadOrdered | Self::MarkedDeleted => &[Offloader],
+            Self::FenceReleased | Self::OffloadOrdered | Self::ErasureOrdered | Self::MarkedDeleted => &[Offloader],
             Self::SegmentSealed => &[Reclaimer, Repairer, Offloader],
             Self::SegmentUnlocked => &[Reclaimer, Repairer],
             Self::CopiesChanged => &[Repairer],

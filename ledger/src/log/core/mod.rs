@@ -14,6 +14,7 @@ mod visibility;
 use std::sync::Arc;
 use std::time::Duration;
 
+use geminga_bookie::erasure::LogOrders;
 use geminga_bookie::records::SegmentRecord;
 use geminga_metadata::{ABSENT, Error, Revision, Txn};
 use geminga_wire::clock::Millis;
@@ -72,6 +73,8 @@ pub(crate) struct LogCore {
     fence: FenceStore,
     state: StateStore,
     visibility: Visibility,
+    /// Its orders to erase messages, as of the last time that it dropped what it had read.
+    erasures: Option<Arc<LogOrders>>,
 
     wakeups: Wakeups,
     wake_at: Option<Instant>,
@@ -99,6 +102,7 @@ impl LogCore {
             fence: FenceStore::default(),
             state: StateStore::default(),
             visibility: Visibility::default(),
+            erasures: None,
             wakeups: Wakeups::default(),
             wake_at: None,
             failure: None,
@@ -171,6 +175,25 @@ impl LogCore {
 
     pub(crate) fn visibility_mut(&mut self) -> &mut Visibility {
         &mut self.visibility
+    }
+
+    pub(crate) fn erasures(&self) -> Option<&LogOrders> {
+        self.erasures.as_deref()
+    }
+
+    pub(crate) fn latest_erasure(&self) -> u64 {
+        self.erasures().map_or(0, |orders| orders.latest)
+    }
+
+    /// Returns whether there is a new order.
+    pub(crate) fn follow_erasures(&mut self) -> bool {
+        let earlier = self.latest_erasure();
+        self.erasures = self.context.erasures().of(self.id);
+        let is_new = self.latest_erasure() > earlier;
+        if is_new {
+            self.notify(Event::ErasureOrdered);
+        }
+        is_new
     }
 
     pub(crate) fn commit_through(&mut self, end: Mark) {

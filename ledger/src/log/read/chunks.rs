@@ -19,7 +19,7 @@ pub enum Walked {
     Chunk(Position, Entry),
     /// Only the last is left.
     Done,
-    /// One is gone. The cursor has been moved past the message, with a gap.
+    /// One is gone. The cursor has been moved past the message, with a gap unless that is erased.
     Broken,
     /// Ask again once the log has made progress.
     Pending,
@@ -66,7 +66,11 @@ impl LogReader<'_> {
             let entry = self.entry_for(id, ReadLane::Chunks, walk.next);
             let Some((entry, position)) = entry.zip(self.core.position_of(walk.next)) else { return Walked::Pending };
             walk.next += 1;
-            if walk.wants(&entry.header) {
+            if walk.wants(&entry.header) && entry.is_erased() {
+                self.reader.read_ahead.leave(self.core, (id, ReadLane::Chunks));
+                self.cursors.change(self.core, id, |cursor| cursor.ack(&walk.last, &[]));
+                return Walked::Broken;
+            } else if walk.wants(&entry.header) {
                 walk.next_index += 1;
                 return Walked::Chunk(entry.header.origin.map_or(position, Into::into), entry);
             }

@@ -52,6 +52,9 @@ impl<'a> LogReader<'a> {
             self.cursors.change(self.core, id, |cursor| cursor.ack(&entry.header, &[]));
             return Fetched::Passed;
         }
+        if entry.remaining().is_some_and(|remaining| self.pass_erased(id, &entry.header, &remaining)) {
+            return Fetched::Passed;
+        }
         let time_left = self.time_left(id, &entry.header);
         if time_left == Some(0) && self.core.gate().move_fence().is_none() {
             // The TTL may be one that was taken back.
@@ -66,6 +69,16 @@ impl<'a> LogReader<'a> {
             self.cursors.note_delivered(self.core, id, entry.header.stamp);
         }
         Fetched::Entry(entry, time_left)
+    }
+
+    /// Erased messages count as acknowledged. Returns whether that leaves nothing of the entry.
+    fn pass_erased(&mut self, id: CursorId, header: &EntryHeader, remaining: &[i64]) -> bool {
+        let sequence = header.stamp.sequence;
+        let is_noted = |set: &[i64]| !set.is_empty() && set.iter().zip(remaining).all(|(word, left)| word & !left == 0);
+        if self.cursors.get(id).is_some_and(|cursor| !is_noted(cursor.ack_set(sequence))) {
+            self.cursors.change(self.core, id, |cursor| cursor.ack(header, remaining));
+        }
+        self.cursors.get(id).is_none_or(|cursor| cursor.is_acked(sequence))
     }
 
     /// `None` while it is hidden or being read.
@@ -109,6 +122,7 @@ impl<'a> LogReader<'a> {
         match entry.header {
             header if header.is_lost() => Err(unreadable("it is lost")),
             header if header.is_marker() => Err(unreadable("it is no message")),
+            _ if entry.is_erased() => Err(unreadable("it is erased")),
             _ => Ok(entry),
         }
     }

@@ -3,6 +3,7 @@
 //! A body is handed out only against the clamp's [`Readable`].
 
 mod chunks;
+mod erased;
 mod fetch;
 mod headers;
 mod holes;
@@ -18,6 +19,7 @@ use geminga_bookie::ReadRange;
 use tokio::time::Instant;
 
 pub use self::chunks::{ChunkWalk, Walked};
+use self::erased::ErasedEntries;
 pub use self::fetch::{Fetched, LogReader};
 pub(crate) use self::headers::Headers;
 pub(crate) use self::holes::after_hole;
@@ -36,6 +38,7 @@ pub(crate) struct Reader {
     tail: Arc<Tail>,
     headers: Headers,
     read_ahead: ReadAhead,
+    erased: ErasedEntries,
     /// Single entries that were asked for, each until it is collected or the next sweep.
     peeked: BTreeMap<u64, Option<Result<Entry, LedgerError>>>,
     peeks: Pending<(u64, Result<Entry, LedgerError>)>,
@@ -81,6 +84,7 @@ impl Reader {
             tail: core.context().cache().new_tail(),
             headers: Headers::new(core),
             read_ahead: ReadAhead::new(),
+            erased: ErasedEntries::default(),
             peeked: BTreeMap::new(),
             peeks: Pending::default(),
             next_sweep: Instant::now() + SWEEP_INTERVAL,
@@ -95,9 +99,26 @@ impl Reader {
     pub(crate) fn add_committed(&mut self, core: &LogCore, entries: impl Iterator<Item = Entry>) {
         if core.kind() == LogKind::Volatile {
             self.tail.extend(entries.inspect(|entry| self.headers.keep(entry.header)));
-        } else {
-            core.context().cache().add(&self.tail, entries.inspect(|entry| self.headers.note_in_passing(entry.header)));
+            return;
         }
+        // An order covers replicas and chunks that were on their way.
+        let blanked = entries.map(|mut entry| {
+            self.headers.note_in_passing(entry.header);
+            if let Some(orders) = core.erasures().filter(|_| entry.header.is_replica || entry.header.is_chunk()) {
+                core.position_of(entry.sequence()).into_iter().for_each(|at| _ = entry.blank(at, &orders.recent));
+            }
+            entry
+        });
+        core.context().cache().add(&self.tail, blanked);
+    }
+
+    /// Drops every body that it has, since a new order may erase any.
+    pub(crate) fn forget_bodies(&mut self) {
+        self.tail.release_through(u64::MAX);
+        self.read_ahead = ReadAhead::new();
+        self.erased = ErasedEntries::default();
+        self.peeked.clear();
+        self.peeks = Pending::default();
     }
 
     pub(crate) fn follow_fence(&mut self, fence: Stamp) {
@@ -161,6 +182,8 @@ impl Reader {
             self.peeked.insert(sequence, Some(outcome));
             return true;
         }
-        self.headers.poll(core, cx) || self.read_ahead.poll(core, &self.tail, &mut self.headers, cx)
+        self.headers.poll(core, cx)
+            || self.read_ahead.poll(core, &self.tail, &mut self.headers, cx)
+            || self.erased.poll(core, cx)
     }
 }

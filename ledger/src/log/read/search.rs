@@ -8,6 +8,8 @@ use crate::lifecycle::forced_cut;
 use crate::log::core::{CursorId, LogCore};
 use crate::{Amount, Blocked, Cursor, Stamp};
 
+const WALKED_PLACES_MAX: u64 = 10_000;
+
 fn time_of(core: &LogCore, target: Target) -> Option<Millis> {
     match target {
         Target::Time(time) => Some(time),
@@ -99,6 +101,12 @@ impl LogReader<'_> {
     /// The sequence number of the `place`th entry of a backlog. Without a cursor, that is all that is readable.
     pub fn nth_in_backlog(&mut self, id: Option<CursorId>, place: u64) -> Result<u64, Blocked> {
         let cursor = id.and_then(|id| self.cursors.get(id)).cloned().unwrap_or_else(|| cursor_at_fence(self.core));
+        if self.must_walk_to(place) {
+            let end = self.core.readable_end().sequence;
+            let first = cursor.next_unacked(self.core.fence().sequence + 1);
+            let unacked = std::iter::successors(Some(first), |sequence| Some(cursor.next_unacked(sequence + 1)));
+            return Ok(self.nth_visible(unacked.take_while(|sequence| *sequence <= end), place)?.unwrap_or(end + 1));
+        }
         let mut entries = place;
         loop {
             let sequence = cursor.nth_unacked(entries);
@@ -112,11 +120,53 @@ impl LogReader<'_> {
         }
     }
 
-    /// Whether the entry is readable, and neither aborted nor a marker.
+    /// The same among all that is readable, from the oldest or the newest. It stops at the other end.
+    pub fn nth_readable(&mut self, place: u64, is_from_newest: bool) -> Result<u64, Blocked> {
+        let (all, count) =
+            (self.core.fence().sequence + 1..=self.core.readable_end().sequence, self.readable_amount().entries);
+        let place = place.clamp(1, count.max(1));
+        if !self.must_walk_to(place) {
+            return self.nth_in_backlog(None, if is_from_newest { count + 1 - place } else { place });
+        }
+        let found = match is_from_newest {
+            true => {
+                self.nth_visible(all.clone().rev(), place)?.map_or_else(|| self.nth_visible(all, 1), |it| Ok(Some(it)))
+            }
+            false => {
+                self.nth_visible(all.clone(), place)?.map_or_else(|| self.nth_visible(all.rev(), 1), |it| Ok(Some(it)))
+            }
+        };
+        Ok(found?.unwrap_or(0))
+    }
+
+    /// No stamp counts erased entries. Further on, they count as places.
+    fn must_walk_to(&self, place: u64) -> bool {
+        self.core.erasures().is_some() && place <= WALKED_PLACES_MAX
+    }
+
+    fn nth_visible(&mut self, sequences: impl Iterator<Item = u64>, mut place: u64) -> Result<Option<u64>, Blocked> {
+        for sequence in sequences {
+            place -= u64::from(self.is_visible(sequence)?);
+            if place == 0 {
+                return Ok(Some(sequence));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The index of the last message that a readable entry has left, or `None` if all are erased.
+    pub fn last_index(&mut self, sequence: u64) -> Result<Option<u32>, Blocked> {
+        let header = self.header(sequence)?;
+        self.reader.erased.last_index(self.core, &header)
+    }
+
+    /// Whether the entry is readable, and neither aborted, erased nor a marker.
     pub fn is_visible(&mut self, sequence: u64) -> Result<bool, Blocked> {
         let is_hidden =
             sequence > self.core.readable_end().sequence || self.core.visibility().aborted_at(sequence).is_some();
-        Ok(!is_hidden && (self.core.end().markers == 0 || !self.header(sequence)?.is_marker()))
+        Ok(!is_hidden
+            && (self.core.end().markers == 0 || !self.header(sequence)?.is_marker())
+            && (self.core.erasures().is_none() || self.last_index(sequence)?.is_some()))
     }
 
     /// What a new reader would get from the log.
@@ -135,7 +185,11 @@ impl LogReader<'_> {
             let header = self.header(last)?;
             let end = header.stamp;
             if !header.is_early_chunk() && !header.is_marker() {
-                return Ok(last);
+                if self.reader.erased.last_index(self.core, &header)?.is_some() {
+                    return Ok(last);
+                }
+                last = self.reader.erased.start_of_run(last) - 1;
+                continue;
             } else if fence.messages == end.messages {
                 break;
             }

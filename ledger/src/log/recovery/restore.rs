@@ -140,7 +140,8 @@ impl Takeover<'_> {
             parts = earlier.parts().into();
         }
         let upload = highest_upload.max(earlier.offload.as_ref().map_or(0, |offload| offload.upload));
-        let offload = Offload { parts, upload, is_tidy: false, erased: earlier.before, done_at: now, written_at: now };
+        let offload =
+            Offload { parts, upload, erased: earlier.before, done_at: now, written_at: now, ..Offload::default() };
         let mut record = SegmentRecord { offload: Some(offload), ..earlier.clone() };
         if is_cold {
             record.other_holders.extend(evidence.holders_of(earlier.id).cloned());

@@ -1,7 +1,9 @@
 //! Puts the lifecycle decision, and the state of reclaiming, into words.
 
+use std::collections::BTreeSet;
+
 use geminga_wire::Position;
-use geminga_wire::admin::{Explanation, Hold, HolderMarks, Marks, TransactionId};
+use geminga_wire::admin::{ErasureId, Explanation, Hold, HolderMarks, Marks, TransactionId};
 use geminga_wire::clock::Millis;
 use geminga_wire::deletion::{HoldReason, OFFLOAD_STORE};
 use geminga_wire::policy::{Level, PolicyKind, QuotaAction};
@@ -40,6 +42,7 @@ pub enum Remedy<'a> {
     Restore,
     AbortTransaction(TransactionId),
     ShowTransaction(TransactionId),
+    ShowErasure(ErasureId),
 }
 
 pub(super) type Wording<'a> = &'a dyn Fn(Remedy<'_>) -> String;
@@ -76,6 +79,7 @@ impl Report<'_> {
         held_by.splice(0..0, self.describe_legal_holds(word));
         // These say where the bytes are, and not why they are kept.
         held_by.extend(self.describe_offloading(word));
+        held_by.extend(self.describe_erasures(word));
         let holders = reclaimed_marks(self.core).into_iter().map(|(bookie, mark)| {
             // A bookie confirms once it has both stored the fence and erased what lies behind it.
             HolderMarks { bookie: bookie.into(), adopted: mark.sequence, reclaimed: mark.sequence }
@@ -263,6 +267,17 @@ impl Report<'_> {
             ..bare_hold(HoldReason::LegalHold, amount)
         };
         self.core.rules().iter().flat_map(|rules| &rules.applied().legal_holds).map(hold).collect()
+    }
+
+    fn describe_erasures(&self, word: Wording<'_>) -> Vec<Hold> {
+        let hold = |id| Hold {
+            name: Some(ErasureId(id).to_string()),
+            detail: format!("erasure {} has hidden its messages, and some holder may still have them", ErasureId(id)),
+            command: Some(word(Remedy::ShowErasure(ErasureId(id)))),
+            ..bare_hold(HoldReason::Erasure, Amount::default())
+        };
+        let orders = self.core.context().erasures().of(self.core.id());
+        BTreeSet::from_iter(orders.iter().flat_map(|orders| orders.unended())).into_iter().map(hold).collect()
     }
 
     pub(super) fn erased_everywhere(&self) -> Stamp {

@@ -13,6 +13,8 @@ pub(super) enum Change {
     },
     Uploaded(Vec<Part>),
     Rewritten(Part),
+    /// The parts are clean of the orders up to this number, once these have replaced those that begin alike.
+    Blanked(u64, Vec<Part>),
     Pruned,
     Tidied(Remains),
     Dropped,
@@ -45,6 +47,10 @@ impl Change {
                 if !earlier.is_in_store() {
                     offload.erased = earlier.before.later(core.floor());
                 }
+                // What a legal hold keeps is uploaded as it is.
+                if earlier.parts().is_empty() {
+                    offload.erased_under = if core.gate().release().is_some() { core.latest_erasure() } else { 0 };
+                }
                 offload.upload = upload;
                 offload.is_tidy = false;
                 let is_wanted = match earlier.parts() {
@@ -68,12 +74,21 @@ impl Change {
                 offload.parts.iter_mut().take(1).for_each(|first| *first = part);
                 offload.written_at = now;
             }
+            Self::Blanked(number, parts) => {
+                offload.erased_under = number;
+                offload.has_erased_remains |= !parts.is_empty();
+                for new in parts {
+                    offload.parts.iter_mut().filter(|part| part.before == new.before).for_each(|part| *part = new);
+                }
+            }
             Self::Pruned => {
                 let spent = (0..offload.parts.len()).take_while(|at| earlier.end_of_part(*at).sequence <= released);
                 offload.parts.drain(..spent.count());
                 offload.is_tidy = false;
             }
-            Self::Tidied(_) => {
+            Self::Tidied(remains) => {
+                let had_erased = std::mem::take(&mut offload.has_erased_remains);
+                offload.may_keep_erased |= had_erased && remains != Remains::Nothing;
                 offload.erased = offload.parts.first().map_or(offload.erased, |first| first.before);
                 offload.is_tidy = true;
             }

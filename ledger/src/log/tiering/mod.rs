@@ -219,7 +219,10 @@ impl Offloader {
             OffloadStep::Drop => {
                 self.run(queue, async { Ok(if work.has_parts().await? { Change::Dropped } else { Change::Forgotten }) })
             }
-            OffloadStep::Upload | OffloadStep::Rewrite => {
+            OffloadStep::Blank if !work.may_have_erased(core.latest_erasure()) => {
+                self.run(queue, std::future::ready(Ok(Change::Blanked(core.latest_erasure(), Vec::new()))))
+            }
+            OffloadStep::Upload | OffloadStep::Rewrite | OffloadStep::Blank => {
                 self.run(queue, async move { Ok(Change::Begin { upload: work.reserve_upload().await? }) })
             }
         }
@@ -250,7 +253,9 @@ impl Offloader {
         }
         // A deletion that is being written does not count the store among its holders.
         let is_beginning = matches!(change, Change::Begin { .. });
-        if segment.is_locked() || is_leaving(core) || (is_beginning && core.proposed_fence().is_some()) {
+        // A compaction that has begun reads the old parts.
+        let is_early = input.is_compacting && matches!(change, Change::Blanked(_, parts) if !parts.is_empty());
+        if is_early || segment.is_locked() || is_leaving(core) || (is_beginning && core.proposed_fence().is_some()) {
             return;
         }
         let change = self.jobs[queue as usize].as_mut().and_then(|job| job.change.take());
@@ -286,6 +291,10 @@ impl Offloader {
                 match then_write_after.and_then(|after| Some((after, work_on(core, job.segment)?))) {
                     Some((_, work)) if job.step == OffloadStep::Upload => {
                         self.run(queue, async { work.upload().await.map(Change::Uploaded) })
+                    }
+                    Some((_, work)) if job.step == OffloadStep::Blank => {
+                        let number = core.latest_erasure();
+                        self.run(queue, async move { Ok(Change::Blanked(number, work.blank(number).await?)) })
                     }
                     Some((after, work)) => {
                         self.run(queue, async move { work.rewrite(after).await.map(Change::Rewritten) })

@@ -21,6 +21,8 @@ pub(crate) enum OffloadStep {
     Tidy,
     /// Writes the first part again, without its deleted front.
     Rewrite,
+    /// Writes the parts again that have erased messages.
+    Blank,
     /// Gives up the bookies' copies.
     Drop,
     Upload,
@@ -79,9 +81,12 @@ impl<'a> OffloadPlan<'a> {
         let (record, released) = (segment.record(), self.released);
         let is_spent = !record.parts().is_empty() && record.end_of_part(0).sequence <= released.sequence;
         let is_untidy = record.offload.as_ref().is_some_and(|offload| !offload.is_tidy);
+        let has_erased_remains = record.offload.as_ref().is_some_and(|offload| offload.has_erased_remains);
+        let may_erase = self.core.gate().release().is_some();
         let steps = [
             (OffloadStep::Prune, is_spent.then_some(0)),
-            (OffloadStep::Tidy, is_untidy.then_some(0)),
+            (OffloadStep::Tidy, (is_untidy && (may_erase || !has_erased_remains)).then_some(0)),
+            (OffloadStep::Blank, (may_erase && !is_untidy && self.lags_behind_erasures(record)).then_some(0)),
             (OffloadStep::Rewrite, self.rewrite_due(record)),
             (OffloadStep::Drop, self.drop_due(segment)),
             (OffloadStep::Upload, self.upload_due(segment).filter(|_| !is_untidy)),
@@ -90,6 +95,12 @@ impl<'a> OffloadPlan<'a> {
         let only_uploads = self.core.gate().is_held() && record.before.sequence < self.core.floor().sequence;
         let steps = steps.into_iter().filter(move |(step, _)| !only_uploads || *step == OffloadStep::Upload);
         steps.filter_map(|(step, due)| Some((step, due?)))
+    }
+
+    fn lags_behind_erasures(&self, record: &SegmentRecord) -> bool {
+        let offload = record.offload.as_ref().filter(|offload| !offload.parts.is_empty());
+        let is_readable = self.core.erasures().is_some_and(|orders| orders.damage.is_none());
+        is_readable && offload.is_some_and(|offload| offload.erased_under < self.core.latest_erasure())
     }
 
     /// When an object that the fence has entered loses its deleted front.

@@ -1,13 +1,17 @@
 //! Which messages the entries hold, by what brokers send to bookies.
 
-use super::messages::Sent;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use geminga_wire::pulsar::{Compression, KeyValue, MessageMetadata, Payload, next_in_batch};
+use geminga_wire::pulsar::blanks::Blanks;
+use geminga_wire::pulsar::{Compression, KeyValue, MessageMetadata, Payload, SingleMessageMetadata, next_in_batch};
 
+use super::messages::Sent;
 use super::{NUMBER, Oracle, Place};
 use crate::world::world;
+
+/// In place of an erased message's number.
+pub(super) const BLANK: u32 = u32::MAX;
 
 #[derive(Default)]
 pub(super) struct Content {
@@ -25,21 +29,27 @@ fn numbers_in(properties: &[KeyValue]) -> impl Iterator<Item = u32> {
 
 impl Content {
     pub(super) fn of(body: &Bytes) -> Self {
-        let payload = Payload::parse(body.clone()).expect("a body is sound");
-        let metadata: MessageMetadata = payload.metadata().expect("a body is sound");
+        Self::try_of(body).expect("a body is sound")
+    }
+
+    pub(super) fn try_of(body: &Bytes) -> Option<Self> {
+        let payload = Payload::parse(body.clone()).ok()?;
+        let (metadata, blanks): (MessageMetadata, _) = (payload.metadata().ok()?, Blanks::of(body));
         let (index, count) = (metadata.chunk_id(), metadata.num_chunks_from_msg());
         let (chunk, transaction) = ((count > 1).then_some((index, index == count - 1)), metadata.txnid_least_bits);
-        let Some(count) = metadata.num_messages_in_batch.filter(|_| metadata.encryption_keys.is_empty()) else {
-            return Self { numbers: numbers_in(&metadata.properties).collect(), chunk, transaction };
+        let numbers = match metadata.num_messages_in_batch.filter(|_| metadata.encryption_keys.is_empty()) {
+            count if blanks.as_ref().is_some_and(|it| it.is_whole) => vec![BLANK; count.unwrap_or(1) as usize],
+            None => numbers_in(&metadata.properties).collect(),
+            Some(count) => {
+                let compression = Compression::try_from(metadata.compression()).ok()?;
+                let mut batch =
+                    compression.decompress(payload.content(), metadata.uncompressed_size() as usize).ok()?;
+                let singles = (0..count).map(|_| next_in_batch(&mut batch).expect("a batch is sound").0);
+                let number = |single: SingleMessageMetadata| numbers_in(&single.properties).next();
+                singles.filter_map(|single| number(single).or(blanks.as_ref().map(|_| BLANK))).collect()
+            }
         };
-        let compression = Compression::try_from(metadata.compression()).expect("a body is sound");
-        let mut batch = compression.decompress(payload.content(), metadata.uncompressed_size() as usize).unwrap();
-        let singles = (0..count).map(|_| next_in_batch(&mut batch).expect("a batch is sound").0);
-        Self {
-            numbers: singles.flat_map(|single| Vec::from_iter(numbers_in(&single.properties))).collect(),
-            chunk,
-            transaction,
-        }
+        Some(Self { numbers, chunk, transaction })
     }
 
     pub(super) fn is_early_chunk(&self) -> bool {

@@ -8,12 +8,13 @@ use bytes::Bytes;
 use geminga_bookie::SegmentKey;
 use geminga_bookie::records::SegmentState;
 use geminga_ledger::EntryHeader;
+use geminga_wire::pulsar::blanks::Blanks;
 use prost::Message;
 
 use super::contents::Content;
 use super::{MARKER, Oracle, Segment};
 use crate::drive::Drive;
-use crate::segment_file::{self, Header, RUNS_START};
+use crate::segment_file::{self, Header, RUNS_START, StoredEntry};
 use crate::trace;
 use crate::world::world;
 
@@ -57,6 +58,10 @@ impl Oracle {
         self.disks.drives.retain(|_, known| known.serial != drive.serial);
     }
 
+    pub(super) fn drives(&self) -> impl Iterator<Item = (&str, &Arc<Drive>)> {
+        self.disks.drives.iter().map(|(id, drive)| (id.as_str(), drive))
+    }
+
     pub fn bookie_on(&self, drive: &Drive) -> Option<String> {
         self.disks.drives.iter().find(|(_, known)| known.serial == drive.serial).map(|(id, _)| id.clone())
     }
@@ -68,11 +73,16 @@ impl Oracle {
             let stamp = EntryHeader::decode(&entry[0][1..]).expect("a head is sound").stamp;
             let log = self.log(key.log);
             log.bytes_appended = log.bytes_appended.max(stamp.bytes);
-            let content =
+            let mut content =
                 if log.is_audit_log() || entry[1].is_empty() { Content::default() } else { Content::of(&entry[1]) };
             log.without_messages.extend((content.is_early_chunk() || entry[1].is_empty()).then_some(stamp.sequence));
             log.in_transactions.extend(content.transaction.map(|number| (stamp.sequence, number)));
-            self.segments.entry(key.segment).and_modify(|known| drop(known.contents.insert(stamp.sequence, content)));
+            let topic = log.topic;
+            // A repair copies what an erasure has left.
+            if !(Blanks::are_in(&entry[1]) && self.segment(key).contents.contains_key(&stamp.sequence)) {
+                self.fill_blanks(topic, &mut content);
+                self.segments.entry(key.segment).and_modify(|it| drop(it.contents.insert(stamp.sequence, content)));
+            }
         }
         self.check_budget();
         self.segment(key).record.last.is_some()
@@ -113,15 +123,16 @@ impl Oracle {
     }
 
     pub fn destroying_bytes(&mut self, drive: &Drive, key: SegmentKey, range: Range<u64>) {
-        let hit = drive
-            .sound_entries(key)
-            .into_iter()
-            .filter(|entry| entry.body.start < range.end && range.start < entry.body.end);
-        let hit: Vec<_> = hit.map(|entry| entry.id).collect();
+        let is_hit = |entry: &StoredEntry| entry.body.start < range.end && range.start < entry.body.end;
+        let (hit, left): (Vec<_>, Vec<_>) = drive.sound_entries(key).into_iter().partition(is_hit);
         if !hit.is_empty() {
-            trace::count("trims");
+            let has_erasures = self.has_erasures(self.logs[&key.log].topic);
+            let is_replaced =
+                |id: &u64| has_erasures && left.iter().any(|it| it.id == *id && it.body.start >= range.end);
+            let (replaced, gone): (Vec<_>, Vec<_>) = hit.iter().map(|entry| entry.id).partition(is_replaced);
+            trace::count(if replaced.is_empty() { "trims" } else { "entries replaced" });
             self.check_unheld_copy(self.bookie_on(drive), key);
-            self.check_may_lose(drive, key, hit.into_iter());
+            self.check_may_lose(drive, key, gone.into_iter());
         }
     }
 

@@ -125,7 +125,7 @@ impl Oracle {
             });
             settled.extend(held.map(|held| held.number));
         }
-        let skipped = self.held_abroad(topic).iter().find(|number| !settled.contains(number))?;
+        let skipped = self.held_abroad(topic).iter().find(|it| !settled.contains(it) && !self.may_be_erased(**it))?;
         let topic = &world().plan.topics[topic].name;
         Some(format!("{name} of {topic} does not get message {skipped} in the other cluster"))
     }

@@ -4,6 +4,7 @@ mod budgets;
 mod contents;
 mod disks;
 mod epochs;
+mod erasures;
 mod failovers;
 mod holds;
 mod messages;
@@ -65,6 +66,7 @@ pub struct Oracle {
     undecided: BTreeMap<String, String>,
     rebuild: Option<rebuilds::Rebuild>,
     transactions: transactions::Transactions,
+    erasures: erasures::Erasures,
 }
 
 #[derive(Default)]

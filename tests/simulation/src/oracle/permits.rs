@@ -148,6 +148,7 @@ impl Oracle {
                     || subscription.acknowledged.contains(place)
                     || subscription.skipped.contains_key(place)
                     || self.is_settled_abroad(id, name, *message)
+                    || self.may_be_erased(*message)
                     || permits.may_skip(sent_at)
             };
             let lets_go = |retention: &Retention| {

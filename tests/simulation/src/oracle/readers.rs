@@ -61,11 +61,13 @@ impl Oracle {
         }
     }
 
-    /// Whether no message lies between the two, but those that were aborted.
+    /// Whether no message lies between the two, but those that were aborted or erased.
     fn are_neighbours(&self, log: u64, earlier: u64, later: u64) -> bool {
-        let log = &self.logs[&log];
+        let (id, log) = (log, &self.logs[&log]);
+        let is_erased = |at| self.may_all_be_erased(id, at, 0..u32::MAX);
         let is_aborted = |at| log.in_transactions.range((at, 0)..(at + 1, 0)).any(|(_, it)| self.may_be_aborted(*it));
-        (earlier + 1..later).all(|sequence| log.without_messages.contains(&sequence) || is_aborted(sequence))
+        (earlier + 1..later)
+            .all(|sequence| log.without_messages.contains(&sequence) || is_aborted(sequence) || is_erased(sequence))
     }
 
     fn check_next(&self, reading: &mut Reading, log: u64, place: Place) {
@@ -77,9 +79,10 @@ impl Oracle {
             // It may have come back with a position in the topic that had this one's name for a while.
             _ if self.was_made_again(log) && self.may_have_lent_its_name(log) => true,
             (_, Some(earlier), _) => {
-                committed.range(earlier..place).all(|(known, _)| *known == earlier)
-                    && (place == (earlier.0, earlier.1.saturating_add(1))
-                        || (place.1 == 0 && self.are_neighbours(log, earlier.0, place.0)))
+                let first = if place.0 == earlier.0 { earlier.1 + 1 } else { 0 };
+                committed.range(earlier..place).all(|(known, number)| *known == earlier || self.may_be_erased(*number))
+                    && self.may_all_be_erased(log, place.0, first..place.1)
+                    && self.are_neighbours(log, earlier.0, place.0)
             }
             // Its position in a deleted topic means nothing in the next.
             _ if self.was_made_again(log) => true,
@@ -87,9 +90,11 @@ impl Oracle {
                 passed.0 <= self.highest_fence_of(log)
                     || reading.gaps.iter().any(|(of, gap)| *of == log && gap.contains(&passed.0))
                     || self.messages[*number as usize].publish_time < Some(time)
+                    || self.may_be_erased(*number)
             }),
             (_, None, None) => {
-                place.1 == 0 && self.are_neighbours(log, self.highest_fence_of(log).min(place.0), place.0)
+                self.may_all_be_erased(log, place.0, 0..place.1)
+                    && self.are_neighbours(log, self.highest_fence_of(log).min(place.0), place.0)
             }
         };
         ensure!(
@@ -144,7 +149,8 @@ impl Oracle {
         if let Some(tables) = &reading.tables {
             return self.wrong_key(id, tables.get(&id).unwrap_or(&Table::default()));
         }
-        let (last, place) = (*self.logs[&id].committed.last_key_value()?.0, reading.places.get(&id));
+        let last = self.logs[&id].committed.iter().rfind(|(_, number)| !self.may_be_erased(**number));
+        let (last, place) = (*last?.0, reading.places.get(&id));
         (last.0 > self.fence_of(id) && place < Some(&last)).then(|| format!("is stuck at {place:?} of log {id}"))
     }
 
@@ -153,7 +159,14 @@ impl Oracle {
         self.count_in(name, |content| content.transaction.is_none_or(|it| self.is_committed(it)))
     }
 
-    /// The same, with those that were aborted.
+    /// How many of those may be erased.
+    pub fn erased_in(&self, name: &str) -> u64 {
+        let Some((id, log)) = self.logs.iter().find(|(_, log)| log.name == name && log.is_served()) else { return 0 };
+        let entries = self.entries_of(*id).filter(|(at, it)| *at > log.fence.stamp.sequence && !it.is_early_chunk());
+        entries.flat_map(|(_, it)| &it.numbers).filter(|number| self.may_be_erased(**number)).count() as u64
+    }
+
+    /// As [`Oracle::messages_in`], with those that were aborted.
     pub fn stored_in(&self, name: &str) -> Option<u64> {
         self.count_in(name, |_| true)
     }

@@ -123,6 +123,7 @@ impl Oracle {
         self.follow_accounts(key, value);
         self.follow_tombstones(key, value);
         self.follow_transactions(key, value);
+        self.follow_erasures(key, value);
         let Some(value) = value else { return };
         if let Some(id) = key.strip_prefix("/bookies/known/") {
             self.bookies.insert(id.into(), decode(value));

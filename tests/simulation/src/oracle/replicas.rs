@@ -56,7 +56,7 @@ impl Oracle {
     /// Those that a reader can tell apart. A replicator that is moved past a first chunk counts no message.
     fn comparable(&self, log: u64) -> (Vec<u32>, BTreeSet<u32>) {
         let mut history = self.history_of(log);
-        history.retain(|held| !self.messages[held.number as usize].draft.is_encrypted);
+        history.retain(|it| !self.messages[it.number as usize].draft.is_encrypted && !self.may_be_erased(it.number));
         let chunked = history.iter().filter(|held| held.begins_at < held.place.0).map(|held| held.number);
         (history.iter().map(|held| held.number).collect(), chunked.collect())
     }
@@ -72,9 +72,11 @@ impl Oracle {
     }
 
     fn compare(&self, topic: usize, Abroad { born, receipted, held }: &Abroad) -> Result<(), String> {
-        let split = |all: &[u32]| -> (Vec<u32>, Vec<u32>) { all.iter().partition(|number| born.contains(number)) };
+        let split = |all: &[u32]| -> (Vec<u32>, Vec<u32>) {
+            all.iter().filter(|it| !self.may_be_erased(**it)).partition(|number| born.contains(number))
+        };
         let (theirs, arrived_there) = split(held);
-        if let Some(lost) = receipted.difference(&theirs.iter().copied().collect()).next() {
+        if let Some(lost) = receipted.iter().find(|number| !theirs.contains(number) && !self.may_be_erased(**number)) {
             return Err(format!("the other cluster lacks its own message {lost}"));
         }
         let logs: Vec<_> =

@@ -75,6 +75,7 @@ impl Oracle {
         }
         self.disks.forget_deletions();
         self.transactions.go_back();
+        self.erasures.jobs.clear();
         (self.marks, self.follows_restore, self.holds, self.accounts, self.bookies, self.undecided) =
             Default::default();
         items.iter().for_each(|item| self.follow_cluster(&item.key, Some(&item.value)));

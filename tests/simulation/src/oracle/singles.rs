@@ -12,7 +12,7 @@ use crate::trace;
 use crate::world::world;
 
 impl Oracle {
-    fn place_of(&self, id: StoredId) -> (u64, Place) {
+    pub(super) fn place_of(&self, id: StoredId) -> (u64, Place) {
         let (log, sequence) = self.locate(id.position);
         (log, (sequence, id.batch_index.unwrap_or(0)))
     }
@@ -22,13 +22,13 @@ impl Oracle {
         self.logs.keys().map(|id| (*id, self.fence_of(*id))).collect()
     }
 
-    /// `fences` are from before its page was asked for.
+    /// Its page was asked for at `asked_at`, when the logs had `fences`.
     pub fn found(
         &mut self,
         message: &FoundMessage,
         previous: Option<&FoundMessage>,
         filter: &MessageFilter,
-        fences: &BTreeMap<u64, u64>,
+        (asked_at, fences): &(u64, BTreeMap<u64, u64>),
     ) {
         trace::count("messages found");
         let (id, (log, (sequence, index))) = (message.id, self.place_of(message.id));
@@ -41,6 +41,7 @@ impl Oracle {
             (draft.key.is_some() || draft.is_encrypted) && world().plan.topics[topic].has(Feature::Compaction);
         let is_hidden = fences.get(&log).is_some_and(|fence| sequence <= *fence) && !permits.has_gone_back;
         ensure!(!is_hidden || may_be_in_view, "no fenced message is seen again", "{id} is found");
+        self.check_unerased(log, (sequence, index), *asked_at);
         let is_in_order = previous.is_none_or(|it| it.topic != message.topic || it.id < id);
         ensure!(is_in_order, "no message is reordered", "{id} is found after {previous:?}");
         let is_meant = filter.key.is_none() || filter.key == message.key;
@@ -57,6 +58,7 @@ impl Oracle {
         let Some((id, _)) = self.logs.iter().find(|(_, log)| log.name == name && log.is_served()) else { return };
         let places = BTreeSet::from_iter(found.iter().map(|message| self.place_of(message.id).1));
         let owed = self.history_of(*id).into_iter().filter(|held| held.begins_at > self.fence_of(*id));
+        let owed = owed.filter(|held| !self.may_be_erased(held.number));
         let missed = owed.map(|held| held.place).find(|place| !places.contains(place));
         ensure!(missed.is_none(), "a search finds every message", "{missed:?} of {name} is not found");
         trace::count("searches compared");

@@ -210,6 +210,7 @@ impl Oracle {
                 let is_in_gap =
                     |place: &Place| subscription.gaps.iter().any(|(first, last)| (*first..=*last).contains(&place.0));
                 let owed = log.committed.range((subscription.start + 1, 0)..);
+                let owed = owed.filter(|(_, number)| !self.may_be_erased(**number));
                 let mut owed = owed.filter(|(_, number)| !self.is_settled_abroad(*id, name, **number)).map(|it| it.0);
                 let missed = owed.find(|place| !subscription.acknowledged.contains(place) && !is_in_gap(place))?;
                 Some(format!("{name} of log {id} has heard nothing of {missed:?}"))

@@ -31,8 +31,8 @@ impl Oracle {
             let held = history.iter().find(|held| held.place == *place).expect("the table is made of these");
             let sent = &self.messages[held.number as usize];
             let is_whole = held.begins_at == place.0 || sent.is_receipted_whole();
-            (held.begins_at > log.highest_fence && !permits.may_have_left_view(sent.at))
-                || (is_whole && !permits.may_force())
+            let is_kept = held.begins_at > log.highest_fence && !permits.may_have_left_view(sent.at);
+            (is_kept || (is_whole && !permits.may_force())) && !self.may_be_erased(held.number)
         };
         let value =
             |table: &Table, key| table.latest.get(key).filter(|(_, has_value)| *has_value).map(|(place, _)| *place);

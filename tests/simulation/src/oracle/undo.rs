@@ -93,7 +93,8 @@ impl Oracle {
         let copy = &self.logs[&id];
         let numbers_in = |log, after: u64, through: u64| {
             let entries = self.entries_of(log).filter(|(sequence, _)| (after + 1..=through).contains(sequence));
-            Vec::from_iter(entries.flat_map(|(_, content)| content.numbers.iter().copied()))
+            let numbers = entries.flat_map(|(_, content)| content.numbers.iter().copied());
+            Vec::from_iter(numbers.filter(|number| !self.may_be_erased(*number)))
         };
         let (whole, partition) = copy.name.split_at(copy.name.find("-partition-").unwrap_or(copy.name.len()));
         let (copied, source_name) =

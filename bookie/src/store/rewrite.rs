@@ -1,0 +1,117 @@
+//! Takes erased messages out of a segment's file, in place.
+//!
+//! An entry that loses messages is appended anew, and its old body is zeroed. Reads take whichever copy is sound, as after
+//! a repair. So only those entries are written, and a crash leaves each of them whole in one form or the other.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::run::Run;
+use super::segment::Segment;
+use super::{Store, failed};
+use crate::disk::Blocks;
+use crate::erasure::{Filter, Head};
+use crate::{BookieError, Entry, SegmentKey};
+
+const STEP_BYTES: u64 = 1 << 20;
+
+/// One pass through what a file had when the pass began.
+pub(crate) struct Rewrite {
+    store: Arc<Store>,
+    segment: Arc<Segment>,
+    filter: Filter,
+    runs: VecDeque<Run>,
+    /// What has been found, and is yet to be written and zeroed.
+    replacements: Vec<Entry>,
+    spans: Vec<Range<u64>>,
+}
+
+impl Store {
+    /// The log's files that have not been held against its orders up to `number`.
+    pub(crate) fn files_before_order(&self, log: u64, number: u64) -> Result<Vec<SegmentKey>, BookieError> {
+        let mut files = Vec::new();
+        for key in self.manifest.files_of(log) {
+            let under = Segment::erased_under_on_disk(key, &self.volume).map_err(failed)?;
+            files.extend(under.is_some_and(|under| under < number).then_some(key));
+        }
+        Ok(files)
+    }
+
+    /// The file has nothing that the log's orders up to this number erase.
+    pub(crate) fn erased_under(&self, key: SegmentKey) -> u64 {
+        self.segment_table.get(key).ok().flatten().map_or(0, |segment| segment.erased_under())
+    }
+}
+
+impl Rewrite {
+    /// For those of `orders` that the file has not been held against. `None` if there is no file.
+    pub(crate) fn begin(store: Arc<Store>, key: SegmentKey, orders: &Filter) -> Result<Option<Self>, BookieError> {
+        store.check_health()?;
+        let Some(segment) = store.segment_table.get(key).map_err(failed)? else { return Ok(None) };
+        // Nobody can tell what a torn or damaged span has, and no read can use it.
+        let ((runs, spans), filter) = (segment.layout(), orders.between(segment.erased_under(), u64::MAX));
+        Ok(Some(Self { store, segment, filter, runs: runs.into(), replacements: Vec::new(), spans }))
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.runs.is_empty() && !self.has_changes()
+    }
+
+    pub(crate) fn has_changes(&self) -> bool {
+        !self.spans.is_empty()
+    }
+
+    /// Looks through the next runs, and changes nothing. Returns how much it has read.
+    pub(crate) fn search(&mut self) -> Result<u64, BookieError> {
+        let mut bytes = 0;
+        while bytes < STEP_BYTES
+            && let Some(run) = self.runs.pop_front()
+        {
+            match self.search_run(&run) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => self.runs.clear(),
+                read => bytes += read.map_err(failed)?,
+            }
+        }
+        Ok(bytes)
+    }
+
+    fn search_run(&mut self, run: &Run) -> io::Result<u64> {
+        let (file, bodies) = (self.segment.file()?, run.directory().end..run.end());
+        let Some(listings) = run.listings(Blocks::read(&*file, run.directory())?) else {
+            self.spans.push(bodies);
+            return Ok(run.directory().end - run.offset);
+        };
+        let heads = listings.filter_map(|it| Some((Head::parse(self.segment.key, it.id, &it.head)?, it)));
+        let wanted = Vec::from_iter(heads.filter(|(head, _)| self.filter.may_match(head)));
+        let span = wanted.first().zip(wanted.last()).map_or(0..0, |((_, a), (_, b))| a.body.start..b.body.end);
+        let read = if span.is_empty() { Default::default() } else { Blocks::read(&*file, span.clone())? };
+        for (head, listing) in wanted {
+            let body = read.slice((listing.body.start - span.start) as usize..(listing.body.end - span.start) as usize);
+            if !listing.matches(&body) {
+                self.spans.extend(body.iter().any(|byte| *byte != 0).then_some(listing.body));
+            } else if let Some(body) = self.filter.apply(&head, &body) {
+                self.replacements.push(Entry::new(listing.id, listing.head, body));
+                self.spans.push(listing.body);
+            }
+        }
+        Ok(bodies.start - run.offset + read.len() as u64)
+    }
+
+    /// Carries out what has been found. Returns how many entries it has replaced.
+    pub(crate) fn apply(&mut self) -> Result<usize, BookieError> {
+        let (entries, mut spans) = (std::mem::take(&mut self.replacements), std::mem::take(&mut self.spans));
+        spans.dedup_by(|next, span| (span.end == next.start).then(|| span.end = next.end).is_some());
+        let count = entries.len();
+        match self.store.change(|| self.segment.replace(entries, &spans)) {
+            Ok(()) | Err(BookieError::NoSegment) => Ok(count),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Records that the file has nothing that the orders up to `number` erase.
+    pub(crate) fn finish(self, number: u64) -> Result<(), BookieError> {
+        self.store.change(|| self.segment.set_erased_under(number))
+    }
+}

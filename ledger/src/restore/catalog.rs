@@ -1,0 +1,83 @@
+//! What the bookies' copies of the catalog know, and metadata has forgotten.
+
+use std::collections::BTreeMap;
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use geminga_bookie::erasure::{ERASURES, HASHED_KEYS, ORDERS, RECEIPTS};
+use geminga_bookie::{CATALOG_FILES, CatalogFile};
+use geminga_metadata::{ABSENT, Error, Operation, Txn};
+
+use crate::{Context, LedgerError};
+
+/// Each file of the catalog, from the bookie that wrote it last.
+pub struct CatalogCopy(BTreeMap<u8, CatalogFile>);
+
+impl CatalogCopy {
+    /// With `makes_do`, one bookie's answer is enough.
+    pub async fn gather(context: &Context, makes_do: bool) -> Result<Self, LedgerError> {
+        let (view, mut files) = (context.bookies().bookie_view(), BTreeMap::<u8, CatalogFile>::new());
+        let files_of = async |bookie: &String| {
+            let mut found = Vec::new();
+            for number in 0..CATALOG_FILES {
+                let file = async { context.bookies().client(bookie)?.catalog_file(number).await }.await;
+                let file = file.map_err(|error| LedgerError::Unsurveyed(format!("bookie {bookie}: {error}")))?;
+                found.extend(file.map(|file| (number, file)));
+            }
+            Ok(found)
+        };
+        let (mut failure, mut has_answer) = (None, false);
+        let mut answers = FuturesUnordered::from_iter(view.0.keys().filter(|id| !view.is_gone(id)).map(&files_of));
+        while let Some(answer) = answers.next().await {
+            has_answer |= answer.is_ok();
+            for (number, file) in answer.map_err(|error| failure = Some(error)).unwrap_or_default() {
+                if files.get(&number).is_none_or(|it| it.written_at < file.written_at) {
+                    files.insert(number, file);
+                }
+            }
+        }
+        if let Some(error) = failure.filter(|_| !(makes_do && has_answer)) {
+            return Err(error);
+        }
+        Ok(Self(files))
+    }
+
+    pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a String, &'a Vec<u8>)> {
+        self.0.values().flat_map(|file| &file.records).filter(move |(key, _)| key.starts_with(prefix))
+    }
+
+    /// Whether it shows that metadata did not have the key. Of a file that no bookie has, nothing is known.
+    pub fn lacks(&self, key: &str) -> bool {
+        self.0.get(&CatalogFile::number_for(key)).is_some_and(|file| !file.records.contains_key(key))
+    }
+}
+
+/// Stores again the erasures that were ordered after the backup, and their receipts (R8). A broker does so once for each
+/// restore.
+pub async fn recall_erasures(context: &Context) -> Result<(), LedgerError> {
+    let (mut recalled, restore) = (context.recalled().lock().await, context.latest_restore());
+    if *recalled == Some(restore) {
+        return Ok(());
+    }
+    let (copy, metadata) = (CatalogCopy::gather(context, true).await?, context.metadata());
+    // An order is of no use without its keys, and a log's orders must come in the order of their numbers.
+    for prefix in [HASHED_KEYS, ORDERS, RECEIPTS, ERASURES] {
+        let mut missing = BTreeMap::from_iter(copy.under(prefix));
+        if missing.is_empty() {
+            continue;
+        }
+        metadata.list_all(prefix).await?.items.iter().for_each(|item| _ = missing.remove(&item.key));
+        for (key, value) in missing {
+            let put = Operation::Put { key: key.clone(), value: value.clone(), lease: None };
+            match metadata.settle(Txn::default().guard(key, ABSENT).with(put)).await {
+                Ok(_) | Err(Error::Conflict) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+    let mirror = context.erasures().mirror();
+    for (key, _) in copy.under(ORDERS).filter(|(key, _)| mirror.with(|copy| copy.get(key).is_none())) {
+        mirror.catch_up(key).await?;
+    }
+    *recalled = Some(restore);
+    Ok(())
+}
