@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use geminga_client::Start;
-use geminga_test_support::harness::{MIB, Server, eventually, files_under, next, number_of, numbered, scratch};
+use geminga_test_support::harness::{MIB, Server, eventually, files_under, next, number_of, numbered, scratch, segments_under};
 use rustix::fs::{Advice, fadvise};
 
 const MESSAGE_BYTES: usize = 1024;
@@ -75,7 +75,7 @@ async fn offload(server: &Server) {
     eventually("the bookie has dropped it", async || {
         tokio::time::sleep(Duration::from_millis(50)).await;
         resident = server.resident_bytes().max(resident);
-        !files_under(&server.data()).iter().any(|file| file.extension().is_some_and(|it| it == "segment"))
+        segments_under(&server.data()).is_empty()
     })
     .await;
     println!("  offloaded in {:.1?}, with at most {} MiB resident", started.elapsed(), resident / MIB);

@@ -153,6 +153,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot fetch the keys of {{ $labels.issuer }}"
+      - alert: GemingaErasureOverdue
+        expr: max by (cluster) (geminga_erasure_age_seconds) > 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "An erasure in {{ $labels.cluster }} has not ended after {{ $value | humanizeDuration }}"
       - alert: GemingaAuditLogLagging
         expr: max by (cluster) (geminga_audit_lag_seconds) > 300
         for: 5m

@@ -286,6 +286,18 @@ tests:
           - exp_labels: {severity: warning, instance: a, issuer: id}
             exp_annotations: {summary: a cannot fetch the keys of id}
 
+  - name: erasures, of which west's ends
+    interval: 1m
+    input_series:
+      - {series: 'geminga_erasure_age_seconds{instance="a", cluster="east"}', values: 86100+60x20}
+      - {series: 'geminga_erasure_age_seconds{instance="c", cluster="west"}', values: 86100+60x8 0x11}
+    alert_rule_test:
+      - alertname: GemingaErasureOverdue
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: east}
+            exp_annotations: {summary: An erasure in east has not ended after 1d 0h 7m 0s}
+
   - name: audit logs, of which west's catches up
     interval: 1m
     input_series:

@@ -1,7 +1,7 @@
 // The scheduled backups of metadata, and the export of the configuration.
 
 import { call, callForText, reasonOf } from "./api.js";
-import { button, card, empty, h, notice, patch, table } from "./dom.js";
+import { button, card, empty, h, notice, patch, saveJson, table } from "./dom.js";
 import { exactSpan, indented, moment, size, span } from "./format.js";
 import { live } from "./live.js";
 
@@ -36,10 +36,7 @@ export function backupsCard({ who, signal }) {
   async function download() {
     patch(problem);
     try {
-      const text = indented(await callForText("geminga/v1/config", { signal }));
-      const href = URL.createObjectURL(new Blob([text, "\n"], { type: "application/json" }));
-      h("a", { href, download: `${who.cluster}.json` }).click();
-      signal.addEventListener("abort", () => URL.revokeObjectURL(href));
+      saveJson(`${who.cluster}.json`, indented(await callForText("geminga/v1/config", { signal })), signal);
     } catch (error) {
       patch(problem, notice("bad", `The configuration could not be exported: ${reasonOf(error)}.`));
     }

@@ -165,3 +165,10 @@ export const textField = (label, name, props) =>
 
 /** @type {(data: FormData, name: string) => string} */
 export const entered = (data, name) => String(data.get(name) ?? "").trim();
+
+/** @type {(name: string, text: string, until: AbortSignal) => void} */
+export function saveJson(name, text, until) {
+  const href = URL.createObjectURL(new Blob([text, "\n"], { type: "application/json" }));
+  h("a", { href, download: name }).click();
+  until.addEventListener("abort", () => URL.revokeObjectURL(href));
+}

@@ -3,6 +3,7 @@
 import { call, credentials, Refusal, reasonOf, seesAll } from "./api.js";
 import { auditPage } from "./audit.js";
 import { empty, h, patch } from "./dom.js";
+import { erasuresPage, receiptPage } from "./erasures.js";
 import { legalHoldsPage } from "./legal-holds.js";
 import { failure } from "./live.js";
 import { messagesPage } from "./messages.js";
@@ -47,6 +48,8 @@ function pageFor(visit) {
   if (section === "cluster") return clusterPage(visit);
   if (section === "deleted") return deletedPage(visit);
   if (section === "legal-holds") return legalHoldsPage(visit);
+  if (section === "erasures" && !name) return erasuresPage(visit);
+  if (section === "erasures" && /^[0-9a-f]{16}$/.test(name)) return receiptPage(visit, name);
   if (section === "audit") return auditPage(visit);
   if (section === "tenants" && !name) return tenantsPage(visit);
   if (section === "tenants" && !name.includes("/") && isSound) return tenantPage(visit, name);
@@ -66,7 +69,11 @@ function drawHeader(who) {
     sections,
     link("", "Overview"),
     seesAll(who) && link("cluster", "Cluster"),
-    (seesAll(who) || who.admin_of.length > 0) && [link("tenants", "Tenants"), link("deleted", "Deleted")],
+    (seesAll(who) || who.admin_of.length > 0) && [
+      link("tenants", "Tenants"),
+      link("deleted", "Deleted"),
+      link("erasures", "Erasures"),
+    ],
     (seesAll(who) || who.legal_holds) && link("legal-holds", "Legal holds"),
     seesAll(who) && link("audit", "Audit log"),
   );

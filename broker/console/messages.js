@@ -1,7 +1,8 @@
 // The message browser: searches a topic, and shows payloads as text.
 
-import { call, consumes, escaped, namespaceOf, PARTITION, pathOf, query, topicLink } from "./api.js";
+import { administers, call, consumes, escaped, namespaceOf, PARTITION, pathOf, query, topicLink } from "./api.js";
 import { badge, button, card, empty, entered, h, notice, patch, textField } from "./dom.js";
+import { erase } from "./erasures.js";
 import { counted, indented, moment, size, span } from "./format.js";
 import { failure } from "./live.js";
 import { acknowledge, replay } from "./message-actions.js";
@@ -103,8 +104,9 @@ function facts({ key, producer, publish_time, event_time, deliver_at, schema_ver
  * @param {Visit} visit
  * @param {FoundMessage} message
  * @param {() => string[]} subscriptions
+ * @param {(outcome: () => Child, key?: string) => void} erased
  */
-function entryOf(visit, message, subscriptions) {
+function entryOf(visit, message, subscriptions, erased) {
   const { id, topic, stored_time, properties } = message;
   const [outcome, state] = [h("div", { role: "status" }), h("div", {}, standing(message))];
   const askToAcknowledge = () => {
@@ -130,6 +132,7 @@ function entryOf(visit, message, subscriptions) {
         "buttons",
         "REAL_TOPIC" in properties && button("Send back", askToReplay, id),
         button("Acknowledge", askToAcknowledge, id),
+        administers(visit.who, pathOf(topic)) && button("Erase", () => erase(visit, message, erased), id),
       ),
     ),
     state,
@@ -174,12 +177,27 @@ function results(visit, path, subscriptions, until) {
     patch(footer, h("span", "muted", words, doubt, held), controls);
   }
 
+  /** @type {Map<FoundMessage, HTMLElement>} */
+  const entries = new Map();
+
+  /** @param {FoundMessage} message */
+  function draw(message) {
+    const entry = entryOf(visit, message, subscriptions, (outcome, key) => {
+      for (const [{ id, key: own }, element] of entries) {
+        if (id === message.id || (key && key === own))
+          element.replaceChildren(h("header", {}, h("h3", {}, id)), h("div", { role: "status" }, outcome()));
+      }
+    });
+    entries.set(message, entry);
+    return entry;
+  }
+
   /** @param {FoundMessage[]} messages */
   function add(messages) {
     state.hasLetters ||= messages.some((message) => "REAL_TOPIC" in message.properties);
     state.found.push(...messages);
     if (perPartition) state.found = state.found.sort((a, b) => a.stored_time - b.stored_time).slice(0, PAGE);
-    else list.append(...messages.map((message) => entryOf(visit, message, subscriptions)));
+    else list.append(...messages.map(draw));
   }
 
   async function readOn() {
@@ -212,7 +230,7 @@ function results(visit, path, subscriptions, until) {
       if (!signal.aborted) patch(outcome, failure(error));
     }
     if (state.after !== null) return tell(`${sofar()}.`, button("Search on", readOn));
-    if (perPartition) list.append(...state.found.map((message) => entryOf(visit, message, subscriptions)));
+    if (perPartition) list.append(...state.found.map(draw));
     if (state.found.length === 0) list.append(empty(inWords(filter) ? "No messages match" : "No messages"));
     const isCut = perPartition && state.found.length === PAGE;
     tell(

@@ -227,6 +227,35 @@ interface LegalHold {
   unconfirmed?: string[];
 }
 
+interface ErasedIn {
+  topic: string;
+  messages: number;
+  opaque_batches: number;
+}
+
+interface ErasureReceipt {
+  id: string;
+  scope: string;
+  keys: number;
+  message_ids: string[];
+  role: string | null;
+  ordered_in: string | null;
+  ordered_at: number;
+  hidden_at: number | null;
+  ended_at: number | null;
+  state: string;
+  problem: string | null;
+  messages: number;
+  topics: ErasedIn[];
+  holders: { kind: string; name: string; confirmed_at: number | null; problem: string | null }[];
+  out_of_reach: string[];
+}
+
+interface ErasurePage {
+  receipts: ErasureReceipt[];
+  next: string | null;
+}
+
 interface Deleted {
   id: number;
   name: string;

@@ -166,6 +166,46 @@ test("a paused namespace is marked wherever it is named, until it is resumed", a
   await eventually("the marks have gone", async () => (await marksOn(pages.at(-1)).count()) === 0);
 });
 
+test("a key is erased after its dry run, and the receipt can be verified", async () => {
+  for (const [key, text] of [
+    [MARKUP, "first"],
+    ["other", "second"],
+    [MARKUP, "third"],
+    ["other", "fourth"],
+  ])
+    await server.run(`produce people -m ${text} --key`, key);
+  const page = await open("#/messages/public/default/people");
+  await shows(page, ["first", "second", "third", "fourth"]);
+  const eraseFirst = async (choice, count) => {
+    await page
+      .getByRole("button", { name: /^Erase \d/ })
+      .first()
+      .click();
+    await page.getByRole("dialog").getByRole("combobox").selectOption({ label: choice });
+    assert.ok(await page.getByRole("button", { name: "Erase for good" }).isDisabled());
+    await page.getByRole("button", { name: "Dry run" }).click();
+    await page.getByText(`This would erase ${count} for good.`).waitFor();
+    await assertUsable(page);
+    await page.getByRole("button", { name: "Erase for good" }).click();
+  };
+  await eraseFirst("Every message with its key in this topic", "2 messages");
+  await shows(page, ["second", "fourth"]);
+  await eraseFirst("This message", "1 message");
+  await shows(page, ["fourth"]);
+  assert.equal(JSON.parse(await server.run("topics find people --json")).payload, "fourth");
+
+  await page.getByRole("link", { name: "See the receipt" }).first().click();
+  await page.getByText("Complete", { exact: true }).waitFor();
+  await page.getByText("2 messages", { exact: true }).waitFor();
+  const [download] = await Promise.all([page.waitForEvent("download"), page.getByText("Download").click()]);
+  assert.match(await server.run(`erasures verify ${await download.path()} --key`, MARKUP), /it is for these keys/);
+  await page.setViewportSize({ width: 390, height: 900 });
+  await assertUsable(page);
+  await page.getByRole("main").getByRole("link", { name: "Erasures" }).click();
+  await page.getByText("1 id in").waitFor();
+  await assertUsable(page);
+});
+
 test("the pages fit, and pass an accessibility audit", async () => {
   for (const [colorScheme, width] of Object.entries({ light: 1280, dark: 390 })) {
     for (const [hash, last] of [

@@ -6,7 +6,7 @@ import { addTopics, launchBrowser, ROOT, Server, visit } from "./support.js";
 
 const SHOWN = "shop/checkout/orders";
 const PAYMENTS = "shop/catalog/payments";
-const LISTS = ["cluster", "tenants", "tenants/public", "deleted", "legal-holds", "audit"];
+const LISTS = ["cluster", "tenants", "tenants/public", "deleted", "erasures", "legal-holds", "audit"];
 const NAMESPACES = ["shop/checkout", "shop/catalog", "shop/search", "data/ingest", "data/audit", "ops/logs"];
 const [STEPS, STEP_TIME] = [480, 250];
 const VIEWS = ["light", "dark"].flatMap((colorScheme) => [1280, 390].map((width) => ({ colorScheme, width })));

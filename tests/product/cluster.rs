@@ -1,3 +1,4 @@
+use rustix::process::Signal;
 use geminga_client::{Client, ErrorKind};
 use geminga_test_support::harness::*;
 
@@ -82,6 +83,20 @@ async fn either_broker_leads_clients_and_admin_calls_to_a_topics_owner() {
     for topic in (0..12).map(|n| format!("t{n}")) {
         assert_eq!(server.readable(&topic).await, [7]);
     }
+}
+
+#[tokio::test]
+async fn a_broker_that_restarts_in_good_order_hides_no_dead_one() {
+    let mut server = Server::cluster("--bookies 1 --brokers 3").await;
+    let (brokers, admin) = (server.nodes_of("broker"), server.admin());
+    let absent = async || admin.cluster_status().await.unwrap().absent_brokers;
+    server.kill_node(brokers[1]).await;
+    eventually("it is missed", async || absent().await == [server.broker_id(brokers[1])]).await;
+    server.end_node(brokers[2], Signal::TERM).await;
+    server.start_node(brokers[2]).await;
+    eventually("the other is back", async || admin.cluster_status().await.unwrap().brokers.len() == 2).await;
+    server.kill_node(brokers[2]).await;
+    eventually("both are missed", async || absent().await.len() == 2).await;
 }
 
 #[tokio::test]

@@ -43,6 +43,7 @@ const FILES: &[(&str, &str)] = files![
     "backups.js",
     "confirmation.js",
     "dom.js",
+    "erasures.js",
     "format.js",
     "health.js",
     "legal-holds.js",

@@ -2,6 +2,7 @@
 
     send TEXT                  publishes without waiting, and later says "sent TEXT" or "failed ..."
     visit TOPIC                publishes through a new producer, and says "visited TOPIC"
+    read TOPIC, view TOPIC     says "read ID FIRST-WORD" for each message of the log or the view, and then "finished"
     commit TEXT, abort TEXT    publishes in a transaction, and says "ended TEXT"
 
 It says "ready" at first, and "got TEXT" for each message. Its settings are the variables URL, TOPIC and TLS_CA, and

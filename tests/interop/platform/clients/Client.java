@@ -52,6 +52,16 @@ final class Client {
                 }
                 out.println("visited " + text);
             }
+            case "read", "view" -> {
+                try (var reader = client.newReader().topic(text).startMessageId(MessageId.earliest)
+                        .readCompacted(order.equals("view")).create()) {
+                    while (reader.hasMessageAvailable()) {
+                        var message = reader.readNext();
+                        out.println("read " + message.getMessageId() + " " + new String(message.getData()).split(" ")[0]);
+                    }
+                }
+                out.println("finished");
+            }
             case "commit", "abort" -> {
                 var transaction = client.newTransaction().build().get();
                 producer.newMessage(transaction).value(text.getBytes()).send();

@@ -70,6 +70,17 @@ func main() {
 			must(visitor.Send(ctx, &pulsar.ProducerMessage{Payload: []byte("go")}))
 			visitor.Close()
 			fmt.Println("visited", text)
+		case "read", "view":
+			reader := must(client.CreateReader(pulsar.ReaderOptions{
+				Topic: text, StartMessageID: pulsar.EarliestMessageID(), ReadCompacted: order == "view",
+			}))
+			for reader.HasNext() {
+				message := must(reader.Next(ctx))
+				at, word := message.ID(), strings.Fields(string(message.Payload()))[0]
+				fmt.Printf("read %d:%d:%d %s\n", at.LedgerID(), at.EntryID(), at.BatchIdx(), word)
+			}
+			reader.Close()
+			fmt.Println("finished")
 		case "commit", "abort":
 			transaction := must(client.NewTransaction(time.Minute))
 			must(producer.Send(ctx, &pulsar.ProducerMessage{Payload: []byte(text), Transaction: transaction}))

@@ -49,4 +49,12 @@ for line in sys.stdin:
             visitor.send(b"python")
             visitor.close()
             say(f"visited {topic}")
+        case ["read" | "view" as order, topic]:
+            reader = client.create_reader(topic, pulsar.MessageId.earliest, is_read_compacted=order == "view")
+            while reader.has_message_available():
+                message = reader.read_next()
+                at = message.message_id()
+                say(f"read {at.ledger_id()}:{at.entry_id()}:{at.batch_index()} {message.data().decode().split()[0]}")
+            reader.close()
+            say("finished")
 client.close()
