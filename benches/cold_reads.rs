@@ -5,7 +5,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use geminga_client::Start;
-use geminga_test_support::harness::{MIB, Server, eventually, files_under, next, number_of, numbered, scratch, segments_under};
+use geminga_test_support::harness::{
+    MIB, Server, eventually, files_under, next, number_of, numbered, scratch, segments_under,
+};
 use rustix::fs::{Advice, fadvise};
 
 const MESSAGE_BYTES: usize = 1024;

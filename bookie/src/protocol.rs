@@ -249,7 +249,8 @@ pub struct Status {
 /// What is left to do of some orders.
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Unerased {
-    pub logs: u64,
+    /// Once all are carried out: the logs of which it keeps orphans, each with the topic in their label, if any.
+    pub orphans: Option<Vec<(u64, Option<String>)>>,
     /// Why one of them has failed.
     pub problem: Option<String>,
 }

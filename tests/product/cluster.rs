@@ -1,6 +1,6 @@
-use rustix::process::Signal;
 use geminga_client::{Client, ErrorKind};
 use geminga_test_support::harness::*;
+use rustix::process::Signal;
 
 #[tokio::test]
 async fn size_retention_keeps_exactly_the_newest_bytes_through_a_crash() {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use geminga_wire::Position;
-use geminga_wire::pulsar::Payload;
 use geminga_wire::pulsar::acks::{EntryKey, Origin};
 use geminga_wire::pulsar::blanks::{Blanked, Selection, blank};
 use geminga_wire::pulsar::replica::ReplicaMetadata;
+use geminga_wire::pulsar::{MessageMetadata, Payload};
 use prost::Message;
 
 use super::{HashedKeys, Order};
@@ -26,7 +26,8 @@ pub struct Head {
     pub time: u64,
     pub messages: u32,
     pub is_replica: bool,
-    pub chunked_message: u64,
+    /// Of a chunk. It is 0 in a head of format 1, and only the body then says.
+    pub chunked_message: Option<u64>,
     pub first_chunk: u64,
 }
 
@@ -37,6 +38,8 @@ struct StoredHead {
     stamp: Stamp,
     #[prost(uint32, tag = 2)]
     messages: u32,
+    #[prost(uint32, tag = 4)]
+    kind: u32,
     #[prost(message, optional, tag = 6)]
     origin: Option<Place>,
     #[prost(bool, tag = 7)]
@@ -47,9 +50,11 @@ struct StoredHead {
     first_chunk: u64,
 }
 
+const CHUNK: u32 = 2;
+
 impl Head {
     pub(crate) fn parse(key: SegmentKey, id: u64, stored: &[u8]) -> Option<Self> {
-        let StoredHead { stamp, messages, origin, is_replica, chunked_message, first_chunk } =
+        let StoredHead { stamp, messages, kind, origin, is_replica, chunked_message, first_chunk } =
             StoredHead::decode(stored.get(1..)?).ok()?;
         Some(Self {
             position: origin.map_or(Position { segment: key.segment, entry: id }, Into::into),
@@ -58,7 +63,7 @@ impl Head {
             time: stamp.time,
             messages,
             is_replica,
-            chunked_message,
+            chunked_message: (kind == CHUNK).then_some(chunked_message),
             first_chunk,
         })
     }
@@ -87,6 +92,7 @@ pub(super) struct Rule {
     /// With the indexes of the messages that go.
     names: BTreeMap<Name, Vec<u32>>,
     has_named_replicas: bool,
+    has_named_chunks: bool,
 }
 
 fn source_of(body: &Bytes) -> Option<EntryKey> {
@@ -108,6 +114,7 @@ impl Rule {
             ];
             all.into_iter().flatten().for_each(|name| names.entry(name).or_default().push(target.index));
         }
+        let has_named_chunks = names.keys().any(|name| matches!(name, Name::Chunks(_)));
         let has_named_replicas = names.keys().any(|name| matches!(name, Name::Source(_)));
         Self {
             number,
@@ -117,6 +124,7 @@ impl Rule {
             keys,
             names,
             has_named_replicas,
+            has_named_chunks,
         }
     }
 
@@ -146,7 +154,7 @@ impl Rule {
         let names = [
             Some(Name::Position(head.position)),
             (!head.is_in_view).then_some(Name::Stamp { sequence: head.sequence, time: head.time }),
-            (head.chunked_message != 0).then_some(Name::Chunks(head.chunked_message)),
+            head.chunked_message.map(Name::Chunks),
             (self.has_named_replicas && head.may_be_replica()).then(source).flatten().map(Name::Source),
         ];
         names.into_iter().flatten().filter_map(|name| self.names.get(&name)).flatten().copied()
@@ -155,7 +163,11 @@ impl Rule {
     fn may_match(&self, head: &Head) -> bool {
         match self.has_keys() {
             true => self.covers_locally(head) || self.may_cover_replica(head),
-            false => (self.has_named_replicas && head.may_be_replica()) || self.named(head, || None).next().is_some(),
+            false => {
+                (self.has_named_replicas && head.may_be_replica())
+                    || (self.has_named_chunks && head.chunked_message == Some(0))
+                    || self.named(head, || None).next().is_some()
+            }
         }
     }
 }
@@ -217,7 +229,7 @@ impl Filter {
 
     /// If not, the body need not be read.
     pub fn may_match(&self, head: &Head) -> bool {
-        (head.position < self.horizon || head.may_be_replica() || head.chunked_message != 0)
+        (head.position < self.horizon || head.may_be_replica() || head.chunked_message.is_some())
             && self.rules.iter().any(|rule| rule.may_match(head))
     }
 
@@ -239,6 +251,12 @@ impl Filter {
         if !self.may_match(head) {
             return None;
         }
+        let in_body =
+            || Some(Payload::stored(body.clone()).ok()?.metadata::<MessageMetadata>().ok()?.chunked_message());
+        let head = &Head {
+            chunked_message: head.chunked_message.and_then(|it| if it == 0 { in_body() } else { Some(it) }),
+            ..*head
+        };
         let source = LazyCell::new(|| source_of(body));
         let by_keys = Vec::from_iter(self.rules.iter().map(Arc::as_ref).filter(|rule| rule.covers(head, || *source)));
         // The oldest order has the message, as it would have had were it alone.
@@ -261,5 +279,26 @@ impl Filter {
                 *entry = Entry::new(entry.id, entry.head.clone(), body);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use geminga_wire::pulsar::blanks::Blanks;
+
+    use super::*;
+    use crate::erasure::Target;
+
+    #[test]
+    fn the_id_of_a_chunked_message_takes_the_chunks_whose_heads_do_not_name_it() {
+        let metadata = |uuid: &str| MessageMetadata { uuid: Some(uuid.into()), ..MessageMetadata::default() };
+        let place = Some(Position { segment: 1, entry: 9 }.into());
+        let target = Target { place, chunked_message: metadata("named").chunked_message(), ..Target::default() };
+        let filter = Filter::of(1, Order { targets: vec![target], ..Order::default() }, Arc::default());
+        let stored = StoredHead { kind: CHUNK, ..StoredHead::default() }.encode_to_vec();
+        let head = Head::parse(SegmentKey { log: 1, segment: 1 }, 7, &[&[1], &stored[..]].concat()).unwrap();
+        let apply = |uuid| filter.apply(&head, &Payload::encode(&metadata(uuid), b"part"));
+        assert!(Blanks::of(&apply("named").unwrap()).unwrap().is_whole);
+        assert_eq!(apply("other"), None);
     }
 }

@@ -4,9 +4,9 @@
 //! until it has been rewritten (R8). One that is clean, or is being made so, takes only blanked entries.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
+use geminga_metadata::Revision;
 use geminga_wire::Backoff;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -28,6 +28,8 @@ pub(super) struct Blanker {
     /// By log, since the bookie started.
     passes: Mutex<BTreeMap<u64, Pass>>,
     problems: Mutex<BTreeMap<u64, BookieError>>,
+    /// With a segment of each log, which no order may have reached.
+    orphans: Mutex<Option<(Revision, BTreeMap<u64, u64>)>>,
     /// Held from the blanking of appends until they are stored, so that a pass can wait for those that knew no better.
     intake: Mutex<()>,
 }
@@ -40,7 +42,13 @@ struct Pass {
 
 impl Blanker {
     pub(super) fn new(orders: Orders) -> Self {
-        Self { orders, passes: Mutex::default(), problems: Mutex::default(), intake: Mutex::new(()) }
+        Self {
+            orders,
+            passes: Mutex::default(),
+            problems: Mutex::default(),
+            orphans: Mutex::default(),
+            intake: Mutex::new(()),
+        }
     }
 
     /// [`Store::commit`].
@@ -73,33 +81,51 @@ impl Blanker {
         self.passes.lock().get(&log).is_some_and(|pass| pass.is_done && pass.number >= number)
     }
 
-    pub(super) fn unerased(&self, mut orders: Vec<(u64, u64)>) -> Unerased {
+    /// What the sweep after the restore with this revision has kept.
+    pub(super) fn note_orphans(&self, restore: Revision, files: impl Iterator<Item = SegmentKey>) {
+        *self.orphans.lock() = Some((restore, files.map(|key| (key.log, key.segment)).collect()));
+    }
+
+    pub(super) fn unerased(
+        &self,
+        store: &Store,
+        restore: Revision,
+        mut orders: Vec<(u64, u64)>,
+    ) -> Result<Unerased, BookieError> {
         orders.retain(|(log, number)| !self.is_clean(*log, *number));
         let problem = orders.iter().find_map(|(log, _)| self.problems.lock().get(log).map(ToString::to_string));
-        Unerased { logs: orders.len() as u64, problem }
+        let swept = self.orphans.lock().clone().filter(|(after, _)| *after == restore && orders.is_empty());
+        let Some((_, logs)) = swept else { return Ok(Unerased { orphans: None, problem }) };
+        let name = |(log, segment)| Ok((log, store.topic_of(SegmentKey { log, segment })?));
+        Ok(Unerased { orphans: Some(logs.into_iter().map(name).collect::<Result<_, BookieError>>()?), problem })
     }
 }
 
-impl BookieCore {
+/// Goes through the files.
+pub(super) struct Passes<'a> {
+    pub(super) core: &'a BookieCore,
+}
+
+impl Passes<'_> {
     /// For a file that has just been made. Under a legal hold it takes copies as they are, and has its turn afterwards.
     pub(super) async fn stamp_new_file(&self, key: SegmentKey) -> Result<(), BookieError> {
-        let Some(orders) = self.blanker.orders.of(key.log) else { return Ok(()) };
-        let is_suspended = orders.settled < orders.latest && hold_on(&self.metadata, key.log).await?.is_some();
+        let Some(orders) = self.core.blanker.orders.of(key.log) else { return Ok(()) };
+        let is_suspended = orders.settled < orders.latest && hold_on(&self.core.metadata, key.log).await?.is_some();
         if is_suspended {
-            self.blanker.passes.lock().remove(&key.log);
+            self.core.blanker.passes.lock().remove(&key.log);
         }
-        let (store, number) = (self.store.clone(), if is_suspended { orders.settled } else { orders.latest });
+        let (store, number) = (self.core.store.clone(), if is_suspended { orders.settled } else { orders.latest });
         let stamp = move || Rewrite::begin(store, key, &orders.all)?.map_or(Ok(()), |rewrite| rewrite.finish(number));
-        self.runner.run(stamp).await
+        self.core.runner.run(stamp).await
     }
 
-    pub(super) async fn keep_blanking(self: Arc<Self>) {
-        let (mut changes, mut backoff) = (self.blanker.orders.mirror().changes(), Backoff::from_millis(200, 5000));
+    pub(super) async fn run(self) {
+        let (mut changes, mut backoff) = (self.core.blanker.orders.mirror().changes(), Backoff::from_millis(200, 5000));
         loop {
             changes = changes.resubscribe();
             let problems = self.blank_all().await;
             let has_failed = !problems.is_empty();
-            *self.blanker.problems.lock() = problems;
+            *self.core.blanker.problems.lock() = problems;
             let rest = if has_failed { backoff.next_delay() } else { LOOK_INTERVAL };
             if tokio::time::timeout(rest, changes.recv()).await.is_ok() {
                 backoff.reset();
@@ -109,10 +135,10 @@ impl BookieCore {
     }
 
     /// Returns why each log that is left has failed.
-    async fn blank_all(self: &Arc<Self>) -> BTreeMap<u64, BookieError> {
-        let (mut logs, mut problems) = (self.blanker.orders.logs(), BTreeMap::new());
-        self.blanker.passes.lock().retain(|log, _| logs.contains_key(log));
-        logs.retain(|log, number| !self.blanker.is_clean(*log, *number));
+    async fn blank_all(&self) -> BTreeMap<u64, BookieError> {
+        let (mut logs, mut problems) = (self.core.blanker.orders.logs(), BTreeMap::new());
+        self.core.blanker.passes.lock().retain(|log, _| logs.contains_key(log));
+        logs.retain(|log, number| !self.core.blanker.is_clean(*log, *number));
         let mut work = Vec::new();
         for (log, number) in logs {
             match self.begin_pass(log, number).await {
@@ -124,16 +150,16 @@ impl BookieCore {
             return problems;
         }
         // The journal may also have what is left of files that are gone.
-        let core = self.clone();
-        let emptied = self.runner.run(move || {
-            drop(core.blanker.intake.lock());
-            core.store.empty_journal()
+        let (blanker, store) = (self.core.blanker.clone(), self.core.store.clone());
+        let emptied = self.core.runner.run(move || {
+            drop(blanker.intake.lock());
+            store.empty_journal()
         });
         let emptied = emptied.await;
         work.sort();
         for (_, log, number) in work {
             let outcome = async { emptied.clone().map(|()| self.blank_log(log, number))?.await }.await;
-            let mut passes = self.blanker.passes.lock();
+            let mut passes = self.core.blanker.passes.lock();
             match outcome {
                 Ok(()) => drop(passes.entry(log).and_modify(|pass| pass.is_done = true)),
                 Err(error) => drop((passes.remove(&log), problems.insert(log, error))),
@@ -144,30 +170,30 @@ impl BookieCore {
 
     /// Returns how many files it has to go through.
     async fn begin_pass(&self, log: u64, number: u64) -> Result<usize, BookieError> {
-        let files = self.on_disk(move |store| store.files_before_order(log, number)).await?;
+        let files = self.core.on_disk(move |store| store.files_before_order(log, number)).await?;
         if let Some(first) = files.first() {
             drop(self.permit_blanking(*first).await?);
         }
-        self.blanker.passes.lock().insert(log, Pass { number, is_done: false });
+        self.core.blanker.passes.lock().insert(log, Pass { number, is_done: false });
         Ok(files.len())
     }
 
     /// Metadata that has gone back may have forgotten a legal hold.
     async fn permit_blanking(&self, key: SegmentKey) -> Result<impl Send + '_, BookieError> {
-        if self.stored::<ClusterPause>(CLUSTER_POLICIES).await?.follows_restore {
+        if self.core.stored::<ClusterPause>(CLUSTER_POLICIES).await?.follows_restore {
             return Err(BookieError::NoMetadata("all deletion is paused after a restore".into()));
         }
-        self.check_unheld(key).await
+        self.core.check_unheld(key).await
     }
 
     async fn blank_log(&self, log: u64, number: u64) -> Result<(), BookieError> {
-        let Some(orders) = self.blanker.orders.of(log).filter(|orders| orders.latest >= number) else {
+        let Some(orders) = self.core.blanker.orders.of(log).filter(|orders| orders.latest >= number) else {
             return Err(BookieError::NoMetadata("its orders have changed".into()));
         };
         orders.damage.clone().map_or(Ok(()), Err)?;
-        for key in self.on_disk(move |store| store.files_before_order(log, number)).await? {
-            let (store, filter) = (self.store.clone(), orders.all.between(0, number));
-            if let Some(rewrite) = self.runner.run(move || Rewrite::begin(store, key, &filter)).await? {
+        for key in self.core.on_disk(move |store| store.files_before_order(log, number)).await? {
+            let (store, filter) = (self.core.store.clone(), orders.all.between(0, number));
+            if let Some(rewrite) = self.core.runner.run(move || Rewrite::begin(store, key, &filter)).await? {
                 self.blank_file(key, rewrite, number).await?;
             }
         }
@@ -179,15 +205,15 @@ impl BookieCore {
         while !rewrite.is_done() {
             let began = Instant::now();
             let read;
-            (read, rewrite) = self.on_disk(move |_| (rewrite.search(), rewrite)).await;
+            (read, rewrite) = self.core.on_disk(move |_| (rewrite.search(), rewrite)).await;
             metrics::counter!("geminga_bookie_erasure_read_bytes_total").increment(read?);
             if rewrite.has_changes() {
                 if !std::mem::replace(&mut is_marked, true) {
-                    self.marks.before_change(self).await?;
+                    self.core.marks.before_change(self.core).await?;
                 }
                 let _unheld = self.permit_blanking(key).await?;
                 let count;
-                (count, rewrite) = self.on_disk(move |_| (rewrite.apply(), rewrite)).await;
+                (count, rewrite) = self.core.on_disk(move |_| (rewrite.apply(), rewrite)).await;
                 replaced += count?;
             }
             // Producers and consumers keep half of the disk.
@@ -195,6 +221,6 @@ impl BookieCore {
         }
         metrics::counter!("geminga_bookie_rewritten_entries_total").increment(replaced as u64);
         metrics::counter!("geminga_bookie_rewritten_files_total").increment((replaced > 0).into());
-        self.on_disk(move |_| rewrite.finish(number)).await
+        self.core.on_disk(move |_| rewrite.finish(number)).await
     }
 }

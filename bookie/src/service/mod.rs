@@ -24,7 +24,7 @@ use prost::Message;
 use tokio::sync::{Mutex, Notify, RwLock, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
-use self::blanking::Blanker;
+use self::blanking::{Blanker, Passes};
 use self::catalog_copy::CatalogCopy;
 use self::health::Health;
 pub use self::health::HealthProblem;
@@ -203,12 +203,13 @@ impl Bookie {
         let (appends, queue) = mpsc::unbounded_channel();
         let checkpoint_due = Arc::new(Notify::new());
         let copying = core.clone();
+        let blanking = core.clone();
         let upkeep = [
             Task::spawn(async move { copying.catalog.keep_current(&copying).await }),
             Task::spawn(core.clone().keep_up(fsync, checkpoint_due.clone())),
             Task::spawn(core.clone().keep_scrubbing(config.scrub_interval, config.scrub_rate)),
             Task::spawn(core.clone().keep_sweeping(config.scrub_interval)),
-            Task::spawn(core.clone().keep_blanking()),
+            Task::spawn(async move { Passes { core: &blanking }.run().await }),
             Task::spawn(core.clone().keep_marking(membership.clone(), record, config.is_alone)),
         ];
         let (store, blanker, commit_seconds) =
@@ -443,7 +444,10 @@ impl BookieCore {
                 let blobs = vec![self.catalog.content(&self, number, offset).await?];
                 return Ok(RpcMessage { header: Response::Done, blobs });
             }
-            Operation::Unerased { orders } => Response::Unerased(self.blanker.unerased(orders)),
+            Operation::Unerased { orders } => {
+                let (blanker, restore) = (self.blanker.clone(), self.marks.restore_revision());
+                Response::Unerased(self.on_disk(move |store| blanker.unerased(store, restore, orders)).await?)
+            }
             Operation::Usage => Response::Usage(self.on_disk(Store::usage).await?),
             Operation::Append { .. } => return Err(BookieError::Failed("appends are queued, not called".into())),
         };
@@ -499,7 +503,7 @@ impl BookieCore {
         self.fences.adopt(key, fence.first_live, self.marks.restore_revision());
         let label = Label::new(&record, log).encode_to_vec().into();
         self.on_disk(move |store| store.create(key, origin, fence, label)).await?;
-        self.stamp_new_file(key).await
+        Passes { core: self }.stamp_new_file(key).await
     }
 
     async fn log(&self, log: u64) -> Result<LogSummary, BookieError> {

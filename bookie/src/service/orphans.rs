@@ -48,6 +48,7 @@ impl BookieCore {
             let orphans = Orphans { files: kept.len() as u64, bytes: kept.iter().map(|(_, bytes)| bytes).sum() };
             metrics::gauge!("geminga_bookie_orphan_bytes").set(orphans.bytes as f64);
             *self.orphans.lock() = orphans;
+            self.blanker.note_orphans(restores, kept.iter().map(|(key, _)| *key));
             tokio::time::sleep(REVIEW_INTERVAL.min(scrub_interval)).await;
         }
     }

@@ -8,11 +8,14 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use prost::Message;
+
 use super::run::Run;
 use super::segment::Segment;
 use super::{Store, failed};
 use crate::disk::Blocks;
 use crate::erasure::{Filter, Head};
+use crate::records::Label;
 use crate::{BookieError, Entry, SegmentKey};
 
 const STEP_BYTES: u64 = 1 << 20;
@@ -37,6 +40,11 @@ impl Store {
             files.extend(under.is_some_and(|under| under < number).then_some(key));
         }
         Ok(files)
+    }
+
+    pub(crate) fn topic_of(&self, key: SegmentKey) -> Result<Option<String>, BookieError> {
+        let header = Segment::header_on_disk(key, &self.volume).map_err(failed)?;
+        Ok(header.and_then(|(_, label)| Label::decode(label).ok()).map(|label| label.topic).filter(|it| !it.is_empty()))
     }
 
     /// The file has nothing that the log's orders up to this number erase.

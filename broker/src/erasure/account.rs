@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::stream::{self, StreamExt};
 use geminga_ledger::Context;
-use geminga_ledger::erasure::{BookieAnswer, Copies, Placed, abandoned_bookies, ask_bookies, copies_of};
+use geminga_ledger::erasure::{
+    BookieAnswer, Copies, ORPHANS, Placed, abandoned_bookies, ask_bookies, copies_of, has_forgotten_objects,
+};
+use geminga_ledger::policy::Subject;
 use geminga_wire::admin::{ErasedIn, ErasureHolder, ErasureReceipt, HolderKind, OFFLOAD_STORE, counted};
 
 const LOGS_AT_ONCE: usize = 32;
@@ -69,6 +72,7 @@ impl Account {
     pub(super) async fn gather(
         &mut self,
         context: &Context,
+        scope: &Subject,
         receipt: &mut ErasureReceipt,
         orders: &[Placed],
         version: u64,
@@ -77,12 +81,18 @@ impl Account {
         if (&logs, version) != (&self.basis.0, self.basis.1) {
             *self = Self { basis: (logs, version), ..Self::default() };
         }
-        let is_store_done = self.ask_store(context, receipt, orders).await;
-        self.ask_bookies(context, receipt, orders).await && is_store_done
+        let is_store_done = self.ask_store(context, scope, receipt, orders).await;
+        self.ask_bookies(context, scope, receipt, orders).await && is_store_done
     }
 
-    async fn ask_bookies(&mut self, context: &Context, receipt: &mut ErasureReceipt, orders: &[Placed]) -> bool {
-        let (answers, mut is_done) = (ask_bookies(context, &self.basis.0).await, true);
+    async fn ask_bookies(
+        &mut self,
+        context: &Context,
+        scope: &Subject,
+        receipt: &mut ErasureReceipt,
+        orders: &[Placed],
+    ) -> bool {
+        let (answers, mut is_done) = (ask_bookies(context, scope, &self.basis.0).await, true);
         for (bookie, answer) in &answers {
             let word = match answer {
                 BookieAnswer::Working if !self.bookies.contains(bookie) => Err(None),
@@ -107,7 +117,13 @@ impl Account {
         is_done
     }
 
-    async fn ask_store(&mut self, context: &Context, receipt: &mut ErasureReceipt, orders: &[Placed]) -> bool {
+    async fn ask_store(
+        &mut self,
+        context: &Context,
+        scope: &Subject,
+        receipt: &mut ErasureReceipt,
+        orders: &[Placed],
+    ) -> bool {
         let left = self.basis.0.iter().filter(|(log, _)| !self.copies.contains_key(log));
         let asked =
             Vec::from_iter(left.map(|&(log, number)| async move { (log, copies_of(context, log, number).await) }));
@@ -118,6 +134,10 @@ impl Account {
                 Ok(copies) => segments += copies.unerased_in_store,
                 Err(error) => failure = Some(error.to_string()),
             }
+        }
+        match has_forgotten_objects(context, scope).await {
+            Ok(has_any) => failure = failure.or(has_any.then(|| ORPHANS.into())),
+            Err(error) => failure = Some(error.to_string()),
         }
         let problem =
             failure.or((segments > 0).then(|| format!("{} left to go through", counted(segments, "segment"))));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use geminga_ledger::Context;
-use geminga_ledger::erasure::{HashedKeys, Placed, Target, hashed_keys_key, serving_bookies};
+use geminga_ledger::erasure::{HashedKeys, JOBS, Placed, Target, hashed_keys_key, job_key, serving_bookies};
 use geminga_ledger::policy::Subject;
 use geminga_metadata::record::unreadable;
 use geminga_metadata::{ABSENT, Error, Revision, Txn, WriteMode};
@@ -18,8 +18,6 @@ use super::receipts::Receipts;
 use crate::base::BrokerError;
 use crate::catalog::{ATTEMPTS_MAX, Catalog, format};
 
-/// Then an erasure's id: a [`Job`]. Every node mirrors it.
-pub(super) const JOBS: &str = "/erasures/jobs/";
 const JOBS_MAX: usize = 1000;
 /// A log that gets its order late loses what it had stored by this long after the request, which has not been answered
 /// by then. So brokers' clocks may differ by as much.
@@ -57,14 +55,10 @@ pub(super) struct Job {
     pub(super) untold: BTreeMap<String, String>,
 }
 
-pub(super) fn job_key(id: u64) -> String {
-    format!("{JOBS}{}", ErasureId(id))
-}
-
 /// How many erasures have not ended, and when the oldest was ordered.
 pub(crate) fn pending(context: &Context) -> (usize, Option<Millis>) {
     context.erasures().mirror().with(|copy| {
-        let oldest = copy.under(JOBS).next().and_then(|item| item.decode::<Job>().ok());
+        let oldest = copy.under(JOBS).filter_map(|item| item.decode::<Job>().ok()).find(|job| job.ordered_at > 0);
         (copy.under(JOBS).count(), oldest.map(|job| job.ordered_at))
     })
 }
@@ -172,7 +166,13 @@ impl Jobs {
                 // A restore or a rebuild must not find the job without its orders.
                 let orders = context.erasures().placed_by(id, None)?;
                 context
-                    .tell_bookies(orders.iter().map(Placed::key).chain([hashed_keys_key(id), job_key(id)]).collect())
+                    .tell_bookies(
+                        orders
+                            .iter()
+                            .map(Placed::key)
+                            .chain([hashed_keys_key(id), job_key(id), Receipts::key_of(id)])
+                            .collect(),
+                    )
                     .await;
                 let (mut receipt, revision) = self.receipts.read(id).await?;
                 if !receipt.state.has_ended() {

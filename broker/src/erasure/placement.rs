@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use geminga_ledger::Context;
-use geminga_ledger::erasure::{self, ClusterPlace, KnownLog, Order, Target, find_targets};
+use geminga_ledger::erasure::{self, ClusterPlace, KnownLog, Order, Target, find_targets, takes_in};
 use geminga_ledger::keys::{TOPICS, topic_key, topics_prefix};
 use geminga_ledger::policy::Subject;
 use geminga_ledger::records::TopicRecord;
@@ -40,13 +40,6 @@ pub(super) struct Placer {
     catalog: Arc<Catalog>,
     router: Arc<TopicRouter>,
     cluster: String,
-}
-
-fn takes_in(scope: &Subject, topic: &TopicName) -> bool {
-    match scope {
-        Subject::Topic(name) => name == topic || *name == topic.whole(),
-        _ => scope.namespace() == Some(topic.namespace()),
-    }
 }
 
 /// The outputs of those that succeed. `failure` gets one of the others' errors.

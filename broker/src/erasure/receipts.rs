@@ -20,11 +20,6 @@ fn prefix() -> String {
     format!("{RECEIPTS}of/")
 }
 
-/// The newest sorts first.
-fn key_of(id: u64) -> String {
-    format!("{}{:016x}", prefix(), !id)
-}
-
 fn decode(item: &Item) -> Result<ErasureReceipt, Error> {
     serde_json::from_str(&item.decode::<String>()?).map_err(|error| unreadable(&item.key, error))
 }
@@ -32,6 +27,11 @@ fn decode(item: &Item) -> Result<ErasureReceipt, Error> {
 impl Receipts {
     pub(super) fn new(metadata: Metadata) -> Self {
         Self(metadata)
+    }
+
+    /// The newest sorts first.
+    pub(super) fn key_of(id: u64) -> String {
+        format!("{}{:016x}", prefix(), !id)
     }
 
     /// The first erasure makes it.
@@ -65,11 +65,11 @@ impl Receipts {
         let key = self.signing_key(true).await?;
         receipt.public_key = hex::encode(key.public_key());
         receipt.signature = hex::encode(key.sign(receipt.signed_text().as_bytes()));
-        Ok(txn.replace(key_of(receipt.id.0), revision, &serde_json::json!(receipt).to_string()))
+        Ok(txn.replace(Self::key_of(receipt.id.0), revision, &serde_json::json!(receipt).to_string()))
     }
 
     pub(super) async fn read(&self, id: u64) -> Result<(ErasureReceipt, Revision), BrokerError> {
-        let item = self.0.get(&key_of(id)).await?.ok_or_else(|| Self::missing(ErasureId(id)))?;
+        let item = self.0.get(&Self::key_of(id)).await?.ok_or_else(|| Self::missing(ErasureId(id)))?;
         Ok((decode(&item)?, item.revision))
     }
 
@@ -82,7 +82,8 @@ impl Receipts {
     }
 
     pub(crate) async fn page(&self, after: Option<ErasureId>) -> Result<ErasurePage, BrokerError> {
-        let page = self.0.list(&prefix(), &after.map(|id| key_of(id.0)).unwrap_or_default(), PAGE_RECEIPTS).await?;
+        let page =
+            self.0.list(&prefix(), &after.map(|id| Self::key_of(id.0)).unwrap_or_default(), PAGE_RECEIPTS).await?;
         let receipts = page.items.iter().map(decode).collect::<Result<Vec<_>, _>>()?;
         Ok(ErasurePage { next: receipts.last().filter(|_| page.has_more).map(|last| last.id), receipts })
     }
@@ -90,7 +91,7 @@ impl Receipts {
     /// Removes a page of those that ended long ago.
     pub(super) async fn forget_old(&self, now: Millis) -> Result<(), Error> {
         let cutoff = now.saturating_sub(KEPT_FOR);
-        let mut items = self.0.list(&prefix(), &key_of(cutoff << 20), PAGE_RECEIPTS).await?.items;
+        let mut items = self.0.list(&prefix(), &Self::key_of(cutoff << 20), PAGE_RECEIPTS).await?.items;
         items.retain(|item| decode(item).is_ok_and(|receipt| receipt.ended_at.is_some_and(|at| at < cutoff)));
         if !items.is_empty() {
             self.0.commit(items.into_iter().fold(Txn::default(), |txn, item| txn.delete(item.key))).await?;

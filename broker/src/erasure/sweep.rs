@@ -6,15 +6,17 @@
 use std::collections::BTreeSet;
 
 use geminga_ledger::Context;
-use geminga_ledger::erasure::{HASHED_KEYS, ORDERS, Order, Placed, hashed_keys_key, is_spent, parse_order_key};
+use geminga_ledger::erasure::{
+    HASHED_KEYS, ORDERS, Order, Placed, Tally, hashed_keys_key, is_spent, job_key, parse_order_key,
+};
 use geminga_ledger::policy::Subject;
 use geminga_metadata::{ABSENT, Txn};
-use geminga_wire::admin::ErasureId;
+use geminga_wire::admin::{ErasureId, ErasureState};
 use geminga_wire::clock::Millis;
 use geminga_wire::units::DAY;
 
 use super::Erasures;
-use super::job::job_key;
+
 use crate::base::BrokerError;
 
 /// With up to 1,000 targets each, a write stays within etcd's limit.
@@ -48,6 +50,29 @@ pub(super) async fn end_orders(context: &Context, id: u64, orders: Vec<Placed>) 
     let txn = Txn::default().delete(job_key(id));
     context.metadata().commit(if is_used { txn } else { txn.delete(hashed_keys_key(id)) }).await?;
     Ok(())
+}
+
+/// Ends an erasure of which a restore or a rebuild has found only some records. Its orders stay in force.
+pub(super) async fn scope_unless_broken(erasures: &Erasures, id: u64) -> Result<Option<Subject>, BrokerError> {
+    let Erasures { context, jobs, receipts, .. } = erasures;
+    let Some((job, _)) = jobs.read(id).await? else { return Ok(None) };
+    let receipt = match receipts.read(id).await {
+        Err(error) if error.status() == 404 => None,
+        found => Some(found?),
+    };
+    if receipt.is_some() && job.scope().is_ok() && context.metadata().get(&hashed_keys_key(id)).await?.is_some() {
+        return Ok(job.scope().ok());
+    }
+    if let Some((mut receipt, revision)) = receipt.filter(|(receipt, _)| !receipt.state.has_ended()) {
+        (receipt.state, receipt.ended_at, receipt.problem) = (ErasureState::Incomplete, Some(context.now()), None);
+        receipt.out_of_reach.push("whatever was left when metadata was lost; give the command again".into());
+        context.metadata().settle(receipts.store(Txn::default(), receipt, revision).await?).await?;
+    }
+    let mut orders = context.erasures().placed_by(id, None)?;
+    orders
+        .iter_mut()
+        .for_each(|it| _ = it.order.tally.get_or_insert(Tally { first_segment: Some(0), ..Tally::default() }));
+    end_orders(context, id, orders).await.map(|()| None)
 }
 
 pub(super) async fn forget_spent(Erasures { context, catalog, receipts, .. }: &Erasures) -> Result<(), BrokerError> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use geminga_ledger::erasure::Placed;
+use geminga_ledger::erasure::{JOBS, Placed, job_key};
 use geminga_ledger::policy::Subject;
 use geminga_metadata::{Revision, Txn};
 use geminga_wire::admin::{AuditRecord, ErasureId, ErasureReceipt, ErasureState};
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::account::{self, Account};
 use super::counting::Counting;
-use super::job::{JOBS, Job, job_key};
+use super::job::Job;
 use super::relay::Relay;
 use super::{Erasures, sweep};
 use crate::base::BrokerError;
@@ -59,8 +59,8 @@ pub(crate) async fn keep_erasing(erasures: Arc<Erasures>, report: impl Fn(&str, 
 }
 
 async fn follow_job(erasures: Arc<Erasures>, id: u64, turns: Arc<Semaphore>) {
-    let job = erasures.context.erasures().mirror().with(|copy| copy.read::<Job>(&job_key(id)));
-    let Ok(Some(Ok(scope))) = job.map(|job| job.map(|(job, _)| job.scope())) else { return };
+    // After a failure it is started again.
+    let Ok(Some(scope)) = sweep::scope_unless_broken(&erasures, id).await else { return };
     let counting = Counting::new(&erasures, id, &turns);
     let mut follower = Follower {
         erasures: &erasures,
@@ -145,7 +145,7 @@ impl Follower<'_> {
         receipt.problem = gate.as_ref().err().map(ToString::to_string).or(receipt.problem).or(self.counting.problem());
         is_done &= match &gate {
             Ok((_, rules)) if job.is_placed => {
-                self.account.gather(context, &mut receipt, &orders, rules.applied().version).await
+                self.account.gather(context, self.scope, &mut receipt, &orders, rules.applied().version).await
             }
             _ => false,
         };

@@ -5,11 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::future::join_all;
 use geminga_bookie::records::{SegmentRecord, segment_key};
 use geminga_bookie::{SegmentKey, Unerased};
+use geminga_metadata::Error;
 
-use crate::Context;
-use crate::keys::segments_prefix;
+use super::takes_in;
+use crate::keys::{epoch_key, segments_prefix};
 use crate::offload::{OffloadError, name};
+use crate::policy::Subject;
 use crate::records::decode_segment;
+use crate::restore::forgotten::{self, Forgotten, Kind};
+use crate::{Context, LedgerError};
+
+pub const ORPHANS: &str = "it keeps data that no record names; `geminga bookies erase-orphans` erases that";
 
 pub enum BookieAnswer {
     Confirmed,
@@ -30,11 +36,41 @@ pub fn abandoned_bookies(context: &Context, segment: u64) -> Vec<String> {
     view.0.keys().filter(|id| view.is_gone(id) && may_have(id)).cloned().collect()
 }
 
+/// Whether one of these logs may be a topic's in `scope`, and has no record, so that it could not be given an order.
+async fn has_forgotten(context: &Context, scope: &Subject, logs: Vec<(u64, Option<String>)>) -> Result<bool, Error> {
+    for (log, topic) in logs {
+        let may_be_meant = topic.and_then(|it| it.parse().ok()).is_none_or(|topic| takes_in(scope, &topic));
+        if may_be_meant && context.metadata().get(&epoch_key(log)).await?.is_none() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// The same for the logs of which a restore has left objects in the offload store.
+pub async fn has_forgotten_objects(context: &Context, scope: &Subject) -> Result<bool, LedgerError> {
+    if !context.store().exists() || !context.predates_restore(0) {
+        return Ok(false);
+    }
+    for Forgotten { log, kind } in forgotten::find(context).await?.iter() {
+        let topic = if let Kind::Topic(topic) = kind { Some(topic.to_string()) } else { None };
+        if has_forgotten(context, scope, vec![(*log, topic)]).await? && has_orphans(context, *log).await.unwrap_or(true)
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 /// `orders` are logs, each with the number of an order.
-pub async fn ask_bookies(context: &Context, orders: &[(u64, u64)]) -> BTreeMap<String, BookieAnswer> {
+pub async fn ask_bookies(context: &Context, scope: &Subject, orders: &[(u64, u64)]) -> BTreeMap<String, BookieAnswer> {
     let ask = async |id: String| {
         let answer = match async { context.bookies().client(&id)?.unerased(orders.into()).await }.await {
-            Ok(Unerased { logs: 0, .. }) => BookieAnswer::Confirmed,
+            Ok(Unerased { orphans: Some(logs), .. }) => match has_forgotten(context, scope, logs).await {
+                Ok(false) => BookieAnswer::Confirmed,
+                Ok(true) => BookieAnswer::Failing(ORPHANS.into()),
+                Err(_) => BookieAnswer::Working,
+            },
             Ok(Unerased { problem, .. }) => problem.map_or(BookieAnswer::Working, BookieAnswer::Failing),
             Err(_) => BookieAnswer::Failing("it does not answer".into()),
         };

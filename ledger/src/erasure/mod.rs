@@ -16,14 +16,32 @@ use geminga_metadata::{Error, Metadata, Revision, Txn};
 use geminga_wire::TopicName;
 use geminga_wire::clock::Millis;
 
-pub use self::holders::{BookieAnswer, Copies, abandoned_bookies, ask_bookies, copies_of, serving_bookies};
+pub use self::holders::{
+    BookieAnswer, Copies, ORPHANS, abandoned_bookies, ask_bookies, copies_of, has_forgotten_objects, serving_bookies,
+};
 pub use self::survey::Survey;
 pub use self::targets::find_targets;
 use crate::Context;
 use crate::gate::{self, Permit};
 use crate::history::DeletionRecord;
 use crate::keys::{self, epoch_key};
+use crate::policy::Subject;
 use crate::records::{EpochRecord, LogRef, LogState, Mark, Place, decode_segment};
+
+/// Then an erasure's id: its job, until it has ended.
+pub const JOBS: &str = "/erasures/jobs/";
+
+pub fn job_key(erasure: u64) -> String {
+    format!("{JOBS}{erasure:016x}")
+}
+
+/// Whether an erasure in `scope` concerns the topic.
+pub fn takes_in(scope: &Subject, topic: &TopicName) -> bool {
+    match scope {
+        Subject::Topic(name) => name == topic || *name == topic.whole(),
+        _ => scope.namespace() == Some(topic.namespace()),
+    }
+}
 
 /// A log that an erasure may concern, as its record was read.
 #[derive(Clone)]

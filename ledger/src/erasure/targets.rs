@@ -8,7 +8,7 @@ use geminga_wire::{Position, StoredId};
 use super::stored::StoredLog;
 use super::view_in_use;
 use crate::records::Place;
-use crate::{Context, Entry, LedgerError, SingleRefusal};
+use crate::{Chunk, Context, Entry, LedgerError, SingleRefusal};
 
 async fn in_view(context: &Context, log: u64, position: Position) -> Result<Option<Entry>, LedgerError> {
     let Some(view) = view_in_use(context.metadata(), log).await? else { return Ok(None) };
@@ -39,35 +39,33 @@ pub async fn find_targets(
             Some(sequence) => Some(stored.entry(context, sequence).await?),
             None => in_view(context, log, id.position).await?,
         };
-        let (place, index) = (id.position.into(), id.batch_index.unwrap_or(0));
-        let source = Some(ClusterPlace { cluster: cluster.into(), place });
-        let bare = Target { place: Some(place), index, source, ..Target::default() };
-        targets.push(match entry.filter(|entry| !entry.header.is_lost()) {
-            Some(entry) => describe(*id, bare, entry),
-            // It is deleted or lost, and yet a holder may have it.
-            None => sequence.map(|_| bare).ok_or(SingleRefusal::Missing(*id)),
-        });
+        // Nobody can tell any more where the other chunks and the replicas of a deleted or lost message are.
+        let entry = entry.filter(|entry| !entry.header.is_lost()).ok_or(SingleRefusal::Missing(*id));
+        targets.push(entry.and_then(|entry| describe(*id, cluster, entry)));
     }
     Ok(targets)
 }
 
-fn describe(id: StoredId, bare: Target, Entry { header, body }: Entry) -> Result<Target, SingleRefusal> {
+fn describe(id: StoredId, cluster: &str, entry: Entry) -> Result<Target, SingleRefusal> {
+    let (chunk, Entry { header, body }, index) = (Chunk::in_entry(&entry), entry, id.batch_index.unwrap_or(0));
     if header.is_early_chunk() {
         return Err(SingleRefusal::EarlyChunk(id.position));
     } else if header.messages > 1 && id.batch_index.is_none() {
         return Err(SingleRefusal::WholeBatch(id.position, header.messages));
-    } else if bare.index >= header.messages {
+    } else if index >= header.messages {
         return Err(SingleRefusal::Missing(id));
     }
     let metadata: ReplicaMetadata = Payload::stored(body).and_then(|it| it.metadata()).unwrap_or_default();
-    let replica = metadata.source().filter(|_| !metadata.replicated_from.is_empty());
-    let source =
-        replica.map(|source| ClusterPlace { cluster: metadata.replicated_from, place: source.position().into() });
+    let (cluster, first_place) = match metadata.source().filter(|_| !metadata.replicated_from.is_empty()) {
+        Some(source) => (metadata.replicated_from, source.position()),
+        None => (cluster.into(), id.position),
+    };
     Ok(Target {
+        place: Some(id.position.into()),
+        index,
         sequence: if header.origin.is_some() { 0 } else { header.stamp.sequence },
         time: header.stamp.time,
-        chunked_message: header.chunked_message,
-        source: source.or(bare.source),
-        ..bare
+        chunked_message: chunk.map_or(0, |chunk| chunk.message),
+        source: Some(ClusterPlace { cluster, place: first_place.into() }),
     })
 }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use geminga_wire::pulsar::{MessageMetadata, Payload};
-use geminga_wire::stable_hash;
+
 use tokio::time::Instant;
 
 use crate::{Entry, EntryHeader, Stamp};
@@ -38,9 +38,7 @@ impl Chunk {
     /// `None` for a message that is in one piece.
     pub fn of(metadata: &MessageMetadata) -> Option<Self> {
         let count = Some(metadata.num_chunks_from_msg()).filter(|count| *count > 1)?;
-        // A producer that restarts may use a uuid again.
-        let message = stable_hash(&[metadata.uuid().as_bytes(), &metadata.publish_time.to_le_bytes()]).max(1);
-        let index = metadata.chunk_id();
+        let (message, index) = (metadata.chunked_message(), metadata.chunk_id());
         Some(Self { message, index: index.max(0) as u32, is_last: index >= count - 1, is_loose: false })
     }
 

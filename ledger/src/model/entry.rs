@@ -261,7 +261,7 @@ impl EntryHeader {
             time: self.stamp.time,
             messages: self.messages,
             is_replica: self.is_replica,
-            chunked_message: self.chunked_message,
+            chunked_message: self.is_chunk().then_some(self.chunked_message),
             first_chunk: self.first_chunk,
         }
     }

@@ -1,13 +1,17 @@
 //! What the bookies' copies of the catalog know, and metadata has forgotten.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use geminga_bookie::erasure::{ERASURES, HASHED_KEYS, ORDERS, RECEIPTS};
+use geminga_bookie::erasure::{ERASURES, HASHED_KEYS, ORDERS, Order, RECEIPTS, parse_order_key};
 use geminga_bookie::{CATALOG_FILES, CatalogFile};
-use geminga_metadata::{ABSENT, Error, Operation, Txn};
+use geminga_metadata::{ABSENT, Error, Metadata, Operation, Txn};
+use geminga_wire::admin::ErasureReceipt;
 
+use crate::erasure::job_key;
 use crate::{Context, LedgerError};
+
+const RECEIPTS_PER_PAGE: u32 = 100;
 
 /// Each file of the catalog, from the bookie that wrote it last.
 pub struct CatalogCopy(BTreeMap<u8, CatalogFile>);
@@ -66,6 +70,10 @@ pub async fn recall_erasures(context: &Context) -> Result<(), LedgerError> {
             continue;
         }
         metadata.list_all(prefix).await?.items.iter().for_each(|item| _ = missing.remove(&item.key));
+        let with_keys = BTreeSet::from_iter(metadata.names(HASHED_KEYS).await?);
+        missing.retain(|key, _| {
+            !key.starts_with(ORDERS) || key.rsplit('-').next().is_some_and(|id| with_keys.contains(id))
+        });
         for (key, value) in missing {
             let put = Operation::Put { key: key.clone(), value: value.clone(), lease: None };
             match metadata.settle(Txn::default().guard(key, ABSENT).with(put)).await {
@@ -74,10 +82,36 @@ pub async fn recall_erasures(context: &Context) -> Result<(), LedgerError> {
             }
         }
     }
+    mark_broken_erasures(metadata).await?;
     let mirror = context.erasures().mirror();
     for (key, _) in copy.under(ORDERS).filter(|(key, _)| mirror.with(|copy| copy.get(key).is_none())) {
         mirror.catch_up(key).await?;
     }
     *recalled = Some(restore);
+    Ok(())
+}
+
+/// A copy that was cut short has only some of an erasure's records. An empty job then has a broker give it up.
+async fn mark_broken_erasures(metadata: &Metadata) -> Result<(), Error> {
+    let (mut unended, mut after) = (BTreeSet::new(), String::new());
+    for item in metadata.list_all(ORDERS).await?.items {
+        let is_open = item.decode::<Order>().is_ok_and(|order| order.ended_at.is_none());
+        unended.extend(parse_order_key(&item.key).filter(|_| is_open).map(|[.., erasure]| erasure));
+    }
+    while let Some(page) =
+        Some(metadata.list(RECEIPTS, &after, RECEIPTS_PER_PAGE).await?).filter(|it| !it.items.is_empty())
+    {
+        for item in page.items {
+            let receipt = item.decode::<String>().ok().and_then(|it| serde_json::from_str::<ErasureReceipt>(&it).ok());
+            unended.extend(receipt.filter(|receipt| !receipt.state.has_ended()).map(|receipt| receipt.id.0));
+            after = item.key;
+        }
+    }
+    for erasure in unended {
+        match metadata.settle(Txn::default().replace(job_key(erasure), ABSENT, &())).await {
+            Ok(_) | Err(Error::Conflict) => {}
+            Err(error) => return Err(error),
+        }
+    }
     Ok(())
 }

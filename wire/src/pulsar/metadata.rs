@@ -115,6 +115,11 @@ pub struct MessageMetadata {
 }
 
 impl MessageMetadata {
+    /// What all chunks of its message share, and never 0. A producer that restarts may use a uuid again.
+    pub fn chunked_message(&self) -> u64 {
+        crate::stable_hash(&[self.uuid().as_bytes(), &self.publish_time.to_le_bytes()]).max(1)
+    }
+
     /// The number of its schema's version.
     pub fn schema_number(&self) -> Option<u64> {
         self.schema_version().try_into().ok().map(u64::from_be_bytes)

@@ -20,7 +20,7 @@ async fn a_hundred_ids_stay_erased_on_every_path_when_a_bookie_was_away_and_ever
     assert!(server.run(&format!("erasures show {id}")).contains("no: it does not answer"));
     assert!(server.run("topics explain t").contains(&format!("geminga erasures show {id}")));
     let metrics = server.http("GET", "/metrics", "").await.1;
-assert!(metrics.lines().any(|line| line.starts_with("geminga_erasures_pending{") && line.ends_with(" 1")));
+    assert!(metrics.lines().any(|line| line.starts_with("geminga_erasures_pending{") && line.ends_with(" 1")));
     assert!(!server.try_run(&format!("erasures verify {id}")).status.success());
 
     server.crash_and_restart().await;
@@ -68,8 +68,8 @@ async fn an_erasure_that_has_not_ended_goes_on_after_a_restore_and_after_a_rebui
         let mut server = Server::replicated("").await;
         send_mixed(&server, "t", 0..30).await;
         server.stop().await;
-server.run("metadata backup old --data-dir data");
-server.start_again().await;
+        server.run("metadata backup old --data-dir data");
+        server.start_again().await;
         let away = server.nodes_of("bookie")[0];
         server.kill_node(away).await;
         let id = erase(&server, &format!("t --key {KEY}")).id;

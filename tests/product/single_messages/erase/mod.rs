@@ -103,7 +103,7 @@ async fn a_key_goes_from_batches_chunks_the_view_the_store_and_the_undo_window()
     assert_eq!((&preview["messages"], found(&server, &format!("t --key {KEY}")).len()), (&json!(34), 24));
     let receipt = erase(&server, &format!("t --key {KEY}"));
     // The view still has what the log has hidden.
-assert_eq!(found(&server, "t"), kept(0..100));
+    assert_eq!(found(&server, "t"), kept(0..100));
     server.crash_and_restart().await;
     let receipt = ended(&server, receipt.id).await;
     assert_eq!(

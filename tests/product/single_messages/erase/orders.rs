@@ -13,6 +13,9 @@ async fn what_could_only_mislead_is_refused_and_so_is_anything_under_a_legal_hol
     assert_refused(&server, &format!("topics erase t -m {batch}"), &["a batch of 30", &format!("{batch}:0")]);
     assert_refused(&server, &format!("topics erase t -m {batch}:0,{batch}:30"), &["nothing was erased"]);
     assert_refused(&server, &format!("topics erase parts -m {batch}:0"), &["partition"]);
+    let deleted = server.publish("trimmed", 0..2, 0).await;
+    server.run(&format!("topics trim trimmed --before {}", deleted[1]));
+    assert_refused(&server, &format!("topics erase trimmed -m {}", deleted[0]), &["nothing was erased"]);
     server.run("legal-holds place h --topic t --reason why");
     for command in ["topics erase t", "namespaces erase public/default", "topics erase t --dry-run"] {
         assert_refused(&server, &format!("{command} --key {KEY}"), &["legal hold h"]);

@@ -123,10 +123,13 @@ impl Oracle {
     }
 
     pub fn destroying_bytes(&mut self, drive: &Drive, key: SegmentKey, range: Range<u64>) {
-        let is_hit = |entry: &StoredEntry| entry.body.start < range.end && range.start < entry.body.end;
+        let has_erasures = self.has_erasures(self.logs[&key.log].topic);
+        // An erasure's span may run over a marker, which has no body.
+        let is_hit = |StoredEntry { body, .. }: &StoredEntry| {
+            body.start < range.end && range.start < body.end && !(has_erasures && body.is_empty())
+        };
         let (hit, left): (Vec<_>, Vec<_>) = drive.sound_entries(key).into_iter().partition(is_hit);
         if !hit.is_empty() {
-            let has_erasures = self.has_erasures(self.logs[&key.log].topic);
             let is_replaced =
                 |id: &u64| has_erasures && left.iter().any(|it| it.id == *id && it.body.start >= range.end);
             let (replaced, gone): (Vec<_>, Vec<_>) = hit.iter().map(|entry| entry.id).partition(is_replaced);

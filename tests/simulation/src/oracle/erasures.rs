@@ -45,21 +45,26 @@ fn is_planned(log: &Log) -> bool {
     !(log.is_audit_log() || log.is_view || log.is_draft || log.is_forgotten || log.is_gone) && has_its_name()
 }
 
-fn numbers_in_bytes(bytes: &[u8]) -> impl Iterator<Item = u32> {
-    let marked = bytes.windows(MARKER.len() + 4).filter(|bytes| bytes.starts_with(MARKER));
-    marked.filter_map(|bytes| bytes.last_chunk().copied().map(u32::from_be_bytes))
-}
-
-/// Anywhere in a file, or in an entry that a read could take. Only that finds a compressed one.
-fn numbers_on(drive: &Drive, name: &str) -> BTreeSet<u32> {
-    let content = Bytes::from(drive.content(name));
-    let entries = segment_file::key_of(name).into_iter().flat_map(|key| drive.sound_entries(key));
-    let bodies = entries.map(|entry| content.slice(entry.body.start as usize..entry.body.end as usize));
-    let parsed = bodies.filter_map(|body| Content::try_of(&body)).flat_map(|content| content.numbers);
-    parsed.chain(numbers_in_bytes(&content)).collect()
-}
-
 impl Oracle {
+    /// The noise after a number tells it from what a compressor has made of another.
+    fn numbers_in_bytes(&self, bytes: &[u8]) -> BTreeSet<u32> {
+        let marked = bytes.windows(MARKER.len() + 8).filter(|bytes| bytes.starts_with(MARKER));
+        let number = |bytes: &[u8]| {
+            let number = u32::from_be_bytes(*bytes[MARKER.len()..].first_chunk()?);
+            self.messages.get(number as usize).and(Some(number)).filter(|it| self.payload_of(*it).starts_with(bytes))
+        };
+        marked.filter_map(number).collect()
+    }
+
+    /// Anywhere in a file, or in an entry that a read could take. Only that finds a compressed one.
+    fn numbers_on(&self, drive: &Drive, name: &str) -> BTreeSet<u32> {
+        let content = Bytes::from(drive.content(name));
+        let entries = segment_file::key_of(name).into_iter().flat_map(|key| drive.sound_entries(key));
+        let bodies = entries.map(|entry| content.slice(entry.body.start as usize..entry.body.end as usize));
+        let parsed = bodies.filter_map(|body| Content::try_of(&body)).flat_map(|content| content.numbers);
+        parsed.chain(self.numbers_in_bytes(&content)).collect()
+    }
+
     /// Of a key, or else of `ids`. The request may land at any time from now on. Returns its place among all.
     pub fn erasing(&mut self, topic: usize, key: Option<u8>, ids: &[StoredId]) -> usize {
         let mut owed = BTreeMap::new();
@@ -176,9 +181,9 @@ impl Oracle {
             drives.push(("the other cluster", &world().abroad.1));
         }
         let files = drives.iter().flat_map(|(id, drive)| drive.files().into_iter().map(move |name| (id, drive, name)));
-        let mut found = files.map(|(id, drive, name)| (numbers_on(drive, &name), format!("{name} of {id}")));
+        let mut found = files.map(|(id, drive, name)| (self.numbers_on(drive, &name), format!("{name} of {id}")));
         let objects = world().bucket.lock().objects.clone();
-        let mut stored = objects.iter().map(|(name, bytes)| (numbers_in_bytes(bytes).collect(), name.clone()));
+        let mut stored = objects.iter().map(|(name, bytes)| (self.numbers_in_bytes(bytes), name.clone()));
         let complain = |(has, place): (BTreeSet<u32>, String)| {
             Some(format!("{place} has message {}, after {:?}", has.intersection(&numbers).next()?, erasure.id))
         };
