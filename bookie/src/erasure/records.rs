@@ -72,6 +72,9 @@ pub struct Order {
     /// When its erasure ended. From then on it only guards against old copies that turn up.
     #[prost(uint64, optional, tag = 12)]
     pub ended_at: Option<u64>,
+    /// Every cluster that the log has ever been replicated to.
+    #[prost(string, repeated, tag = 13)]
+    pub receivers: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]

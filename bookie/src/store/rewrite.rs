@@ -1,9 +1,9 @@
 //! Takes erased messages out of a segment's file, in place.
 //!
 //! An entry that loses messages is appended anew, and its old body is zeroed. Reads take whichever copy is sound, as after
-//! a repair. So only those entries are written, and a crash leaves each of them whole in one form or the other.
+//! a repair. So little else is written, and a crash leaves each of them whole in one form or the other.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,12 +13,14 @@ use prost::Message;
 use super::run::Run;
 use super::segment::Segment;
 use super::{Store, failed};
-use crate::disk::Blocks;
+use crate::disk::{BLOCK, Blocks};
 use crate::erasure::{Filter, Head};
 use crate::records::Label;
 use crate::{BookieError, Entry, SegmentKey};
 
 const STEP_BYTES: u64 = 1 << 20;
+/// A run is moved whole if it would otherwise keep more than this fraction of its size as zeros.
+const WASTE_RATIO: u64 = 32;
 
 /// One pass through what a file had when the pass began.
 pub(crate) struct Rewrite {
@@ -29,6 +31,13 @@ pub(crate) struct Rewrite {
     /// What has been found, and is yet to be written and zeroed.
     replacements: Vec<Entry>,
     spans: Vec<Range<u64>>,
+    changed: usize,
+}
+
+/// What zeroing a span leaves allocated.
+fn unfreed_bytes(span: &Range<u64>) -> u64 {
+    let block = BLOCK as u64;
+    span.end - span.start - (span.end / block).saturating_sub(span.start.div_ceil(block)) * block
 }
 
 impl Store {
@@ -60,7 +69,7 @@ impl Rewrite {
         let Some(segment) = store.segment_table.get(key).map_err(failed)? else { return Ok(None) };
         // Nobody can tell what a torn or damaged span has, and no read can use it.
         let ((runs, spans), filter) = (segment.layout(), orders.between(segment.erased_under(), u64::MAX));
-        Ok(Some(Self { store, segment, filter, runs: runs.into(), replacements: Vec::new(), spans }))
+        Ok(Some(Self { store, segment, filter, runs: runs.into(), replacements: Vec::new(), spans, changed: 0 }))
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -91,27 +100,49 @@ impl Rewrite {
             self.spans.push(bodies);
             return Ok(run.directory().end - run.offset);
         };
-        let heads = listings.filter_map(|it| Some((Head::parse(self.segment.key, it.id, &it.head)?, it)));
+        let listings = Vec::from_iter(listings);
+        let heads = listings.iter().filter_map(|it| Some((Head::parse(self.segment.key, it.id, &it.head)?, it)));
         let wanted = Vec::from_iter(heads.filter(|(head, _)| self.filter.may_match(head)));
         let span = wanted.first().zip(wanted.last()).map_or(0..0, |((_, a), (_, b))| a.body.start..b.body.end);
         let read = if span.is_empty() { Default::default() } else { Blocks::read(&*file, span.clone())? };
+        let (mut changed, mut spans) = (BTreeMap::new(), Vec::new());
         for (head, listing) in wanted {
             let body = read.slice((listing.body.start - span.start) as usize..(listing.body.end - span.start) as usize);
             if !listing.matches(&body) {
-                self.spans.extend(body.iter().any(|byte| *byte != 0).then_some(listing.body));
+                spans.extend(body.iter().any(|byte| *byte != 0).then(|| listing.body.clone()));
             } else if let Some(body) = self.filter.apply(&head, &body) {
-                self.replacements.push(Entry::new(listing.id, listing.head, body));
-                self.spans.push(listing.body);
+                changed.insert(listing.id, Entry::new(listing.id, listing.head.clone(), body));
+                spans.push(listing.body.clone());
             }
         }
+        self.changed += changed.len();
+        spans.dedup_by(|next, span| (span.end == next.start).then(|| span.end = next.end).is_some());
+        if !changed.is_empty()
+            && spans.iter().map(unfreed_bytes).sum::<u64>() > (bodies.end - bodies.start) / WASTE_RATIO
+        {
+            let all = Blocks::read(&*file, bodies.clone())?;
+            for listing in listings {
+                let body =
+                    all.slice((listing.body.start - bodies.start) as usize..(listing.body.end - bodies.start) as usize);
+                if !body.is_empty() && listing.matches(&body) {
+                    changed.entry(listing.id).or_insert_with(|| Entry::new(listing.id, listing.head, body));
+                }
+            }
+            spans = vec![bodies.clone()];
+        }
+        self.replacements.extend(changed.into_values());
+        self.spans.extend(spans);
         Ok(bodies.start - run.offset + read.len() as u64)
     }
 
-    /// Carries out what has been found. Returns how many entries it has replaced.
+    /// Carries out what has been found. Returns how many entries have lost messages.
     pub(crate) fn apply(&mut self) -> Result<usize, BookieError> {
-        let (entries, mut spans) = (std::mem::take(&mut self.replacements), std::mem::take(&mut self.spans));
-        spans.dedup_by(|next, span| (span.end == next.start).then(|| span.end = next.end).is_some());
-        let count = entries.len();
+        // It may borrow from the reserve, since it gives about as much back.
+        if self.replacements.iter().map(|entry| entry.body.len() as u64).sum::<u64>() > self.store.space()?.0 / 2 {
+            return Err(BookieError::Full);
+        }
+        let (entries, spans) = (std::mem::take(&mut self.replacements), std::mem::take(&mut self.spans));
+        let count = std::mem::take(&mut self.changed);
         match self.store.change(|| self.segment.replace(entries, &spans)) {
             Ok(()) | Err(BookieError::NoSegment) => Ok(count),
             Err(error) => Err(error),

@@ -106,6 +106,7 @@ impl Placer {
             false => log.bounds(self.context.metadata(), terms.time).await?,
         };
         order.before = Position::from(order.before).max(terms.at_least.min(order.end.into())).into();
+        order.receivers = log.receivers(self.context.metadata()).await?;
         (order.sources, order.targets) = (terms.sources.clone(), terms.targets.clone());
         // Another cluster knows nothing of a message here but its id.
         for target in order.targets.iter_mut().filter(|target| target.sequence == 0 && !log.is_view()) {
@@ -175,7 +176,13 @@ impl Placer {
         let (orders, mut has_placed) = (self.orders_in(topic.log, erasure)?, false);
         for (view, order) in Vec::from_iter(views.iter().flat_map(|view| orders.iter().map(move |order| (view, order))))
         {
-            let copy = Order { view_of: Some(topic.log), senders: Vec::new(), tally: None, ..order.clone() };
+            let copy = Order {
+                view_of: Some(topic.log),
+                senders: Vec::new(),
+                receivers: Vec::new(),
+                tally: None,
+                ..order.clone()
+            };
             let make = |earlier: Vec<Order>| {
                 std::future::ready(Ok(earlier.iter().all(|it| it.sources != copy.sources).then_some(copy)))
             };

@@ -48,8 +48,12 @@ impl Trouble {
 struct Spanned {
     before: Position,
     senders: BTreeMap<String, Position>,
+    receivers: BTreeSet<String>,
     remotes: BTreeSet<String>,
 }
+
+/// A topic, what the other cluster must cover there at least, and the bounds of all others.
+type TopicStep = (TopicName, Position, Vec<(String, Position)>);
 
 #[derive(Default)]
 struct Progress {
@@ -74,6 +78,11 @@ struct Link<'a> {
 }
 
 impl Link<'_> {
+    /// Those that erase in all of the scope, whichever topics it has here.
+    fn clusters_of_scope(self) -> Result<BTreeSet<String>, BrokerError> {
+        Ok(self.erasures.catalog.rules(self.scope)?.remotes().map(|(name, _)| name.to_owned()).collect())
+    }
+
     async fn call(self, cluster: &str, step: Step) -> Result<Answer, Trouble> {
         let namespace = self.scope.namespace().map(ToString::to_string).unwrap_or_default();
         let path = format!("/admin/geminga/v1/namespaces/{namespace}/erasures/{}", ErasureId(self.id));
@@ -144,6 +153,7 @@ impl<'a> Relay<'a> {
         {
             let topic = topics.entry(order.topic.parse()?).or_default();
             topic.before = topic.before.max(order.before.into());
+            topic.receivers.extend(order.receivers.iter().cloned());
             topic.senders.extend(order.senders.iter().map(|sender| (sender.cluster.clone(), sender.place.into())));
         }
         for (name, topic) in &mut topics {
@@ -173,10 +183,10 @@ impl<'a> Relay<'a> {
                     steps.push((name.clone(), topic.senders.get(cluster).copied().unwrap_or_default(), sources));
                 }
             }
-            work.extend((!steps.is_empty()).then(|| (cluster.clone(), steps)));
+            work.extend((!steps.is_empty() || !progress.has_begun).then(|| (cluster.clone(), steps)));
         }
         let is_quiet = work.is_empty();
-        let tell = |(cluster, steps): (String, Vec<(TopicName, Position, Vec<(String, Position)>)>)| {
+        let tell = |(cluster, steps): (String, Vec<TopicStep>)| {
             let mut progress = self.clusters.remove(&cluster).unwrap_or_default();
             async move {
                 progress.trouble =
@@ -228,14 +238,14 @@ impl<'a> Relay<'a> {
         orders: &[Placed],
     ) -> Result<bool, BrokerError> {
         let topics = self.topics(orders)?;
-        let spanned = BTreeSet::from_iter(topics.values().flat_map(|topic| topic.remotes.clone()));
-        let only_sending =
-            topics.values().flat_map(|topic| topic.senders.keys().filter(|it| !topic.remotes.contains(*it)));
-        for cluster in BTreeSet::from_iter(only_sending) {
-            receipt
-                .out_of_reach
-                .push(format!("cluster {cluster}, which has sent messages here and is not replicated to"));
+        let (mut spanned, mut former) = (self.link.clusters_of_scope()?, BTreeSet::new());
+        for Spanned { senders, receivers, remotes, .. } in topics.values() {
+            former
+                .extend(senders.keys().chain(receivers).filter(|it| !remotes.contains(*it) && !spanned.contains(*it)));
         }
+        let note_of = |cluster| format!("cluster {cluster}, which has shared messages and is not replicated to now");
+        receipt.out_of_reach.extend(former.into_iter().map(note_of));
+        spanned.extend(topics.values().flat_map(|topic| topic.remotes.clone()));
         if job.is_relayed {
             return self.collect(job, receipt, &spanned).await;
         }
@@ -274,9 +284,11 @@ impl<'a> Relay<'a> {
         spanned: &BTreeSet<String>,
     ) -> Result<bool, BrokerError> {
         let (link, mut untold, mut is_done) = (self.link, job.untold.clone(), true);
-        let calls = Vec::from_iter(
-            job.told.iter().map(|cluster| async move { (cluster, link.call(cluster, Step::End).await) }),
-        );
+        let whole = link.clusters_of_scope()?;
+        let calls = Vec::from_iter(job.told.iter().map(|cluster| {
+            let end = Step::End { is_whole: whole.contains(cluster) };
+            async move { (cluster, link.call(cluster, end).await) }
+        }));
         for (cluster, answer) in join_all(calls).await {
             let word = match answer.map(|answer| answer.receipt.unwrap_or_default()) {
                 Ok(theirs) if theirs.state.has_ended() => {

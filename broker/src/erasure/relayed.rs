@@ -37,8 +37,10 @@ pub(crate) enum Step {
         at_least: Position,
         sources: Vec<(String, Position)>,
     },
-    /// It has named every topic and bound.
-    End,
+    /// It has named every topic and bound. With `is_whole`, the other topics of the scope are meant too.
+    End {
+        is_whole: bool,
+    },
 }
 
 /// A message as every cluster knows it.
@@ -130,7 +132,10 @@ pub(crate) async fn take_step(
                 answer.before = answer.before.max(orders.first().map(|first| first.order.before.into()));
             }
         }
-        Step::End => {
+        Step::End { is_whole } => {
+            if let Some((job, _)) = jobs.read(id).await?.filter(|(job, _)| is_whole && !job.is_placed) {
+                placer.place_all(&job.scope()?, &job.terms(id), &mut BTreeSet::new()).await?;
+            }
             jobs.change(id, |job| job.is_placed = true).await?;
             answer.receipt = Some(receipts.get(id).await?);
         }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 use geminga_ledger::{Browsed, Entry, has_index};
 use geminga_wire::admin::{FoundMessage, MessageFilter, Unsearched};
+use geminga_wire::pulsar::keys::spellings_of;
 use geminga_wire::pulsar::{self, KeyValue, MessageMetadata, Payload, SingleMessageMetadata};
 use geminga_wire::{StoredId, TopicName};
 use memchr::memmem::Finder;
@@ -200,7 +201,9 @@ impl Matcher {
         let has = |(name, value): (&String, &String)| {
             single.properties.iter().any(|it| it.key == *name && it.value == *value)
         };
-        (self.filter.key.is_none() || self.filter.key == single.partition_key) && self.filter.properties.iter().all(has)
+        let mut keys = spellings_of(single.partition_key.as_deref(), single.partition_key_b64_encoded());
+        self.filter.key.as_ref().is_none_or(|wanted| keys.any(|key| key == **wanted))
+            && self.filter.properties.iter().all(has)
     }
 
     /// For a message that meets every condition but that on its payload.

@@ -196,6 +196,7 @@ impl Topic {
             }
             ids.pop();
         }
+        self.log.reader().pass_erased_front(cursor)?;
         Ok(self.ticket_for(cursor))
     }
 

@@ -82,6 +82,11 @@ impl KnownLog {
         metadata.list_all(&keys::views_prefix(self.log)).await?.items.iter().map(|item| item.decode()).collect()
     }
 
+    /// Every cluster that it has ever been replicated to.
+    pub async fn receivers(&self, metadata: &Metadata) -> Result<Vec<String>, Error> {
+        Ok(metadata.read::<LogState>(&keys::state_key(self.log)).await?.unwrap_or_default().0.replicated_to)
+    }
+
     pub async fn view_in_use(&self, metadata: &Metadata) -> Result<Option<u64>, Error> {
         view_in_use(metadata, self.log).await
     }

@@ -88,6 +88,8 @@ impl Replicators {
         let is_unsettled = core.take_wakeup(Wakeup::Replicators) || self.end_at_change.is_some();
         let Some(rules) = core.rules().filter(|_| is_unsettled && core.is_live_topic()) else { return };
         let wanted = Vec::from_iter(rules.remotes().map(|(name, since)| (format!("{REPLICATOR_PREFIX}{name}"), since)));
+        let is_new = |name: &&str| core.state().replicated_to.iter().all(|known| known != name);
+        let new = Vec::from_iter(rules.remotes().map(|(name, _)| name).filter(is_new).map(String::from));
         for id in ended_by(rules, cursors) {
             let unsent = cursors.get(id).map_or(0, |it| it.unacked_between(&it.mark(), &core.end()).messages);
             if unsent > 0 && core.context().may_log() {
@@ -96,6 +98,8 @@ impl Replicators {
             self.errors.remove(&id);
             cursors.delete(core, id);
         }
+        core.change_state(|state| state.replicated_to.extend(new));
+
         let end = *self.end_at_change.get_or_insert(core.end());
         if wanted.iter().filter(|(name, since)| !place(core, cursors, headers, name, *since, end)).count() == 0 {
             self.end_at_change = None;

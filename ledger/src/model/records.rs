@@ -94,7 +94,7 @@ impl EpochRecord {
 }
 
 /// What a topic has besides entries and cursors.
-#[derive(Clone, Copy, PartialEq, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(crate) struct LogState {
     #[prost(uint64, optional, tag = 1)]
     pub(crate) producer_epoch: Option<u64>,
@@ -109,6 +109,9 @@ pub(crate) struct LogState {
     pub(crate) was_offload_ordered: bool,
     #[prost(message, optional, tag = 6)]
     pub(crate) lead: Option<Lead>,
+    /// Every cluster that may have replicas.
+    #[prost(string, repeated, tag = 7)]
+    pub(crate) replicated_to: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

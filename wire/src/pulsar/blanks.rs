@@ -6,6 +6,7 @@
 use bytes::Bytes;
 use prost::Message;
 
+use super::keys::spellings_of;
 use super::payload::METADATA_FROM;
 use super::replica::is_position_property;
 use super::{Compression, KeyValue, MessageMetadata, Payload, SingleMessageMetadata, next_in_batch, push_to_batch};
@@ -136,7 +137,9 @@ pub fn blank(body: &Bytes, count: u32, selection: &impl Selection) -> Blanked {
         return Blanked::default();
     };
     let (metadata, count) = (payload.metadata::<MessageMetadata>().ok(), count.max(1));
-    let by_outer_key = || selection.by_key(metadata.as_ref()?.partition_key.as_deref()?);
+    let by_any = |key: Option<&str>, is_base64| spellings_of(key, is_base64).find_map(|key| selection.by_key(&key));
+    let by_outer_key =
+        || metadata.as_ref().and_then(|it| by_any(it.partition_key.as_deref(), it.partition_key_b64_encoded()));
     let batch = metadata.as_ref().filter(|metadata| metadata.num_messages_in_batch.is_some());
     let messages = batch.and_then(|metadata| unpack(&payload, metadata, count));
     let (before, mut left) = (blanks.remaining(count), Vec::new());
@@ -144,16 +147,17 @@ pub fn blank(body: &Bytes, count: u32, selection: &impl Selection) -> Blanked {
     for index in (0..count).filter(|index| before[*index as usize / 64] >> (index % 64) & 1 == 1) {
         let message = messages.as_ref().map(|messages| &messages[index as usize].metadata);
         let by_key = || match message {
-            Some(message) => selection.by_key(message.partition_key.as_deref()?),
+            Some(message) => by_any(message.partition_key.as_deref(), message.partition_key_b64_encoded()),
             // A batch's own key is that of its first message.
             None => by_outer_key().filter(|_| count == 1),
         };
         match selection.by_index(index).or_else(by_key) {
-            _ if message.is_some_and(SingleMessageMetadata::compacted_out) => {}
             Some(erasure) => {
                 blanks.add(erasure, index);
                 is_changed = true;
             }
+            // If it is named, it counts as erased, since the batch may still have its keys.
+            None if message.is_some_and(SingleMessageMetadata::compacted_out) => {}
             None => left.push(index as usize),
         }
     }

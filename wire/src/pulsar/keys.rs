@@ -1,5 +1,7 @@
 //! How Pulsar maps a message's key to a consumer or a partition.
 
+use std::borrow::Cow;
+
 use base64::Engine;
 
 use super::MessageMetadata;
@@ -34,6 +36,12 @@ pub fn slot_of(metadata: &MessageMetadata) -> u16 {
         (None, None) => murmur3(format!("{}-{}", metadata.producer_name, metadata.sequence_id).as_bytes()),
     };
     (hash as u16).max(1)
+}
+
+/// A key as it is stored, and the text that it stands for if it is marked as Base64.
+pub fn spellings_of(key: Option<&str>, is_base64: bool) -> impl Iterator<Item = Cow<'_, str>> {
+    let decode = |key| String::from_utf8(base64::engine::general_purpose::STANDARD.decode(key).ok()?).ok();
+    key.map(Cow::from).into_iter().chain(key.filter(|_| is_base64).and_then(decode).map(Cow::from))
 }
 
 #[cfg(test)]

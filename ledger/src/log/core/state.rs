@@ -42,7 +42,7 @@ impl LogCore {
     }
 
     pub(crate) fn change_state(&mut self, change: impl FnOnce(&mut LogState)) -> Ticket {
-        let earlier = self.state.current;
+        let earlier = self.state.current.clone();
         change(&mut self.state.current);
         self.state.version += u64::from(earlier != self.state.current && self.kind != LogKind::Volatile);
         Ticket::new(Awaited::State(self.state.version))

@@ -81,6 +81,22 @@ impl<'a> LogReader<'a> {
         self.cursors.get(id).is_none_or(|cursor| cursor.is_acked(sequence))
     }
 
+    /// Moves a cursor that has no consumer past the erased messages at which it stands.
+    pub fn pass_erased_front(&mut self, id: CursorId) -> Result<(), Blocked> {
+        while let Some(cursor) = self.cursors.get(id).filter(|_| self.core.erasures().is_some())
+            && let Ok(readable) = self.core.clamp().check(cursor.next_unacked(self.core.fence().sequence + 1))
+        {
+            let entry = match self.reader.peek(self.core, readable) {
+                Err(Blocked::Failed(_)) => break,
+                entry => entry?,
+            };
+            if !entry.remaining().is_some_and(|remaining| self.pass_erased(id, &entry.header, &remaining)) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// `None` while it is hidden or being read.
     pub(super) fn entry_for(&mut self, id: CursorId, lane: ReadLane, sequence: u64) -> Option<Entry> {
         let readable = self.core.clamp().check(sequence).ok().filter(|_| !self.cursors.awaits_gap_write(id))?;

@@ -48,7 +48,7 @@ impl Takeover<'_> {
         let (last_index, blanked) = kept.map_or((-1, 0), |(before, kept)| (kept.last_index, before + kept.blanked));
         let record =
             ViewRecord { log: id, horizon, last: place, last_index, blanked, last_tombstone: Some(horizon.place) };
-        self.core.store_state(LogState { view: Some(record), ..*self.core.state() }).await?;
+        self.core.store_state(LogState { view: Some(record), ..self.core.state().clone() }).await?;
         tracing::warn!(topic = %self.core.topic(), "took up a compacted view that the restored metadata did not know");
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod accidents;
 mod orders;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use geminga_client::admin::{ErasureId, ErasureReceipt, ErasureState};
@@ -224,4 +225,67 @@ async fn both_replicating_clusters_erase_and_keep_what_comes_later() {
     crate::replication::until_crossed(&west, "t", "east").await;
     let left = Vec::from_iter(kept(2..90).into_iter().chain([90]));
     assert_eq!((east.readable("t").await, west.readable("t").await), (left.clone(), left));
+}
+
+#[tokio::test]
+async fn another_cluster_erases_in_topics_that_only_it_has_and_is_named_once_it_is_left_out() {
+    let (east, west) = crate::replication::east_and_west().await;
+    west.run("namespaces set-retention public/default --time -1 --size -1");
+    for topic in ["deleted", "t"] {
+        send_mixed(&east, topic, 0..30).await;
+        crate::replication::until_crossed(&east, topic, "west").await;
+    }
+    east.run("topics delete deleted --force");
+    east.run(&format!("namespaces erase public/default --key {KEY} --wait-complete"));
+    assert_gone(&[&home(&west)]);
+
+    east.run("namespaces set-clusters public/default --clusters east");
+    let receipt = ended(&east, erase(&east, "t --key k1").id).await;
+    assert!(receipt.state == ErasureState::Incomplete && receipt.out_of_reach[0].contains("west"), "{receipt:?}");
+}
+
+#[tokio::test]
+async fn many_small_changes_hardly_grow_a_file() {
+    let mut server = server().await;
+    let producer = server.client().await.producer("t").batch_bytes(3000).create().await.unwrap();
+    send_all(&producer, (0..10_000).map(|it| keyed(it, if it % 20 == 0 { KEY } else { "k" }, 250))).await;
+    server.stop_and_restart().await;
+    let size = |server: &Server| segments_under(&server.data()).iter().map(|it| it.metadata().unwrap().blocks()).sum();
+    let before: u64 = size(&server);
+    erase(&server, &format!("t --key {KEY} --wait-complete"));
+    let after: u64 = size(&server);
+    assert!(after < before + before / 10, "{before} blocks have become {after}");
+    server.crash_and_restart().await;
+    assert_eq!(server.readable("t").await, Vec::from_iter((0..10_000).filter(|number| number % 20 != 0)));
+}
+
+#[tokio::test]
+async fn a_key_goes_from_the_batch_that_was_compacted_around_it_and_from_base64() {
+    let server = server().await;
+    let first = send_mixed(&server, "t", 0..2).await[0];
+    let second = send_mixed(&server, "t", 3..4).await[0];
+    server.run("topics compact t");
+    server.run("topics compaction-status t --wait-complete");
+    erase(&server, &format!("t -m {},{} --wait-complete", StoredId::from(first), StoredId::from(second)));
+    assert_gone(&[&home(&server)]);
+
+    let (partition_key, partition_key_b64_encoded) = (Some("Y3VzdG9tZXItZ29uZQ==".into()), Some(true));
+    let metadata = MessageMetadata { partition_key, partition_key_b64_encoded, ..Default::default() };
+    send_raw(&server, "t", &metadata, SECRET.as_bytes()).await;
+    assert_eq!(find(&server, &format!("t --key {KEY}")).len(), 1);
+    assert_eq!(erase(&server, &format!("t --key {KEY} --wait-complete")).messages, 1);
+    assert_gone(&[&home(&server)]);
+}
+
+#[tokio::test]
+async fn an_erased_dead_letter_holds_no_replay_back() {
+    let server = server().await;
+    server.run("topics create t");
+    let producer = server.client().await.producer("letters").batch_bytes(0).create().await.unwrap();
+    send_all(&producer, mixed(0..4, 0)).await;
+    send_mixed(&server, "letters", 4..8).await;
+    erase(&server, &format!("letters --key {KEY}"));
+    server.run("topics replay letters --destination t");
+    assert_eq!(server.readable("t").await, kept(0..8));
+    assert_eq!(server.admin().stats("letters").await.unwrap().subscriptions["geminga-replay"].msg_backlog, 0);
 }
