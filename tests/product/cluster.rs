@@ -92,11 +92,12 @@ async fn a_broker_that_restarts_in_good_order_hides_no_dead_one() {
     let absent = async || admin.cluster_status().await.unwrap().absent_brokers;
     server.kill_node(brokers[1]).await;
     eventually("it is missed", async || absent().await == [server.broker_id(brokers[1])]).await;
-    server.end_node(brokers[2], Signal::TERM).await;
-    server.start_node(brokers[2]).await;
-    eventually("the other is back", async || admin.cluster_status().await.unwrap().brokers.len() == 2).await;
-    server.kill_node(brokers[2]).await;
-    eventually("both are missed", async || absent().await.len() == 2).await;
+    for _ in 0..3 {
+        server.end_node(brokers[2], Signal::TERM).await;
+        server.start_node(brokers[2]).await;
+        eventually("the other is back", async || admin.cluster_status().await.unwrap().brokers.len() == 2).await;
+    }
+    assert_eq!(absent().await, [server.broker_id(brokers[1])]);
 }
 
 #[tokio::test]

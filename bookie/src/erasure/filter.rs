@@ -29,6 +29,8 @@ pub struct Head {
     /// Of a chunk. It is 0 in a head of format 1, and only the body then says.
     pub chunked_message: Option<u64>,
     pub first_chunk: u64,
+    /// It lies after the end of its sealed segment, so it was never committed there.
+    pub is_left_over: bool,
 }
 
 /// As much of a stored head as that takes.
@@ -65,6 +67,7 @@ impl Head {
             is_replica,
             chunked_message: (kind == CHUNK).then_some(chunked_message),
             first_chunk,
+            is_left_over: false,
         })
     }
 
@@ -79,6 +82,7 @@ enum Name {
     Position(Position),
     Stamp { sequence: u64, time: u64 },
     Chunks(u64),
+    Send(u64),
     Source(EntryKey),
 }
 
@@ -110,6 +114,7 @@ impl Rule {
                 target.place.map(|place| Name::Position(place.into())),
                 (target.sequence > 0).then_some(Name::Stamp { sequence: target.sequence, time: target.time }),
                 (target.chunked_message != 0).then_some(Name::Chunks(target.chunked_message)),
+                (target.send != 0).then_some(Name::Send(target.send)),
                 target.source.as_ref().filter(|_| target.place.is_none()).map(|it| Name::Source(key_of(it))),
             ];
             all.into_iter().flatten().for_each(|name| names.entry(name).or_default().push(target.index));
@@ -150,11 +155,17 @@ impl Rule {
             && (self.covers_locally(head) || (self.may_cover_replica(head) && source().is_some_and(is_before)))
     }
 
-    fn named(&self, head: &Head, source: impl FnOnce() -> Option<EntryKey>) -> impl Iterator<Item = u32> {
+    fn named(
+        &self,
+        head: &Head,
+        send: Option<u64>,
+        source: impl FnOnce() -> Option<EntryKey>,
+    ) -> impl Iterator<Item = u32> {
         let names = [
             Some(Name::Position(head.position)),
             (!head.is_in_view).then_some(Name::Stamp { sequence: head.sequence, time: head.time }),
             head.chunked_message.map(Name::Chunks),
+            send.map(Name::Send),
             (self.has_named_replicas && head.may_be_replica()).then(source).flatten().map(Name::Source),
         ];
         names.into_iter().flatten().filter_map(|name| self.names.get(&name)).flatten().copied()
@@ -166,7 +177,8 @@ impl Rule {
             false => {
                 (self.has_named_replicas && head.may_be_replica())
                     || (self.has_named_chunks && head.chunked_message == Some(0))
-                    || self.named(head, || None).next().is_some()
+                    || head.is_left_over
+                    || self.named(head, None, || None).next().is_some()
             }
         }
     }
@@ -237,7 +249,7 @@ impl Filter {
     pub fn may_touch(&self, segment: u64) -> bool {
         let may_lie_there = |name: &Name| match name {
             Name::Position(position) => position.segment == segment,
-            Name::Stamp { .. } => false,
+            Name::Stamp { .. } | Name::Send(_) => false,
             Name::Chunks(_) | Name::Source(_) => true,
         };
         self.rules.iter().any(|rule| match rule.has_keys() {
@@ -251,17 +263,21 @@ impl Filter {
         if !self.may_match(head) {
             return None;
         }
-        let in_body =
-            || Some(Payload::stored(body.clone()).ok()?.metadata::<MessageMetadata>().ok()?.chunked_message());
-        let head = &Head {
-            chunked_message: head.chunked_message.and_then(|it| if it == 0 { in_body() } else { Some(it) }),
-            ..*head
+        let metadata = || Payload::stored(body.clone()).ok()?.metadata::<MessageMetadata>().ok();
+        let chunked_message = match head.chunked_message {
+            Some(0) => metadata().map(|it| it.chunked_message()),
+            known => known,
         };
+        let send = head.is_left_over.then(metadata).flatten().map(|it| it.send_hash());
+        let head = &Head { chunked_message, ..*head };
         let source = LazyCell::new(|| source_of(body));
         let by_keys = Vec::from_iter(self.rules.iter().map(Arc::as_ref).filter(|rule| rule.covers(head, || *source)));
         // The oldest order has the message, as it would have had were it alone.
-        let named =
-            self.rules.iter().rev().flat_map(|rule| rule.named(head, || *source).map(|index| (index, rule.erasure)));
+        let named = self
+            .rules
+            .iter()
+            .rev()
+            .flat_map(|rule| rule.named(head, send, || *source).map(|index| (index, rule.erasure)));
         let choice = Choice { by_index: named.collect(), by_keys };
         (choice.has_keys() || !choice.by_index.is_empty()).then(|| blank(body, head.messages, &choice))
     }

@@ -105,6 +105,9 @@ pub struct Target {
     /// Where it was first stored.
     #[prost(message, optional, tag = 6)]
     pub source: Option<ClusterPlace>,
+    /// The hash of its send, which such a copy shares even if the producer had to try again. 0 if it is not known.
+    #[prost(fixed64, tag = 7)]
+    pub send: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

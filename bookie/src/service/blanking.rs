@@ -202,6 +202,8 @@ impl Passes<'_> {
 
     async fn blank_file(&self, key: SegmentKey, mut rewrite: Rewrite, number: u64) -> Result<(), BookieError> {
         let (mut replaced, mut is_marked) = (0, false);
+        let record = self.core.record(key).await?;
+        rewrite.length = record.map_or(Some(0), |record| Some(record.last?.sequence - record.before.sequence));
         while !rewrite.is_done() {
             let began = Instant::now();
             let read;

@@ -27,6 +27,8 @@ pub(crate) struct Rewrite {
     store: Arc<Store>,
     segment: Arc<Segment>,
     filter: Filter,
+    /// How many entries the segment has, if it is sealed.
+    pub(crate) length: Option<u64>,
     runs: VecDeque<Run>,
     /// What has been found, and is yet to be written and zeroed.
     replacements: Vec<Entry>,
@@ -69,7 +71,16 @@ impl Rewrite {
         let Some(segment) = store.segment_table.get(key).map_err(failed)? else { return Ok(None) };
         // Nobody can tell what a torn or damaged span has, and no read can use it.
         let ((runs, spans), filter) = (segment.layout(), orders.between(segment.erased_under(), u64::MAX));
-        Ok(Some(Self { store, segment, filter, runs: runs.into(), replacements: Vec::new(), spans, changed: 0 }))
+        Ok(Some(Self {
+            store,
+            segment,
+            filter,
+            length: None,
+            runs: runs.into(),
+            replacements: Vec::new(),
+            spans,
+            changed: 0,
+        }))
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -101,7 +112,10 @@ impl Rewrite {
             return Ok(run.directory().end - run.offset);
         };
         let listings = Vec::from_iter(listings);
-        let heads = listings.iter().filter_map(|it| Some((Head::parse(self.segment.key, it.id, &it.head)?, it)));
+        let heads = listings.iter().filter_map(|it| {
+            let is_left_over = self.length.is_some_and(|length| it.id >= length);
+            Some((Head { is_left_over, ..Head::parse(self.segment.key, it.id, &it.head)? }, it))
+        });
         let wanted = Vec::from_iter(heads.filter(|(head, _)| self.filter.may_match(head)));
         let span = wanted.first().zip(wanted.last()).map_or(0..0, |((_, a), (_, b))| a.body.start..b.body.end);
         let read = if span.is_empty() { Default::default() } else { Blocks::read(&*file, span.clone())? };

@@ -1,8 +1,8 @@
 //! Finds every name that the copies of one message go by.
 
 use geminga_bookie::erasure::{ClusterPlace, Target};
-use geminga_wire::pulsar::Payload;
 use geminga_wire::pulsar::replica::ReplicaMetadata;
+use geminga_wire::pulsar::{MessageMetadata, Payload};
 use geminga_wire::{Position, StoredId};
 
 use super::stored::StoredLog;
@@ -55,6 +55,8 @@ fn describe(id: StoredId, cluster: &str, entry: Entry) -> Result<Target, SingleR
     } else if index >= header.messages {
         return Err(SingleRefusal::Missing(id));
     }
+    let send =
+        Payload::stored(body.clone()).and_then(|it| it.metadata::<MessageMetadata>()).map_or(0, |it| it.send_hash());
     let metadata: ReplicaMetadata = Payload::stored(body).and_then(|it| it.metadata()).unwrap_or_default();
     let (cluster, first_place) = match metadata.source().filter(|_| !metadata.replicated_from.is_empty()) {
         Some(source) => (metadata.replicated_from, source.position()),
@@ -65,6 +67,7 @@ fn describe(id: StoredId, cluster: &str, entry: Entry) -> Result<Target, SingleR
         index,
         sequence: if header.origin.is_some() { 0 } else { header.stamp.sequence },
         time: header.stamp.time,
+        send,
         chunked_message: chunk.map_or(0, |chunk| chunk.message),
         source: Some(ClusterPlace { cluster, place: first_place.into() }),
     })

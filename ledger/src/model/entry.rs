@@ -263,6 +263,7 @@ impl EntryHeader {
             is_replica: self.is_replica,
             chunked_message: self.is_chunk().then_some(self.chunked_message),
             first_chunk: self.first_chunk,
+            is_left_over: false,
         }
     }
 

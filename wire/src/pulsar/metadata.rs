@@ -115,6 +115,12 @@ pub struct MessageMetadata {
 }
 
 impl MessageMetadata {
+    /// What stays the same when a producer sends the entry again, and never 0.
+    pub fn send_hash(&self) -> u64 {
+        let numbers = [self.sequence_id, self.publish_time].map(u64::to_le_bytes);
+        crate::stable_hash(&[self.producer_name.as_bytes(), numbers.as_flattened()]).max(1)
+    }
+
     /// What all chunks of its message share, and never 0. A producer that restarts may use a uuid again.
     pub fn chunked_message(&self) -> u64 {
         crate::stable_hash(&[self.uuid().as_bytes(), &self.publish_time.to_le_bytes()]).max(1)

@@ -74,9 +74,7 @@ async fn an_erasure_that_has_not_ended_goes_on_after_a_restore_and_after_a_rebui
         server.kill_node(away).await;
         let id = erase(&server, &format!("t --key {KEY}")).id;
         server.crash().await;
-        if is_rebuilt {
-            std::fs::remove_dir_all(server.data().join("metadata")).unwrap();
-        }
+        std::fs::remove_dir_all(server.data().join("metadata")).unwrap();
         server.run(if is_rebuilt {
             "metadata rebuild --data-dir data"
         } else {
