@@ -63,8 +63,8 @@ export function erase(visit, { topic, id, key }, done) {
   const whole = topic.replace(PARTITION, "");
   const options = [
     h("option", { value: "message" }, "This message"),
-    h("option", { value: "topic" }, "Every message with its key in this topic"),
-    h("option", { value: "namespace" }, "Every message with its key in this namespace"),
+    h("option", { value: "topic" }, "Its key, in this topic"),
+    h("option", { value: "namespace" }, "Its key, in this namespace"),
   ];
 
   /** @type {(data: FormData) => [string, { keys?: (string | null | undefined)[], message_ids?: string[] }]} */
@@ -87,7 +87,7 @@ export function erase(visit, { topic, id, key }, done) {
     verb: "Erase for good",
     async dryRun(data, signal) {
       foreseen = await foresee(...requestOf(data), signal);
-      return { messages: foreseen.messages, bytes: 0, topics: [] };
+      return { erased: foreseen.messages, messages: 0, bytes: 0, topics: [] };
     },
     describe: () =>
       foreseen &&

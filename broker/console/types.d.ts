@@ -111,6 +111,8 @@ interface TopicPreview {
 }
 
 interface Preview {
+  /** Only in the dry run of an erasure. */
+  erased?: number;
   messages: number;
   bytes: number;
   topics: TopicPreview[];

@@ -44,8 +44,10 @@ const onResume = (topics) => topics.flatMap((topic) => topic.on_resume ?? []);
 const onRelease = (topics) => topics.flatMap((topic) => topic.on_release ?? []);
 
 /** @param {Preview} preview */
-const figures = ({ topics }) =>
-  [topics, onResume(topics), onRelease(topics)].flatMap((some) => Object.values(harmTo(some)));
+const figures = ({ topics, erased = 0 }) => [
+  erased,
+  ...[topics, onResume(topics), onRelease(topics)].flatMap((some) => Object.values(harmTo(some))),
+];
 
 /** @param {Preview} preview */
 export const doesHarm = (preview) => figures(preview).some((figure) => figure > 0);

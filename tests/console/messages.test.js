@@ -188,7 +188,7 @@ test("a key is erased after its dry run, and the receipt can be verified", async
     await assertUsable(page);
     await page.getByRole("button", { name: "Erase for good" }).click();
   };
-  await eraseFirst("Every message with its key in this topic", "2 messages");
+  await eraseFirst("Its key, in this topic", "2 messages");
   await shows(page, ["second", "fourth"]);
   await eraseFirst("This message", "1 message");
   await shows(page, ["fourth"]);

@@ -16,11 +16,11 @@ URL = f"pulsar://127.0.0.1:{PORT}"
 
 
 def publish(client: Any, topic: str, numbers: range, size: int, **settings: Any) -> None:
-    """Every third message has the key, and with 30 in a batch so have its first and its last."""
+    """Every third message has the key, and so has the last."""
     producer = client.create_producer(topic, batching_max_publish_delay_ms=60_000, **settings)
     for number in numbers:
         is_erased = number % 3 == 0 or number == numbers[-1]
-        text = f"{'gone' if is_erased else 'kept'}-{number} {SECRET if is_erased else ''}".ljust(size, ".")
+        text = f"{'gone' if is_erased else 'kept'}-{number} {SECRET if is_erased else ''}{os.urandom(size // 2).hex()}"
         producer.send_async(text.encode(), None, partition_key=KEY if is_erased else f"customer-{number}")
     producer.flush()
     producer.close()
@@ -53,7 +53,8 @@ def test_the_rest_keeps_its_ids_and_no_file_has_the_key() -> None:
     client = pulsar.Client(URL, logger=pulsar.FileLogger(pulsar.LoggerLevel.Warn, "writer.log"))
     for first, kind in enumerate([kinds.NONE, kinds.LZ4, kinds.ZSTD, kinds.ZLib]):
         publish(client, topic, range(first * 30, first * 30 + 30), 100, batching_enabled=True, compression_type=kind)
-    publish(client, topic, range(120, 126), 50_000, chunking_enabled=True)
+    # Go's client cannot put Python's chunks together unless they are compressed.
+    publish(client, topic, range(120, 126), 50_000, chunking_enabled=True, compression_type=kinds.LZ4)
     for command in ["compact", "compaction-status -w", "offload --size-threshold 0", "offload-status -w"]:
         cluster.admin(f"topics {command} {topic}")
     publish(client, topic, range(126, 130), 100)
@@ -71,18 +72,18 @@ def test_the_rest_keeps_its_ids_and_no_file_has_the_key() -> None:
     Process("bookie", *bookie["argv"])
     receipt = cluster.admin(f"erasures show {erasure} --wait-complete")
     kept = {name: [line for line in lines if " kept-" in line] for name, lines in before.items()}
-    assert receipt["messages"] == 160 - len(kept["java"]) == 60
+    assert receipt["messages"] == 160 - len(kept["java"]) == 59
     assert files_with(KEY) == files_with(SECRET) == []
     assert read(applications, "read", topic) == kept
+    # Python's and Go's clients give an empty message for one that compaction has taken out of a batch.
     in_view = read(applications, "view", topic)
-    assert {name: [line.split()[1] for line in lines] for name, lines in in_view.items()} == {
-        name: [line.split()[1] for line in lines] for name, lines in kept.items()
-    }
+    assert {name: [line for line in lines if " " in line] for name, lines in in_view.items()} == kept
 
     for name in PROGRAMS:
-        cluster.admin(f"topics create-subscription {topic} --subscription {name}")
+        cluster.admin(f"topics create-subscription {topic} --subscription {name} --messageId earliest")
     consumers = [Stock(name, {"URL": URL, "TOPIC": topic}) for name in PROGRAMS]
     for consumer in consumers:
-        until(f"{consumer.name} has the rest", lambda: len(consumer.received()) >= 100)  # noqa: B023
+        until(f"{consumer.name} has the rest", lambda: len(consumer.received()) >= 101)  # noqa: B023
         assert [text.split()[0] for text in consumer.received()] == [line.split()[1] for line in kept["java"]]
-    print({name: it["backlogMessages"] for name, it in cluster.admin(f"topics stats {topic}")["subscriptions"].items()})
+    # Only Java's client acknowledges by batch index unless it is told to.
+    until("Java is done", lambda: cluster.admin(f"topics stats {topic}")["subscriptions"]["java"]["msgBacklog"] == 0)

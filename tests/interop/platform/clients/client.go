@@ -76,7 +76,8 @@ func main() {
 			}))
 			for reader.HasNext() {
 				message := must(reader.Next(ctx))
-				at, word := message.ID(), strings.Fields(string(message.Payload()))[0]
+				at := message.ID()
+				word, _, _ := strings.Cut(string(message.Payload()), " ")
 				fmt.Printf("read %d:%d:%d %s\n", at.LedgerID(), at.EntryID(), at.BatchIdx(), word)
 			}
 			reader.Close()

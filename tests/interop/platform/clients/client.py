@@ -54,7 +54,8 @@ for line in sys.stdin:
             while reader.has_message_available():
                 message = reader.read_next()
                 at = message.message_id()
-                say(f"read {at.ledger_id()}:{at.entry_id()}:{at.batch_index()} {message.data().decode().split()[0]}")
+                word = message.data().decode().partition(" ")[0]
+                say(f"read {at.ledger_id()}:{at.entry_id()}:{at.batch_index()} {word}")
             reader.close()
             say("finished")
 client.close()
