@@ -67,15 +67,19 @@ impl Harvest {
 }
 
 /// The last bytes read, so that neighbouring runs cost one read together.
-struct Window<'a> {
+pub(super) struct Window<'a> {
     file: &'a dyn DiskFile,
     start: u64,
     bytes: Bytes,
 }
 
-impl Window<'_> {
+impl<'a> Window<'a> {
+    pub(super) fn new(file: &'a dyn DiskFile) -> Self {
+        Self { file, start: 0, bytes: Bytes::new() }
+    }
+
     /// If it has to read, it reads on to the offset that `until` gives.
-    fn get(&mut self, range: &Range<u64>, until: impl FnOnce() -> u64) -> io::Result<Bytes> {
+    pub(super) fn get(&mut self, range: &Range<u64>, until: impl FnOnce() -> u64) -> io::Result<Bytes> {
         if range.start < self.start || range.end > self.start + self.bytes.len() as u64 {
             (self.start, self.bytes) = (range.start, Blocks::read(self.file, range.start..until().max(range.end))?);
         }
@@ -88,7 +92,7 @@ pub(super) fn read(segment: &Segment, range: &ReadRange) -> io::Result<Found> {
     let (bytes_max, (first, last)) = ((range.bytes_max as usize).clamp(1, BYTES_MAX), wanted.into_inner());
     let mut harvest = Harvest { entries: BTreeMap::new(), first, last, bytes: 0, bytes_max };
     let file = segment.file()?;
-    let mut window = Window { file: &*file, start: 0, bytes: Bytes::new() };
+    let mut window = Window::new(&*file);
 
     runs.sort_by_key(|(run, _)| run.first);
     let mut spoilt = Vec::new();

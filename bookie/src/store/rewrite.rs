@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use prost::Message;
 
+use super::read::Window;
 use super::run::Run;
 use super::segment::Segment;
 use super::{Store, failed};
@@ -19,6 +20,8 @@ use crate::records::Label;
 use crate::{BookieError, Entry, SegmentKey};
 
 const STEP_BYTES: u64 = 1 << 20;
+/// A journal's sync waits for the read that is under way.
+const READ_BYTES: u64 = 256 << 10;
 /// A run is moved whole if it would otherwise keep more than this fraction of its size as zeros.
 const WASTE_RATIO: u64 = 32;
 
@@ -117,14 +120,16 @@ impl Rewrite {
             Some((Head { is_left_over, ..Head::parse(self.segment.key, it.id, &it.head)? }, it))
         });
         let wanted = Vec::from_iter(heads.filter(|(head, _)| self.filter.may_match(head)));
-        let span = wanted.first().zip(wanted.last()).map_or(0..0, |((_, a), (_, b))| a.body.start..b.body.end);
-        let read = if span.is_empty() { Default::default() } else { Blocks::read(&*file, span.clone())? };
         let (mut changed, mut spans) = (BTreeMap::new(), Vec::new());
-        for (head, listing) in wanted {
-            let body = read.slice((listing.body.start - span.start) as usize..(listing.body.end - span.start) as usize);
+        let (mut window, mut read) = (Window::new(&*file), bodies.start - run.offset);
+        for (index, (head, listing)) in wanted.iter().enumerate() {
+            let ends = wanted[index..].iter().map(|(_, it)| it.body.end);
+            let reach = || ends.take_while(|end| *end <= listing.body.start + READ_BYTES).last().unwrap_or(0);
+            let body = window.get(&listing.body, reach)?;
+            read += body.len() as u64;
             if !listing.matches(&body) {
                 spans.extend(body.iter().any(|byte| *byte != 0).then(|| listing.body.clone()));
-            } else if let Some(body) = self.filter.apply(&head, &body) {
+            } else if let Some(body) = self.filter.apply(head, &body) {
                 changed.insert(listing.id, Entry::new(listing.id, listing.head.clone(), body));
                 spans.push(listing.body.clone());
             }
@@ -146,7 +151,7 @@ impl Rewrite {
         }
         self.replacements.extend(changed.into_values());
         self.spans.extend(spans);
-        Ok(bodies.start - run.offset + read.len() as u64)
+        Ok(read)
     }
 
     /// Carries out what has been found. Returns how many entries have lost messages.

@@ -9,7 +9,8 @@ use crate::keys::segments_prefix;
 use crate::records::{Mark, Place, decode_segment};
 use crate::{Context, Entry, LedgerError, segment};
 
-const READ_BYTES: u32 = 1 << 20;
+/// A journal's sync waits for the read that is under way.
+const READ_BYTES: u32 = 256 << 10;
 
 pub(super) struct StoredLog {
     id: u64,
