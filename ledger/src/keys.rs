@@ -140,6 +140,13 @@ pub(crate) fn end_key(log: u64) -> String {
     log_prefix(log) + "end"
 }
 
+/// Then an erasure's id: its job, until it has ended.
+pub const JOBS: &str = "/erasures/jobs/";
+
+pub fn job_key(erasure: u64) -> String {
+    format!("{JOBS}{erasure:016x}")
+}
+
 /// The key of its latest order to erase messages. Each new one is guarded by it, so their numbers rise.
 pub(crate) fn latest_order_key(log: u64) -> String {
     log_prefix(log) + "erasure"

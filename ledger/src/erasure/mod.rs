@@ -25,15 +25,9 @@ use crate::Context;
 use crate::gate::{self, Permit};
 use crate::history::DeletionRecord;
 use crate::keys::{self, epoch_key};
+pub use crate::keys::{JOBS, job_key};
 use crate::policy::Subject;
 use crate::records::{EpochRecord, LogRef, LogState, Mark, Place, decode_segment};
-
-/// Then an erasure's id: its job, until it has ended.
-pub const JOBS: &str = "/erasures/jobs/";
-
-pub fn job_key(erasure: u64) -> String {
-    format!("{JOBS}{erasure:016x}")
-}
 
 /// Whether an erasure in `scope` concerns the topic.
 pub fn takes_in(scope: &Subject, topic: &TopicName) -> bool {

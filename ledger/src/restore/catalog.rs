@@ -8,7 +8,7 @@ use geminga_bookie::{CATALOG_FILES, CatalogFile};
 use geminga_metadata::{ABSENT, Error, Metadata, Operation, Txn};
 use geminga_wire::admin::ErasureReceipt;
 
-use crate::erasure::job_key;
+use crate::keys::job_key;
 use crate::{Context, LedgerError};
 
 const RECEIPTS_PER_PAGE: u32 = 100;
