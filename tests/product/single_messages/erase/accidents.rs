@@ -31,7 +31,11 @@ async fn a_hundred_ids_stay_erased_on_every_path_when_a_bookie_was_away_and_ever
     reader.seek(Start::At(ids[509])).await.unwrap();
     assert_eq!(numbers(&mut reader, 1).await, [510]);
     let last = ids[999].position();
-    assert_refused(&server, &format!("topics get-message-by-id t -l {} -e {}", last.segment, last.entry), &["erased"]);
+    assert_refused(
+        &server,
+        &format!("topics get-message-by-id t -l {} -e {}", last.segment, last.entry),
+        &["no such message"],
+    );
     assert!(server.run("topics examine-messages t --initialPosition latest").contains("0000000998"));
     assert!(server.publish("t", 1000..1001, 0).await[0] > ids[999]);
 
