@@ -232,7 +232,7 @@ impl Plan {
         let any_has = |feature| topics.iter().any(|topic| topic.has(feature));
         // Some things can be promised only where nothing goes wrong.
         let is_peaceful = one_in(10);
-        Self {
+        let mut plan = Self {
             message_bytes_max: if any_has(Feature::Chunks) { 2000 } else { 1 << 20 },
             client_skew: if any_has(Feature::SeeksByTime) { pick(&[0, 1500]) } else { 0 },
             brokers: if is_peaceful { 1 } else { pick(&[1, 2, 2, 3]) },
@@ -279,7 +279,12 @@ impl Plan {
                 false => Vec::new(),
             },
             is_single_address: one_in(3),
+        };
+        // Only then can a restored copy be compared with its source.
+        if !is_peaceful && !plan.may_go_back() && plan.topics.iter().any(TopicPlan::has_undo_window) {
+            plan.actions_on_messages.push(Action::Restore);
         }
+        plan
     }
 
     /// No client is ever disconnected.
@@ -298,8 +303,11 @@ impl Plan {
 
     /// Whether files may be lost although nothing has another copy, so that the loss has to be reported.
     pub fn loses_only_copies(&self) -> bool {
-        self.quorums.iter().all(|quorum| quorum.write_quorum == 1)
-            && !self.faults.iter().any(|fault| matches!(fault, Fault::Rollback | Fault::Restore | Fault::Rebuild))
+        self.quorums.iter().all(|quorum| quorum.write_quorum == 1) && !self.may_go_back()
+    }
+
+    fn may_go_back(&self) -> bool {
+        self.faults.iter().any(|fault| matches!(fault, Fault::Rollback | Fault::Restore | Fault::Rebuild))
     }
 
     /// How many bookies may lose data before repair has caught up. A receipt promises only Qa copies.
