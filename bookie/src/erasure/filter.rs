@@ -317,4 +317,17 @@ mod tests {
         assert!(Blanks::of(&apply("named").unwrap()).unwrap().is_whole);
         assert_eq!(apply("other"), None);
     }
+
+    #[test]
+    fn an_id_takes_the_uncommitted_copy_of_its_send_and_no_committed_one() {
+        let metadata = |sequence_id| MessageMetadata { sequence_id, ..MessageMetadata::default() };
+        let place = Some(Position { segment: 2, entry: 0 }.into());
+        let target = Target { place, send: metadata(5).send_hash(), ..Target::default() };
+        let filter = Filter::of(1, Order { targets: vec![target], ..Order::default() }, Arc::default());
+        let head = Head::parse(SegmentKey { log: 1, segment: 1 }, 7, &[1]).unwrap();
+        let takes = |is_left_over, sequence_id| {
+            filter.apply(&Head { is_left_over, ..head }, &Payload::encode(&metadata(sequence_id), b"text")).is_some()
+        };
+        assert_eq!([takes(true, 5), takes(true, 6), takes(false, 5)], [true, false, false]);
+    }
 }
