@@ -6,19 +6,12 @@ use std::time::{Duration, Instant};
 
 use geminga_client::Start;
 use geminga_test_support::harness::{
-    MIB, Server, eventually, files_under, next, number_of, numbered, scratch, segments_under,
+    MIB, Server, eventually, forget_pages, next, number_of, numbered, scratch, segments_under,
 };
-use rustix::fs::{Advice, fadvise};
 
 const MESSAGE_BYTES: usize = 1024;
 const MESSAGES: u64 = 4 << 20;
 const READS: usize = 3;
-
-fn forget_pages(directory: &Path) {
-    for file in files_under(directory).iter().filter_map(|path| std::fs::File::open(path).ok()) {
-        fadvise(file, 0, None, Advice::DontNeed).unwrap();
-    }
-}
 
 async fn publish(server: &Server, batch_bytes: usize) {
     let producer = server.client().await.producer("t").batch_bytes(batch_bytes).create().await.unwrap();

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use geminga_client::OutgoingMessage;
 use geminga_client::admin::{Erase, ErasureState, Scope};
-use geminga_test_support::harness::{MIB, Server, files_under, numbered, segments_under};
-use rustix::fs::{Advice, fadvise};
+use geminga_test_support::harness::{MIB, Server, forget_pages, numbered, segments_under};
 
 const MESSAGE_BYTES: usize = 1024;
 /// The rare key is in this many messages, each in another segment.
@@ -70,9 +69,7 @@ struct Cost {
 
 async fn measure(server: &mut Server, keys: Erase, messages: u64) -> Cost {
     server.stop_and_restart().await;
-    for file in files_under(&server.data()).iter().filter_map(|path| std::fs::File::open(path).ok()) {
-        fadvise(file, 0, None, Advice::DontNeed).unwrap();
-    }
+    forget_pages(&server.data());
     let ((), quiet, _) = beside(server, tokio::time::sleep(QUIET_TIME)).await;
     let (admin, began, cpu) = (server.admin(), Instant::now(), server.cpu_time());
     let erase = async {

@@ -77,6 +77,13 @@ pub struct Order {
     pub receivers: Vec<String>,
 }
 
+impl Order {
+    /// Whether its count has met a message that it takes.
+    pub fn has_matched(&self) -> bool {
+        self.tally.is_some_and(|tally| tally.first_segment.is_some())
+    }
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct ClusterPlace {
     #[prost(string, tag = 1)]

@@ -331,7 +331,7 @@ impl Store {
 
     /// `None` if it does not hold the segment.
     pub fn adopted(&self, key: SegmentKey) -> Result<Option<Fence>, BookieError> {
-        Ok(Segment::header_on_disk(key, &self.volume).map_err(failed)?.map(|(fence, _)| fence))
+        Ok(Segment::header_on_disk(key, &self.volume).map_err(failed)?.map(|header| header.fence))
     }
 
     /// Some of a log's files, from segment `first` on.
@@ -339,7 +339,8 @@ impl Store {
         let mut keys = self.manifest.files_from(SegmentKey { log, segment: first }, FILES_PER_DESCRIPTION);
         keys.retain(|key| key.log == log);
         let describe = |key: SegmentKey| {
-            let (fence, label) = Segment::header_on_disk(key, &self.volume).map_err(failed)?.unzip();
+            let header = Segment::header_on_disk(key, &self.volume).map_err(failed)?;
+            let (fence, label) = header.map(|header| (header.fence, header.label)).unzip();
             Ok(FileCopy { segment: key.segment, fence, label: label.unwrap_or_default().into() })
         };
         Ok(Copies {

@@ -50,15 +50,18 @@ impl Store {
     pub(crate) fn files_before_order(&self, log: u64, number: u64) -> Result<Vec<SegmentKey>, BookieError> {
         let mut files = Vec::new();
         for key in self.manifest.files_of(log) {
-            let under = Segment::erased_under_on_disk(key, &self.volume).map_err(failed)?;
-            files.extend(under.is_some_and(|under| under < number).then_some(key));
+            let header = Segment::header_on_disk(key, &self.volume).map_err(failed)?;
+            files.extend(header.is_some_and(|header| header.erased_under < number).then_some(key));
         }
         Ok(files)
     }
 
     pub(crate) fn topic_of(&self, key: SegmentKey) -> Result<Option<String>, BookieError> {
         let header = Segment::header_on_disk(key, &self.volume).map_err(failed)?;
-        Ok(header.and_then(|(_, label)| Label::decode(label).ok()).map(|label| label.topic).filter(|it| !it.is_empty()))
+        Ok(header
+            .and_then(|header| Label::decode(header.label).ok())
+            .map(|label| label.topic)
+            .filter(|it| !it.is_empty()))
     }
 
     /// The file has nothing that the log's orders up to this number erase.

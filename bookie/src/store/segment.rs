@@ -25,7 +25,7 @@ const TORN_TAILS_MAX: usize = 64;
 const LABEL_BYTES_MAX: usize = 2400;
 
 #[derive(Clone, Message)]
-struct Header {
+pub(super) struct Header {
     /// The bookie's counts when the segment was made. Any later incident may have cost it entries.
     #[prost(message, required, tag = 1)]
     incidents: Incidents,
@@ -33,7 +33,7 @@ struct Header {
     sealed_off: bool,
     /// The fence, as this bookie has adopted it.
     #[prost(message, required, tag = 3)]
-    fence: Fence,
+    pub(super) fence: Fence,
     /// Where the first run with a live entry begins, or 0.
     #[prost(uint64, tag = 4)]
     start: u64,
@@ -43,10 +43,10 @@ struct Header {
     is_damaged: bool,
     /// A [`Label`](crate::records::Label).
     #[prost(bytes = "bytes", tag = 7)]
-    label: Bytes,
+    pub(super) label: Bytes,
     /// The file has nothing that the log's orders up to this number erase.
     #[prost(uint64, tag = 8)]
-    erased_under: u64,
+    pub(super) erased_under: u64,
 }
 
 /// What a new file begins with.
@@ -119,16 +119,10 @@ impl Segment {
         volume.disk.install(&file_name(key), &Slots::create(header).1)
     }
 
-    /// The adopted fence and the label, without a scan of the file.
-    pub(super) fn header_on_disk(key: SegmentKey, volume: &Volume) -> io::Result<Option<(Fence, Bytes)>> {
+    /// Without a scan of the file.
+    pub(super) fn header_on_disk(key: SegmentKey, volume: &Volume) -> io::Result<Option<Header>> {
         let header = volume.file(key)?.map(|file| Slots::<Header>::load(&*file)).transpose()?;
-        Ok(header.map(|(slots, _)| (slots.record.fence, slots.record.label)))
-    }
-
-    /// The same for [`Segment::erased_under`].
-    pub(super) fn erased_under_on_disk(key: SegmentKey, volume: &Volume) -> io::Result<Option<u64>> {
-        let header = volume.file(key)?.map(|file| Slots::<Header>::load(&*file)).transpose()?;
-        Ok(header.map(|(slots, _)| slots.record.erased_under))
+        Ok(header.map(|(slots, _)| slots.record))
     }
 
     pub(super) fn load(

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::stream::{self, StreamExt};
 use geminga_ledger::Context;
 use geminga_ledger::erasure::{
-    BookieAnswer, Copies, ORPHANS, Placed, abandoned_bookies, ask_bookies, copies_of, has_forgotten_objects,
+    BookieAnswer, Copies, ORPHANS, Placed, Tally, abandoned_bookies, ask_bookies, copies_of, has_forgotten_objects,
 };
 use geminga_ledger::policy::Subject;
 use geminga_wire::admin::{ErasedIn, ErasureHolder, ErasureReceipt, HolderKind, OFFLOAD_STORE, counted};
@@ -22,6 +22,8 @@ pub(super) struct Account {
     bookies: BTreeSet<String>,
     /// Of the logs of which the offload store has nothing left to erase.
     copies: BTreeMap<u64, Copies>,
+    /// The store has nothing of a log that metadata has forgotten.
+    lacks_forgotten: bool,
 }
 
 /// Sets one holder's word. A confirmation keeps the time at which it was first given.
@@ -36,28 +38,23 @@ pub(super) fn note(receipt: &mut ErasureReceipt, kind: HolderKind, name: &str, w
     holder.problem = word.err().flatten();
 }
 
-fn has_matched(placed: &Placed) -> bool {
-    placed.order.tally.is_some_and(|tally| tally.first_segment.is_some())
+pub(super) fn erased_in(topic: String, tally: Tally) -> ErasedIn {
+    ErasedIn { topic, messages: tally.messages, opaque_batches: tally.opaque_batches }
 }
 
 /// Writes the counts so far.
 pub(super) fn count(receipt: &mut ErasureReceipt, orders: &[Placed]) {
-    let mut topics = BTreeMap::<_, ErasedIn>::new();
-    for (topic, tally) in orders.iter().filter_map(|it| Some((&it.order.topic, it.order.tally?))) {
-        let sum = topics.entry(topic).or_default();
-        sum.messages += tally.messages;
-        sum.opaque_batches += tally.opaque_batches;
-    }
-    topics.retain(|_, sum| *sum != ErasedIn::default());
-    receipt.messages = topics.values().map(|sum| sum.messages).sum();
+    let mut topics =
+        ErasedIn::totals(orders.iter().filter_map(|it| Some(erased_in(it.order.topic.clone(), it.order.tally?))));
+    receipt.messages = topics.iter().map(|sum| sum.messages).sum();
     let opaque =
-        topics.iter().filter(|(_, sum)| sum.opaque_batches > 0).map(|(topic, ErasedIn { opaque_batches, .. })| {
+        topics.iter().filter(|sum| sum.opaque_batches > 0).map(|ErasedIn { topic, opaque_batches, .. }| {
             let batches = if *opaque_batches == 1 { "1 batch".into() } else { format!("{opaque_batches} batches") };
             format!("{batches} of {topic}, which Geminga cannot look into: encrypted, malformed or too large")
         });
     receipt.out_of_reach.extend(opaque);
-    receipt.topics =
-        topics.into_iter().take(TOPICS_MAX).map(|(topic, sum)| ErasedIn { topic: topic.clone(), ..sum }).collect();
+    topics.truncate(TOPICS_MAX);
+    receipt.topics = topics;
 }
 
 pub(super) fn shorten(notes: &mut Vec<String>) {
@@ -92,12 +89,12 @@ impl Account {
         receipt: &mut ErasureReceipt,
         orders: &[Placed],
     ) -> bool {
-        let (answers, mut is_done) = (ask_bookies(context, scope, &self.basis.0).await, true);
+        let (answers, mut is_done) = (ask_bookies(context, scope, &self.basis.0, &self.bookies).await, true);
         for (bookie, answer) in &answers {
             let word = match answer {
-                BookieAnswer::Working if !self.bookies.contains(bookie) => Err(None),
-                BookieAnswer::Failing(why) if !self.bookies.contains(bookie) => Err(Some(why.clone())),
-                _ => Ok(context.now()),
+                BookieAnswer::Working => Err(None),
+                BookieAnswer::Failing(why) => Err(Some(why.clone())),
+                BookieAnswer::Confirmed => Ok(context.now()),
             };
             is_done &= word.is_ok();
             self.bookies.extend(word.is_ok().then(|| bookie.clone()));
@@ -135,9 +132,13 @@ impl Account {
                 Err(error) => failure = Some(error.to_string()),
             }
         }
-        match has_forgotten_objects(context, scope).await {
-            Ok(has_any) => failure = failure.or(has_any.then(|| ORPHANS.into())),
-            Err(error) => failure = Some(error.to_string()),
+        if !self.lacks_forgotten {
+            // Such a log may yet be taken up, and it has no order. The orphans of a known log are never served.
+            match has_forgotten_objects(context, scope).await {
+                Ok(true) => failure = failure.or(Some(ORPHANS.into())),
+                Ok(false) => self.lacks_forgotten = true,
+                Err(error) => failure = Some(error.to_string()),
+            }
         }
         let problem =
             failure.or((segments > 0).then(|| format!("{} left to go through", counted(segments, "segment"))));
@@ -153,7 +154,7 @@ impl Account {
         let mut notes = BTreeSet::new();
         for (placed, copies) in orders.iter().filter_map(|it| Some((it, self.copies.get(&it.log)?))) {
             let topic = &placed.order.topic;
-            if copies.may_keep_versions && has_matched(placed) {
+            if copies.may_keep_versions && placed.order.has_matched() {
                 notes.insert(format!(
                     "earlier versions of the objects of {topic}, which the offload store keeps or may keep"
                 ));

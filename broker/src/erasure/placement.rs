@@ -109,14 +109,13 @@ impl Placer {
         order.receivers = log.receivers(self.context.metadata()).await?;
         (order.sources, order.targets) = (terms.sources.clone(), terms.targets.clone());
         // Another cluster knows nothing of a message here but its id.
-        for target in order.targets.iter_mut().filter(|target| target.sequence == 0 && !log.is_view()) {
-            let id = target.place.map(|place| StoredId { position: place.into(), batch_index: Some(target.index) });
-            if let Some(id) = id
-                && let Some(Ok(found)) =
-                    find_targets(&self.context, (log.log, order.end), &self.cluster, &[id]).await?.pop()
-            {
-                *target = found;
-            }
+        let bare = order.targets.iter_mut().filter(|target| target.time == 0 && !log.is_view());
+        let (ids, bare): (Vec<_>, Vec<_>) = bare
+            .filter_map(|it| Some((StoredId { position: it.place?.into(), batch_index: Some(it.index) }, it)))
+            .unzip();
+        if !ids.is_empty() {
+            let found = find_targets(&self.context, (log.log, order.end), &self.cluster, &ids).await?;
+            bare.into_iter().zip(found).for_each(|(target, found)| _ = found.map(|found| *target = found));
         }
         Ok(order)
     }

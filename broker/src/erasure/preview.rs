@@ -1,6 +1,5 @@
 //! An erasure's dry run, a page at a time. Nothing is kept between pages.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use geminga_ledger::policy::Subject;
 use geminga_wire::admin::{Erase, ErasePreview, ErasedIn};
 use tokio::time::Instant;
 
+use super::account::erased_in;
 use super::placement::Terms;
 use super::{Erasures, hashed};
 use crate::base::BrokerError;
@@ -27,10 +27,10 @@ pub(crate) async fn preview(erasures: &Erasures, scope: &Subject, erase: &Erase)
     let [first, first_part, after] = erase.after.as_deref().map_or(Some([0; 3]), parse_place).ok_or_else(malformed)?;
     let (keys, logs, began) = (Arc::new(hashed(&erase.keys)?), placer.logs_in(scope).await?, Instant::now());
     let (mut page, mut found, mut clusters) =
-        (ErasePreview { progress: 1.0, ..Default::default() }, BTreeMap::new(), BTreeSet::new());
+        (ErasePreview { progress: 1.0, ..Default::default() }, Vec::new(), catalog.rules(scope)?.remote_names());
     'page: for (index, log) in logs.iter().enumerate().skip(logs.partition_point(|log| log.log < first)) {
         let (order, view) = (placer.draft(log, &terms).await?, log.view_in_use(context.metadata()).await?);
-        clusters.extend(catalog.rules(&Subject::Topic(log.topic.clone()))?.remotes().map(|(name, _)| name.to_owned()));
+        clusters.extend(catalog.rules(&Subject::Topic(log.topic.clone()))?.remote_names());
         let mut parts = vec![(log.log, order.clone())];
         parts.extend(view.map(|view| (view, Order { view_of: Some(log.log), ..order })));
         parts.retain(|(part, _)| log.log != first || first_part == first || *part != first);
@@ -51,15 +51,11 @@ pub(crate) async fn preview(erasures: &Erasures, scope: &Subject, erase: &Erase)
                     tokio::time::sleep(worked_from.elapsed()).await;
                 }
             }
-            let sum: &mut ErasedIn = found.entry(log.topic.to_string()).or_default();
-            sum.messages += survey.tally.messages;
-            sum.opaque_batches += survey.tally.opaque_batches;
+            found.push(erased_in(log.topic.to_string(), survey.tally));
             if page.next.is_some() {
                 break 'page;
             }
         }
     }
-    found.retain(|_, sum| *sum != ErasedIn::default());
-    page.topics = found.into_iter().map(|(topic, sum)| ErasedIn { topic, ..sum }).collect();
-    Ok(ErasePreview { other_clusters: clusters.into_iter().collect(), ..page })
+    Ok(ErasePreview { topics: ErasedIn::totals(found), other_clusters: clusters.into_iter().collect(), ..page })
 }

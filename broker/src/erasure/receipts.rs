@@ -37,16 +37,17 @@ impl Receipts {
     /// The first erasure makes it.
     async fn signing_key(&self, makes: bool) -> Result<Ed25519KeyPair, BrokerError> {
         let key = format!("{RECEIPTS}key");
-        if makes && self.0.get(&key).await?.is_none() {
+        let mut stored = self.0.read::<Vec<u8>>(&key).await?;
+        if makes && stored.is_none() {
             let made = Ed25519KeyPair::generate().and_then(|pair| pair.to_pkcs8());
             let made = made.map_err(|_| BrokerError::NotReady("no key for receipts could be made".into()))?;
             match self.0.settle(Txn::default().replace(&key, ABSENT, &made.as_ref().to_vec())).await {
-                Ok(_) | Err(Error::Conflict) => {}
+                Ok(_) | Err(Error::Conflict) => stored = self.0.read(&key).await?,
                 Err(error) => return Err(error.into()),
             }
         }
         let missing = || BrokerError::not_found("this cluster has not signed any receipt".into());
-        let (stored, _) = self.0.read::<Vec<u8>>(&key).await?.ok_or_else(missing)?;
+        let (stored, _) = stored.ok_or_else(missing)?;
         Ok(Ed25519KeyPair::from_pkcs8(&stored).map_err(|error| unreadable(&key, error))?)
     }
 

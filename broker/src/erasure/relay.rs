@@ -80,7 +80,7 @@ struct Link<'a> {
 impl Link<'_> {
     /// Those that erase in all of the scope, whichever topics it has here.
     fn clusters_of_scope(self) -> Result<BTreeSet<String>, BrokerError> {
-        Ok(self.erasures.catalog.rules(self.scope)?.remotes().map(|(name, _)| name.to_owned()).collect())
+        Ok(self.erasures.catalog.rules(self.scope)?.remote_names())
     }
 
     async fn call(self, cluster: &str, step: Step) -> Result<Answer, Trouble> {
@@ -157,8 +157,7 @@ impl<'a> Relay<'a> {
             topic.senders.extend(order.senders.iter().map(|sender| (sender.cluster.clone(), sender.place.into())));
         }
         for (name, topic) in &mut topics {
-            let rules = self.link.erasures.catalog.rules(&Subject::Topic(name.clone()))?;
-            topic.remotes = rules.remotes().map(|(cluster, _)| cluster.to_owned()).collect();
+            topic.remotes = self.link.erasures.catalog.rules(&Subject::Topic(name.clone()))?.remote_names();
         }
         Ok(topics)
     }

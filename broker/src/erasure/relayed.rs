@@ -87,8 +87,10 @@ pub(crate) async fn take_step(
         scope.ok_or_else(|| BrokerError::invalid(format!("{name:?} is not in {namespace}")))
     };
     let mut answer = Answer { now: context.now(), ..Answer::default() };
+    if matches!(step, Step::Clock) {
+        return Ok(answer);
+    }
     let known = match receipts.get(id).await {
-        _ if matches!(step, Step::Clock) => return Ok(answer),
         Err(error) if error.status() == 404 => None,
         found => Some(found?),
     };

@@ -25,7 +25,7 @@ const ORDERS_PER_WRITE: usize = 8;
 const REPLICA_PATIENCE: Millis = DAY;
 
 fn has_found(order: &Order) -> bool {
-    !order.targets.is_empty() || order.tally.is_some_and(|tally| tally.first_segment.is_some())
+    !order.targets.is_empty() || order.has_matched()
 }
 
 /// Marks the orders as ended or removes them, and then removes the job.
@@ -52,8 +52,9 @@ pub(super) async fn end_orders(context: &Context, id: u64, orders: Vec<Placed>) 
     Ok(())
 }
 
-/// Ends an erasure of which a restore or a rebuild has found only some records. Its orders stay in force.
-pub(super) async fn scope_unless_broken(erasures: &Erasures, id: u64) -> Result<Option<Subject>, BrokerError> {
+/// Ends an erasure of which a restore or a rebuild has found only some records. Its orders stay in force. Returns the
+/// scope of one that goes on.
+pub(super) async fn end_if_broken(erasures: &Erasures, id: u64) -> Result<Option<Subject>, BrokerError> {
     let Erasures { context, jobs, receipts, .. } = erasures;
     let Some((job, _)) = jobs.read(id).await? else { return Ok(None) };
     let receipt = match receipts.read(id).await {

@@ -60,7 +60,7 @@ pub(crate) async fn keep_erasing(erasures: Arc<Erasures>, report: impl Fn(&str, 
 
 async fn follow_job(erasures: Arc<Erasures>, id: u64, turns: Arc<Semaphore>) {
     // After a failure it is started again.
-    let Ok(Some(scope)) = sweep::scope_unless_broken(&erasures, id).await else { return };
+    let Ok(Some(scope)) = sweep::end_if_broken(&erasures, id).await else { return };
     let counting = Counting::new(&erasures, id, &turns);
     let mut follower = Follower {
         erasures: &erasures,

@@ -62,9 +62,17 @@ pub async fn has_forgotten_objects(context: &Context, scope: &Subject) -> Result
     Ok(false)
 }
 
-/// `orders` are logs, each with the number of an order.
-pub async fn ask_bookies(context: &Context, scope: &Subject, orders: &[(u64, u64)]) -> BTreeMap<String, BookieAnswer> {
+/// `orders` are logs, each with the number of an order. Those that have `confirmed` are not asked again.
+pub async fn ask_bookies(
+    context: &Context,
+    scope: &Subject,
+    orders: &[(u64, u64)],
+    confirmed: &BTreeSet<String>,
+) -> BTreeMap<String, BookieAnswer> {
     let ask = async |id: String| {
+        if confirmed.contains(&id) {
+            return (id, BookieAnswer::Confirmed);
+        }
         let answer = match async { context.bookies().client(&id)?.unerased(orders.into()).await }.await {
             Ok(Unerased { orphans: Some(logs), .. }) => match has_forgotten(context, scope, logs).await {
                 Ok(false) => BookieAnswer::Confirmed,

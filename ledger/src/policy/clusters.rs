@@ -30,6 +30,10 @@ impl Rules {
             .map(|(name, since)| (name.as_str(), since))
     }
 
+    pub fn remote_names(&self) -> BTreeSet<String> {
+        self.remotes().map(|(name, _)| name.to_owned()).collect()
+    }
+
     /// The clusters that a topic spans, if it names any.
     pub fn own_clusters(&self) -> Option<&[String]> {
         self.state(2).map(|topic| &topic.own_clusters[..]).filter(|names| !names.is_empty())

@@ -1,6 +1,6 @@
 //! `geminga topics erase` and `geminga namespaces erase`
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
@@ -58,21 +58,17 @@ struct DryRun {
 impl DryRun {
     async fn gather(options: &AdminOptions, scope: Scope<'_>, mut erase: Erase) -> Result<Self> {
         let (admin, mut progress, mut run) = (options.admin()?, Progress::new(), Self::default());
-        let mut topics = BTreeMap::<String, ErasedIn>::new();
+
         loop {
             let page =
                 progress.unless_interrupted(async { Ok(admin.erasures().preview(scope, &erase).await?) }).await?;
             progress.note(page.progress, page.scanned_bytes, Unsearched::default());
             run.other_clusters.extend(page.other_clusters);
-            for ErasedIn { topic, messages, opaque_batches } in page.topics {
-                let sum = topics.entry(topic.clone()).or_insert(ErasedIn { topic, ..ErasedIn::default() });
-                sum.messages += messages;
-                sum.opaque_batches += opaque_batches;
-                run.messages += messages;
-            }
+            run.topics.extend(page.topics);
             erase.after = page.next;
             if erase.after.is_none() {
-                return Ok(Self { topics: topics.into_values().collect(), ..run });
+                let topics = ErasedIn::totals(run.topics);
+                return Ok(Self { messages: topics.iter().map(|it| it.messages).sum(), topics, ..run });
             }
         }
     }

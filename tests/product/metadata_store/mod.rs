@@ -15,7 +15,7 @@ fn place_of(text: &str, content: &[u8]) -> Option<usize> {
 }
 
 fn holds(directory: &Path, text: &str) -> bool {
-    files_under(directory).iter().any(|file| place_of(text, &std::fs::read(file).unwrap_or_default()).is_some())
+    !files_with(directory, text).is_empty()
 }
 
 #[tokio::test]

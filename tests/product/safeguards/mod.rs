@@ -20,8 +20,7 @@ const NOTHING: [u64; 0] = [];
 
 /// Whether any of the bookies' files has the payload of that number.
 fn is_on_disk(server: &Server, number: u64) -> bool {
-    let has = |bytes: Vec<u8>| bytes.windows(12).any(|at| at == numbered(number, 0));
-    files_under(&server.data()).iter().any(|file| std::fs::read(file).is_ok_and(has))
+    !files_with(&server.data(), numbered(number, 0)).is_empty()
 }
 
 fn column(rows: &Value, name: &str) -> Vec<String> {

@@ -73,6 +73,24 @@ async fn every_condition_holds_over_partitions_batches_and_codecs() {
 }
 
 #[tokio::test]
+async fn a_search_fails_when_its_topic_is_deleted_under_it() {
+    let server = server().await;
+    server.run("topics create-partitioned-topic p -p 2");
+    for topic in ["t", "p"] {
+        server.publish(topic, 0..10, 300).await;
+        let (admin, mut search) = (server.admin(), Search::default());
+        search.limit = Some(3);
+        search.after = admin.messages().find(topic, &search).await.unwrap().next;
+        assert!(search.after.is_some());
+        server.run(&format!("topics delete{} {topic} --force", if topic == "p" { "-partitioned-topic" } else { "" }));
+        assert_eq!(
+            admin.messages().find(topic, &search).await.unwrap_err().kind(),
+            geminga_client::ErrorKind::NotFound
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_range_takes_in_both_of_its_ends() {
     let server = server_with("--segment-size 1K").await;
     let mut ids = send_batch(&server, "t", 0..10).await;

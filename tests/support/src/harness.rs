@@ -81,6 +81,19 @@ pub fn files_under(path: &Path) -> Vec<PathBuf> {
     entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
+pub fn files_with(path: &Path, bytes: impl AsRef<[u8]>) -> Vec<PathBuf> {
+    let has_them =
+        |file: &PathBuf| memchr::memmem::find(&std::fs::read(file).unwrap_or_default(), bytes.as_ref()).is_some();
+    files_under(path).into_iter().filter(has_them).collect()
+}
+
+/// Takes the files out of the page cache.
+pub fn forget_pages(directory: &Path) {
+    for file in files_under(directory).iter().filter_map(|path| std::fs::File::open(path).ok()) {
+        rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    }
+}
+
 /// The segment files of topics. The audit log's say so in their labels, and are left out.
 pub fn segments_under(path: &Path) -> Vec<PathBuf> {
     let is_of_topic = |file: &PathBuf| {

@@ -52,6 +52,21 @@ pub struct ErasedIn {
     pub opaque_batches: u64,
 }
 
+impl ErasedIn {
+    /// One for each topic in which anything was found, by name.
+    pub fn totals(parts: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut topics = std::collections::BTreeMap::<String, Self>::new();
+        for Self { topic, messages, opaque_batches } in
+            parts.into_iter().filter(|it| it.messages + it.opaque_batches > 0)
+        {
+            let sum = topics.entry(topic.clone()).or_insert(Self { topic, ..Self::default() });
+            sum.messages += messages;
+            sum.opaque_batches += opaque_batches;
+        }
+        topics.into_values().collect()
+    }
+}
+
 /// One page of a dry run. The pages add up.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "cluster"), non_exhaustive)]

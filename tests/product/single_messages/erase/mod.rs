@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use geminga_client::admin::{ErasureId, ErasureReceipt, ErasureState};
 use geminga_client::{Compression, Start};
 
+use geminga_test_support::harness::files_with;
+
 use super::*;
 use crate::offload::{Shelf, offload_all};
 
@@ -32,11 +34,6 @@ fn kept(numbers: std::ops::Range<u64>) -> Vec<u64> {
 
 async fn send_mixed(server: &Server, topic: &str, numbers: std::ops::Range<u64>) -> Vec<MessageId> {
     send_all(&server.client().await.producer(topic).create().await.unwrap(), mixed(numbers, 100)).await
-}
-
-fn files_with(path: &Path, text: &str) -> Vec<PathBuf> {
-    let has_it = |file: &PathBuf| String::from_utf8_lossy(&std::fs::read(file).unwrap_or_default()).contains(text);
-    files_under(path).into_iter().filter(has_it).collect()
 }
 
 /// The server's directory has its logs too.
@@ -236,6 +233,9 @@ async fn another_cluster_erases_in_topics_that_only_it_has_and_is_named_once_it_
         crate::replication::until_crossed(&east, topic, "west").await;
     }
     east.run("topics delete deleted --force");
+    east.run("namespaces create public/empty");
+    east.run("namespaces set-clusters public/empty --clusters east,west");
+    assert_eq!(east.json("namespaces erase public/empty --key k --dry-run")["other_clusters"], json!(["west"]));
     east.run(&format!("namespaces erase public/default --key {KEY} --wait-complete"));
     assert_gone(&[&home(&west)]);
 
