@@ -137,6 +137,9 @@ pub async fn place(
     let current =
         KnownLog::read(context.metadata(), log).await?.filter(|it| it.epoch.is_named() == known.epoch.is_named());
     txn = txn.guard(epoch_key(log), current.ok_or(Error::Conflict)?.revision);
+    // Metadata that has gone back meanwhile may lack the keys.
+    let keys = context.erasures().mirror().with(|copy| copy.get(&hashed_keys_key(erasure)).map(|item| item.revision));
+    txn = txn.guard(hashed_keys_key(erasure), keys.ok_or(Error::Conflict)?);
     if !known.epoch.is_named() {
         // A new revision has it opened, for its objects in the offload store.
         txn = txn.put(keys::pending_deletion_key(log), &LogRef { log, topic: known.topic.to_string() });

@@ -70,9 +70,12 @@ pub async fn recall_erasures(context: &Context) -> Result<(), LedgerError> {
             continue;
         }
         metadata.list_all(prefix).await?.items.iter().for_each(|item| _ = missing.remove(&item.key));
-        if prefix == ORDERS {
+        // The last prefix takes in the orders again.
+        if missing.keys().any(|key| key.starts_with(ORDERS)) {
             let with_keys = BTreeSet::from_iter(metadata.names(HASHED_KEYS).await?);
-            missing.retain(|key, _| key.rsplit('-').next().is_some_and(|id| with_keys.contains(id)));
+            missing.retain(|key, _| {
+                !key.starts_with(ORDERS) || key.rsplit('-').next().is_some_and(|id| with_keys.contains(id))
+            });
         }
         for (key, value) in missing {
             let put = Operation::Put { key: key.clone(), value: value.clone(), lease: None };

@@ -112,17 +112,19 @@ impl Oracle {
             };
             let recorded =
                 if permits.moves_replicators() { log.replicator_skipped + log.skipped_in_other_pasts } else { 0 };
-            let is_split = |number: &&u32| {
-                let count = |all: &[u32]| all.iter().filter(|other| other == number).count();
-                // A second copy of a message's chunks is dropped there.
-                count(&crossed) < count(&ours) && (permits.moves_replicators() || count(&crossed) > 0)
+            let count = |all: &[u32], number: u32| all.iter().filter(|other| **other == number).count();
+            let excused = |number: &u32| match (count(&crossed, *number), count(&ours, *number)) {
+                (0, _) if !permits.moves_replicators() => 0,
+                // Further copies of a message's chunks are dropped there.
+                (there, here) => here.saturating_sub(there),
             };
-            if lacking.saturating_sub(chunked.iter().filter(is_split).count()) as u64 > recorded
+            if lacking.saturating_sub(chunked.iter().map(excused).sum()) as u64 > recorded
                 && log.is_served()
                 && !permits.accepts_loss
             {
+                let some = Vec::from_iter(ours.iter().filter(|it| count(&crossed, **it) < count(&ours, **it)).take(20));
                 return Err(format!(
-                    "{lacking} messages of log {id} have not crossed, and {recorded} are on record as skipped"
+                    "{lacking} messages of log {id} have not crossed, and {recorded} are on record as skipped: {some:?}"
                 ));
             }
             if is_only_log && arrived_here.len() < theirs.len() {
