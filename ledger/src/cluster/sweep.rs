@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use geminga_bookie::SegmentKey;
 use geminga_bookie::records::{OrphanOrder, RESTORED_KEY, SegmentRecord, orphan_order_key, segment_key};
+use geminga_metadata::Revision;
 
 use crate::Context;
 use crate::gate::{Erase, Permit};
@@ -20,6 +21,7 @@ pub async fn sweep(context: &Context) -> Result<u64, OffloadError> {
     let ids = |folders: Vec<String>| folders.iter().filter_map(|it| name::parse_id(it)).collect::<BTreeSet<_>>();
     let logs = ids(context.store().list(String::new()).await?.folders);
     let Some(permit) = context.gate(None).erase().filter(|_| !logs.is_empty()) else { return Ok(0) };
+    let restore = context.latest_restore();
     check_store(context).await?;
     let (deleted, mut removed) = (deleted_logs(context.metadata()).await?, 0);
     // One that fails stops no other.
@@ -32,7 +34,8 @@ pub async fn sweep(context: &Context) -> Result<u64, OffloadError> {
         let listing = context.store().list(name::log_folder(log)).await.map_err(|error| warn(log, error));
         let mut has_failed = listing.is_err();
         for segment in ids(listing.unwrap_or_default().folders) {
-            let swept = sweep_segment(permit, context, SegmentKey { log, segment }, deleted.contains(&log)).await;
+            let swept =
+                sweep_segment(permit, context, restore, SegmentKey { log, segment }, deleted.contains(&log)).await;
             has_failed |= swept.is_err();
             removed += swept.map_err(|error| warn(log, error)).unwrap_or(0);
         }
@@ -45,14 +48,18 @@ pub async fn sweep(context: &Context) -> Result<u64, OffloadError> {
     Ok(removed)
 }
 
+/// `permit` was given while `restore` was the latest.
 async fn sweep_segment(
     permit: Permit<Erase>,
     context: &Context,
+    restore: Revision,
     key: SegmentKey,
     is_log_deleted: bool,
 ) -> Result<u64, OffloadError> {
     let (metadata, mut found) = (context.metadata(), context.store().list(name::segment_folder(key)).await?.objects);
-    match metadata.read::<SegmentRecord>(&segment_key(key)).await? {
+    let stored = metadata.read::<SegmentRecord>(&segment_key(key)).await?;
+    let revision = stored.as_ref().map(|(_, revision)| *revision);
+    match stored {
         Some((record, _)) => {
             let parts: Vec<_> = record.parts().iter().map(name::leaf_of).collect();
             found.retain(|(leaf, _)| !parts.contains(leaf));
@@ -87,6 +94,13 @@ async fn sweep_segment(
                 }
                 return Ok(0);
             }
+        }
+    }
+    // The proof took several reads. Between them metadata may have gone back, or the owner may have taken the objects up.
+    if !found.is_empty() {
+        let is_unchanged = metadata.get(&segment_key(key)).await?.map(|item| item.revision) == revision;
+        if !(is_unchanged && context.read_latest_restore().await? == restore && context.is_confirmed()) {
+            return Ok(0);
         }
     }
     let _unheld = match context.check_unheld(key.log).await {
