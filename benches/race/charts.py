@@ -6,15 +6,15 @@ from pathlib import Path
 
 from results import Results
 
-NAMES = {"geminga": "Geminga", "pulsar": "Pulsar", "kafka": "Kafka", "jetstream": "JetStream"}
-THROUGHPUT = ("stream", "small", "unbatched", "topics", "three-copies", "catch-up")
+NAMES = {"geminga": "Geminga", "pulsar": "Pulsar 4", "pulsar5": "Pulsar 5", "kafka": "Kafka", "jetstream": "JetStream"}
+THROUGHPUT = ("stream", "small", "unbatched", "topics", "fan-in", "three-copies", "catch-up")
 LATENCY = ("latency", "latency-three-copies")
 STYLE = (
     "text{font:12px system-ui,sans-serif;fill:#57606a}.title{font-size:15px}.title,.ours{font-weight:600;fill:#1f2328}"
     ".page{fill:#fff}.bar{fill:#afb8c1}.geminga{fill:#0969da}@media(prefers-color-scheme:dark){text{fill:#9198a1}"
     ".title,.ours{fill:#f0f6fc}.page{fill:#0d1117}.bar{fill:#59636e}.geminga{fill:#4493f8}}"
 )
-PANEL_WIDTH, PANEL_HEIGHT, NAME_WIDTH, BAR_WIDTH, ROW, MARGIN = 270, 122, 66, 120, 20, 16
+PANEL_WIDTH, PANEL_HEIGHT, NAME_WIDTH, BAR_WIDTH, ROW, MARGIN = 270, 142, 66, 120, 20, 16
 
 Panel = tuple[str, dict[str, float]]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Figures = dict[str, float]
-PEERS = ("pulsar", "kafka", "jetstream")
+PEERS = ("pulsar", "pulsar5", "kafka", "jetstream")
 
 
 @dataclass

@@ -204,14 +204,14 @@ def targets(results: Results) -> Iterator[Target]:
         for kind in ("Shared", "Key_Shared"):
             yield Target(f"sharing: {kind} over Exclusive", got[kind] / got["Exclusive"], least=0.7)
     if got := results.medians("deleting", "geminga"):
-        yield Target("deleting: messages/s over keeping", got["deleting_per_s"] / got["keeping_per_s"], least=0.9)
+        yield Target("deleting: messages/s over keeping", got["deleting_per_s"] / got["keeping_per_s"], least=0.95)
         yield Target("deleting: p99 over keeping", got["deleting_p99_ms"] / got["keeping_p99_ms"], most=1.5)
     if got := results.medians("level", "geminga"):
         yield Target("level: the disk at the end over early on", got["late_mib"] / got["early_mib"], most=1.1)
     if got := results.medians("neighbours", "geminga"):
         if peers := results.of_peers("catch-up", "messages_per_s"):
             yield Target("neighbours: a cold read over the best peer's", got["cold_per_s"] / max(peers), least=1.5)
-        yield Target("neighbours: p99 beside it over alone", got["tail_beside_p99_ms"] / got["tail_p99_ms"], most=3)
+        yield Target("neighbours: p99 beside it over alone", got["tail_beside_p99_ms"] / got["tail_p99_ms"], most=1.5)
         yield Target("neighbours: reads of a backlog for ten subscriptions", got["reads_for_ten"], most=1.1)
     if got := results.medians("growth", "geminga"):
         for name in ("topics", "segments", "backlog"):

@@ -10,12 +10,13 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 HOME = Path.home() / ".cache/geminga-peers"
 BINARY = Path(os.environ.get("GEMINGA", "target/release/geminga")).resolve()
+EARLIER_BINARY = Path(os.environ.get("GEMINGA_EARLIER", "target/earlier/geminga")).resolve()
 PULSAR, PULSAR5, KAFKA, NATS = "4.2.4", "5.0.1", "4.4.0", "v2.15.3"
 JARS = {
     "pulsar": [f"org.apache.pulsar:pulsar-broker:{PULSAR}"],
@@ -38,7 +39,7 @@ JAVA = ["java", "-XX:+UseG1GC", "-Djava.net.preferIPv4Stack=true"]
 JAVA += [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in OPENED]
 
 
-def install(names: Sequence[str] = ("pulsar", "kafka", "load", "nats")) -> None:
+def install(names: Sequence[str] = ("pulsar", "pulsar5", "kafka", "load", "nats")) -> None:
     def dependency(coordinates: str, extra: str = "") -> str:
         tags = zip(("groupId", "artifactId", "version"), coordinates.split(":"))
         return f"<dependency>{''.join(f'<{tag}>{value}</{tag}>' for tag, value in tags)}{extra}</dependency>"
@@ -175,14 +176,19 @@ def keep_everything(server: Server, setup: Setup) -> None:
     http(setup.http_port, f"{namespace}/persistence", quorum)
 
 
-def geminga(server: Server, setup: Setup) -> None:
+def geminga(server: Server, setup: Setup, binary: Path = BINARY) -> None:
     mode = ["standalone"] if setup.copies == 1 else ["local-cluster", "--bookies", str(setup.copies)]
     flags = ["--data-dir", "data", "--port", setup.port, "--http-port", setup.http_port]
-    server.spawn(BINARY, *mode, *flags, *setup.settings)
+    server.spawn(binary, *mode, *flags, *setup.settings)
     if setup.copies > 1:
         nodes = server.folder / "data/cluster.json"
         server.wait_for(lambda: nodes.read_text().rstrip().endswith("}"))
         server.pids += [node["pid"] for node in json.loads(nodes.read_text())["nodes"]]
+
+
+def earlier(server: Server, setup: Setup) -> None:
+    """Another build of Geminga."""
+    geminga(server, setup, EARLIER_BINARY)
 
 
 def pulsar(server: Server, setup: Setup) -> None:
@@ -266,6 +272,10 @@ def pulsar(server: Server, setup: Setup) -> None:
     server.wait_for(lambda: http(setup.http_port, "/admin/v2/brokers/health"))
 
 
+def pulsar5(server: Server, setup: Setup) -> None:
+    pulsar(server, replace(setup, release="pulsar5"))
+
+
 def kafka(server: Server, setup: Setup) -> None:
     """One JVM a broker; the first is also the controller."""
     for node in range(setup.copies):
@@ -324,7 +334,10 @@ def jetstream(server: Server, setup: Setup) -> None:
         server.wait_for(partial(http, setup.http_port + node, "/healthz"))
 
 
-SYSTEMS = {system.__name__: system for system in (geminga, pulsar, kafka, jetstream)}
+SYSTEMS: dict[str, Callable[[Server, Setup], None]] = {
+    system.__name__: system for system in (geminga, earlier, pulsar, pulsar5, kafka, jetstream)
+}
+SPEAKING_PULSAR = ("geminga", "earlier", "pulsar", "pulsar5")
 
 
 @contextlib.contextmanager
@@ -334,7 +347,7 @@ def running(system: str, setup: Setup) -> Iterator[Server]:
         try:
             os.sync()
             SYSTEMS[system](server, setup)
-            if system in ("geminga", "pulsar"):
+            if system in SPEAKING_PULSAR:
                 keep_everything(server, setup)
             yield server
         finally:

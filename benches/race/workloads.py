@@ -11,13 +11,14 @@ from results import Figures, Results, Target
 
 BASE = {
     "copies": 1, "topics": 1, "size": 1024, "batch": 1 << 20, "rate": 0, "backlog": 0, "window": 30_000,
-    "warmup": 12, "seconds": 12, "transaction": 0,
+    "warmup": 12, "seconds": 12, "transaction": 0, "keyed": 0,
 }  # fmt: skip
 WORKLOADS: dict[str, dict[str, int]] = {
     "stream": {},
     "small": {"size": 100, "window": 100_000},
     "unbatched": {"batch": 0, "window": 4000},
     "topics": {"topics": 200, "batch": 1 << 17},
+    "fan-in": {"topics": 500, "keyed": 20, "size": 128, "batch": 0, "window": 10_000, "warmup": 25},
     "three-copies": {"copies": 3, "topics": 3, "warmup": 20},
     "catch-up": {"backlog": 2000},
     "latency": {"rate": 2000, "batch": 0, "warmup": 25},
@@ -31,12 +32,17 @@ AIMS = {
     "small": (1, 1 / 3),
     "unbatched": (2, 1 / 5),
     "topics": (1.5, 1 / 3),
+    "fan-in": (3.5, 1 / 10),
     "three-copies": (1.3, 1 / 2),
     "catch-up": (1, 1),
 }
 
 
 def can_run(system: str, load: dict[str, int]) -> bool:
+    if system == "earlier":  # The first release has no transactions.
+        return servers.EARLIER_BINARY.exists() and not load["transaction"]
+    if load["keyed"]:
+        return system in servers.SPEAKING_PULSAR
     # At a sync a message, JetStream would need ten minutes to store a backlog. It has no transactions.
     return not (system == "jetstream" and (load["backlog"] or load["transaction"]))
 
@@ -60,9 +66,18 @@ def measure(system: str, load: dict[str, int], flags: list[str]) -> Figures:
         return figures | {"memory_mib": server.memory_mib()}
 
 
+def against_earlier(workload: str, ours: Figures, earlier: Figures) -> Iterator[Target]:
+    for key in ("messages_per_s", "server_cpu_us", "p50_ms"):
+        if key in ours:
+            name, ratio = f"{workload}: {key} over the earlier build's", ours[key] / earlier[key]
+            yield Target(name, ratio, least=0.95) if key == "messages_per_s" else Target(name, ratio, most=1.05)
+
+
 def targets(results: Results) -> Iterator[Target]:
     for workload in WORKLOADS:
         ours = results.medians(workload, "geminga")
+        if ours and (earlier := results.medians(workload, "earlier")):
+            yield from against_earlier(workload, ours, earlier)
         if not ours or not results.of_peers(workload, "memory_mib"):
             continue
         if workload in AIMS:
@@ -75,10 +90,10 @@ def targets(results: Results) -> Iterator[Target]:
             yield Target(f"{workload}: commits/s over the best peer's", ours["commits_per_s"] / fastest, least=2)
             limits = {"p99_ms": 1 / 2}
         else:
-            limits = {"p50_ms": 1, "p99_ms": 1 / 2}
+            limits = {"p50_ms": 1 / 2, "p99_ms": 1 / 3} if workload == "latency" else {"p50_ms": 1, "p99_ms": 1 / 2}
         for key, most in limits.items():
             lowest = min(results.of_peers(workload, key))
             yield Target(f"{workload}: {key} over the best peer's", ours[key] / lowest, most=most)
-        if on_the_jvm := results.of_peers(workload, "memory_mib", ("pulsar", "kafka")):
+        if on_the_jvm := results.of_peers(workload, "memory_mib", ("pulsar", "pulsar5", "kafka")):
             share = ours["memory_mib"] / min(on_the_jvm)
             yield Target(f"{workload}: memory over Pulsar's or Kafka's", share, most=1 / 2)
