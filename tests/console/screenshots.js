@@ -92,6 +92,8 @@ try {
   const searched = (page) => page.getByText(/messages in all/).waitFor();
   await shoot("backlog", `#/messages/${PAYMENTS}?subscription=fraud-check`, searched);
   await shoot("letters", `#/messages/${PAYMENTS}-DLQ`, searched);
+  const receipt = JSON.parse(await server.run(`topics erase ${PAYMENTS} --key customer-1 --json`));
+  await shoot("receipt", `#/erasures/${receipt.id}`);
   for (const hash of [...LISTS, "tenants/shop"]) await shoot(hash, `#/${hash}`);
 } finally {
   for (const client of clients) client.kill();
