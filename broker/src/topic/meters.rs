@@ -48,7 +48,10 @@ impl Meters {
     pub(super) fn sample(&mut self, log: &ManagedLog, traffic: &Traffic) {
         let end = log.committed();
         let (_, end_then, out_then) = self.samples[1];
-        traffic.count_published(end.messages - end_then.messages, end.bytes - end_then.bytes);
+        // The audit log's records are no client's messages.
+        if !log.topic().namespace().is_system() {
+            traffic.count_published(end.messages - end_then.messages, end.bytes - end_then.bytes);
+        }
         traffic.count_delivered(self.out.messages - out_then.messages, self.out.bytes - out_then.bytes);
         self.samples = [self.samples[1], (Instant::now(), end, self.out)];
         if matches!(self.stopwatch, Stopwatch::Stopped) {
