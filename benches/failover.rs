@@ -50,8 +50,8 @@ enum Fault {
 impl Fault {
     fn target(self) -> Duration {
         Duration::from_millis(match self {
-            Self::BookieDeath | Self::BookieFreeze => 1000,
-            Self::BrokerDeath | Self::BrokerFreeze => 5000,
+            Self::BookieDeath | Self::BookieFreeze | Self::BrokerDeath => 1000,
+            Self::BrokerFreeze => 5000,
             Self::Drain | Self::Sigterm => 500,
         })
     }

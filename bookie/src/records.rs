@@ -410,6 +410,9 @@ pub struct SegmentRecord {
     /// Its writer doubted its clock, so stamps from this time on may be too early.
     #[prost(uint64, optional, tag = 17)]
     pub doubted_since: Option<u64>,
+    /// None of its delayed entries is due earlier. Only a writer that seals it can tell.
+    #[prost(uint64, optional, tag = 18)]
+    pub earliest_due: Option<u64>,
 }
 
 /// What the offload store holds of a sealed segment.

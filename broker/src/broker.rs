@@ -24,7 +24,7 @@ use crate::catalog::Catalog;
 use crate::config::BrokerConfig;
 use crate::connection::{ClientServer, ClientServices};
 use crate::monitoring::Host;
-use crate::ownership::{LoadManager, Ownership, Roster};
+use crate::ownership::{LoadManager, Ownership, Revoker, Roster};
 use crate::replication::Remotes;
 use crate::schemas::SchemaRegistry;
 use crate::search::Searcher;
@@ -36,6 +36,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct Broker {
     config: Arc<BrokerConfig>,
     context: Arc<Context>,
+    catalog: Arc<Catalog>,
     ownership: Arc<Ownership>,
     topics: Arc<TopicRegistry>,
     tasks: Arc<BackgroundTasks>,
@@ -54,7 +55,7 @@ impl Broker {
         }
         catalog::found_cluster(&metadata, &config.cluster_name, config.default_copies).await?;
         let access = Arc::new(AccessControl::start(&metadata, config.authenticator.clone()).await?);
-        let ownership = Arc::new(Ownership::join(metadata.clone(), config.id.clone(), &config.addresses).await?);
+        let ownership = Arc::new(Ownership::join(context.clone(), config.id.clone(), &config.addresses).await?);
         let cluster_records = Mirror::start(metadata, CLUSTERS).await?;
         let catalog = Arc::new(Catalog::start(context.clone()).await?);
         if catalog.rules(&Subject::Cluster).is_ok_and(|rules| config.is_standalone || rules.wants_format_2())
@@ -113,8 +114,8 @@ impl Broker {
         let clients = Arc::new(ClientServer::new(services, run_id));
         let admin = Arc::new(AdminServices::new(&clients, remotes, &signals, &tasks, router, &backups));
 
-        let broker = Self { config, context, ownership, topics, tasks, clients, admin };
-        broker.start_background(catalog, signals).await;
+        let broker = Self { config, context, catalog, ownership, topics, tasks, clients, admin };
+        broker.start_background(signals).await;
         broker.tasks.spawn(keep_audit_log(audit));
         broker.tasks.spawn(keep_cleaning(cleaner));
         broker.tasks.spawn(keep_erasing(broker.admin.erasures.clone()));
@@ -124,8 +125,8 @@ impl Broker {
         Ok(Arc::new(broker))
     }
 
-    async fn start_background(&self, catalog: Arc<Catalog>, signals: Arc<SchedulerSignals>) {
-        let Self { config, context, ownership, topics, tasks, .. } = self;
+    async fn start_background(&self, signals: Arc<SchedulerSignals>) {
+        let Self { config, context, catalog, ownership, topics, tasks, .. } = self;
         let restore = RestoreSearch::new(context.clone(), catalog.clone(), ownership.clone());
         restore.at_start().await;
         let scheduler = Scheduler::new(
@@ -138,11 +139,14 @@ impl Broker {
         );
         let upkeep =
             Upkeep::new(config.clone(), context.clone(), catalog.clone(), ownership.clone(), topics.clone(), restore);
-        tasks.spawn(catalog.announce_changes(topics.clone()));
+        tasks.spawn(catalog.clone().announce_changes(topics.clone()));
         tasks.spawn(scheduler.run());
         tasks.spawn(upkeep.run());
         tasks.spawn(ownership.clone().follow_owners(signals));
         tasks.spawn(self.load_manager().run());
+        if !config.is_standalone {
+            tasks.spawn(Revoker::new(ownership.clone(), config.http_dialer.clone()).run());
+        }
         tasks.spawn(self.roster().enrol(config.id.clone(), ownership.clone()));
     }
 
@@ -151,7 +155,7 @@ impl Broker {
     }
 
     fn load_manager(&self) -> LoadManager {
-        LoadManager::new(self.config.clone(), self.context.clone(), self.ownership.clone(), self.topics.clone())
+        LoadManager::new(self.config.clone(), self.catalog.clone(), self.ownership.clone(), self.topics.clone())
     }
 
     /// Hands every topic over in good order, so that the next owner has nothing to recover. Lookups go on meanwhile.

@@ -43,6 +43,8 @@ pub struct BrokerConfig {
     pub http_dialer: Arc<dyn Dialer>,
     /// Reaches other clusters where their URLs say plain text.
     pub plain_dialer: Arc<dyn Dialer>,
+    /// For salts and signing keys. Outside the simulator it is [`system_secret`].
+    pub secrets: fn() -> Option<[u8; 32]>,
     pub authenticator: Arc<Authenticator>,
     /// The admin API then serves only its public routes in plain text.
     pub is_tls_only: bool,
@@ -74,4 +76,10 @@ impl Default for TransactionLimits {
 
 impl BrokerConfig {
     pub const QUEUE_PAGE: u32 = 512;
+}
+
+/// `None` if the system gives no random numbers.
+pub fn system_secret() -> Option<[u8; 32]> {
+    let mut secret = [0; 32];
+    aws_lc_rs::rand::fill(&mut secret).ok().map(|()| secret)
 }

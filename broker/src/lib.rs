@@ -56,5 +56,5 @@ pub use admin::{guard_metrics, list_routes};
 pub use auth::{Authentication, Authenticator, KeyError, KeySource, OidcSettings, check_role, tokens};
 pub use base::{Addresses, BrokerError, NamedListener};
 pub use broker::{Broker, router, serve_clients};
-pub use config::{BackupConfig, BrokerConfig, TransactionLimits};
+pub use config::{BackupConfig, BrokerConfig, TransactionLimits, system_secret};
 pub use schemas::Decoder;

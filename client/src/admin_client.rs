@@ -391,6 +391,22 @@ impl Admin {
         self.call(Method::PUT, &format!("{PULSAR}/{}/unload", namespace_path(name)?), Value::Null).await
     }
 
+    /// The hash ranges of a namespace's bundles, in order. Each is written as `0x10000000_0x20000000`.
+    pub async fn bundles(&self, namespace: &str) -> Result<Vec<String>> {
+        #[derive(serde::Deserialize)]
+        struct Bundles {
+            boundaries: Vec<String>,
+        }
+        let Bundles { boundaries } = self.get(&format!("{PULSAR}/{}/bundles", namespace_path(namespace)?)).await?;
+        Ok(boundaries.windows(2).map(|ends| ends.join("_")).collect())
+    }
+
+    /// Halves one of [`Admin::bundles`], so that its topics can go to two brokers. Their clients connect again.
+    pub async fn split_bundle(&self, namespace: &str, bundle: &str) -> Result<()> {
+        let path = format!("{PULSAR}/{}/{}/split", namespace_path(namespace)?, escape(bundle));
+        self.call(Method::PUT, &path, Value::Null).await
+    }
+
     /// The full names of a namespace's topics, persistent or not, with partitions one by one.
     pub async fn topics(&self, namespace: &str) -> Result<Vec<String>> {
         self.get(&format!("{PULSAR}/{}/topics?mode=ALL", namespace_path(namespace)?)).await

@@ -14,10 +14,14 @@
 //! | Queueing a compacted view or orphans that no topic uses | No, but they are not erased | No | No |
 //! | Writing entries off, which only an operator's word allows and which erases nothing | No | No | No |
 //!
+//! Nothing is hidden either in the seconds after a broker's lease was revoked, in case that broker still runs.
+//!
 //! Rules may lag. So every write that hides or releases is guarded by them, and whoever erases looks for a hold in
 //! metadata once more.
 
 use std::marker::PhantomData;
+
+use tokio::sync::watch;
 
 use crate::DeletionBar;
 use crate::policy::Rules;
@@ -48,13 +52,18 @@ fn permit_if<Step>(is_allowed: bool) -> Option<Permit<Step>> {
 
 pub struct Gate<'a> {
     rollbacks: &'a RollbackWatch,
+    awaits_revoked: &'a watch::Sender<bool>,
     /// `None` if they are unreadable.
     rules: Option<&'a Rules>,
 }
 
 impl<'a> Gate<'a> {
-    pub(crate) fn new(rollbacks: &'a RollbackWatch, rules: Option<&'a Rules>) -> Self {
-        Self { rollbacks, rules }
+    pub(crate) fn new(
+        rollbacks: &'a RollbackWatch,
+        awaits_revoked: &'a watch::Sender<bool>,
+        rules: Option<&'a Rules>,
+    ) -> Self {
+        Self { rollbacks, awaits_revoked, rules }
     }
 
     fn follows_restore(&self) -> bool {
@@ -82,7 +91,7 @@ impl<'a> Gate<'a> {
     }
 
     pub(crate) fn move_fence(&self) -> Option<Permit<MoveFence>> {
-        permit_if(self.is_confirmed())
+        permit_if(self.is_confirmed() && !*self.awaits_revoked.borrow())
     }
 
     /// The holders have erased up to there, so this only records what has happened.

@@ -38,6 +38,19 @@ pub enum NamespacesCommand {
     Topics(OneNamespace),
     /// Close all of a namespace's topics; their clients connect again by themselves
     Unload(OneNamespace),
+    /// List the hash ranges of a namespace's bundles
+    Bundles(OneNamespace),
+    /// Halve a bundle, so that its topics can go to two brokers
+    SplitBundle {
+        /// tenant/namespace
+        namespace: String,
+        /// As `namespaces bundles` shows it
+        #[arg(short, long)]
+        bundle: String,
+        /// Taken for Pulsar's sake; a split always unloads the bundle's topics
+        #[arg(short, long)]
+        unload: bool,
+    },
     /// Acknowledge everything on all of a namespace's topics
     ClearBacklog {
         /// tenant/namespace
@@ -121,6 +134,11 @@ impl NamespacesCommand {
             Self::Unload(OneNamespace { namespace }) => {
                 admin.unload_namespace(&namespace).await?;
                 options.show_done(format!("Unloaded the namespace {namespace}."))
+            }
+            Self::Bundles(OneNamespace { namespace }) => options.show_names(admin.bundles(&namespace).await?),
+            Self::SplitBundle { namespace, bundle, unload: _ } => {
+                admin.split_bundle(&namespace, &bundle).await?;
+                options.show_done(format!("Split the bundle {bundle} of {namespace} in two."))
             }
             Self::Erase(command) => command.run(options).await,
             Self::Annotation(command) => command.run(options).await,

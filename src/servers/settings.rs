@@ -309,6 +309,7 @@ impl Serving {
                 reader_hold: self.reader_hold,
             },
             segments_per_round: self.segments_per_round.into(),
+            inline_ack_bytes: LedgerConfig::INLINE_ACK_BYTES,
             repair_delay: Duration::from_millis(self.repair_delay),
             repair_rate: self.repair_rate,
             offload: OffloadConfig { objects, rewrite_delay: self.offload_rewrite_delay, ..OffloadConfig::default() },
@@ -354,6 +355,7 @@ impl Serving {
             is_single_address: self.single_address,
             http_dialer: ClusterTransport::Tls.dialer(certificates),
             plain_dialer: Arc::new(TcpDialer::default()),
+            secrets: geminga_broker::system_secret,
             authenticator: listeners.authenticator.clone(),
             is_tls_only: self.tls_only,
         })

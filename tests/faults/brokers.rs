@@ -55,6 +55,34 @@ async fn a_drain_and_a_stop_hand_topics_over_without_a_repeat() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn bundles_split_without_a_repeat_and_stay_split_when_a_killed_owner_s_lease_is_revoked() {
+    let mut server = Server::replicated("--brokers 2").await;
+    let [first, second] = server.nodes_of("broker")[..] else { panic!() };
+    let traffic = traffic_through(&mut server, first).await;
+    let bundles = async |server: &Server| server.admin_of(first).bundles("public/default").await.unwrap();
+    let whole = bundles(&server).await;
+    for bundle in &whole {
+        server.run(&format!("namespaces split-bundle public/default --bundle {bundle} --unload"));
+    }
+    eventually("all are halved", async || bundles(&server).await.len() == 32).await;
+    traffic.flows("after the splits").await;
+    assert_orderly(&server, traffic.verify().await);
+    assert!(
+        server.run("namespaces bundles public/default").starts_with("0x00000000_0x08000000\n0x08000000_0x10000000\n")
+    );
+    for (bundle, kind) in [(whole[3].as_str(), ErrorKind::Conflict), ("7", ErrorKind::Invalid)] {
+        assert_eq!(server.admin().split_bundle("public/default", bundle).await.unwrap_err().kind(), kind);
+    }
+
+    let traffic = traffic_through(&mut server, first).await;
+    server.kill_node(second).await;
+    traffic.flows("once a broker is dead").await;
+    traffic.verify().await;
+    eventually("its lease was revoked", async || server.log().contains("so its lease is revoked")).await;
+    assert_eq!(bundles(&server).await.len(), 32);
+}
+
 #[tokio::test]
 async fn a_new_broker_takes_its_share_unless_balancing_is_off() {
     let run = async |flags: &str| {

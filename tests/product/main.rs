@@ -7,6 +7,7 @@ mod backup;
 mod bookies;
 mod cluster;
 mod combinations;
+mod delays;
 mod dry_runs;
 mod fuzz;
 mod gaps;

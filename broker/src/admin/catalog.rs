@@ -13,7 +13,7 @@ use super::routes::{Permission, get, post, put};
 use super::{ApiError, DOMAINS, Done, NAMESPACE, Outcome, Routes, Services, absent, offload, policy_bodies};
 use crate::base::BrokerError;
 use crate::base::annotations::{Annotations, Permissions, SubscriptionRoles};
-use crate::ownership::BUNDLES;
+
 use crate::routing::requests;
 
 pub(super) fn routes() -> Routes {
@@ -58,7 +58,6 @@ pub(super) fn routes() -> Routes {
                 .delete(Permission::TenantAdmin, delete_namespace),
         )
         .route(&format!("{NAMESPACE}/topics"), get(Permission::Lookup, topics))
-        .route(&format!("{NAMESPACE}/bundles"), get(Permission::Lookup, bundles))
         .route(&format!("{NAMESPACE}/unload"), put(Permission::Superuser, unload))
         .route(&format!("{NAMESPACE}/clearBacklog"), post(Permission::Consume, clear_backlog))
         .route(&format!("{NAMESPACE}/clearBacklog/{{subscription}}"), post(Permission::Consume, clear_backlog))
@@ -143,20 +142,10 @@ async fn namespace(State(services): Services, params: Params) -> Outcome<Json<Va
         "subscription_auth_roles": annotations.subscription_roles(),
     });
     body["properties"] = json!(annotations.properties);
-    body["bundles"] = show_bundles();
+    body["bundles"] = super::bundles::show(&services, &params.namespace()?);
     body["replication_clusters"] = json!(services.replication.replication_clusters(&rules));
     body["migrated"] = json!(rules.namespace().is_some_and(|record| record.is_migrated()));
     Ok(Json(body))
-}
-
-/// In Pulsar's form: equal parts of a 32-bit hash.
-fn show_bundles() -> Value {
-    let boundaries = (0..=BUNDLES).map(|bundle| format!("{:#010x}", ((bundle << 32) / BUNDLES).min(u32::MAX.into())));
-    json!({"numBundles": BUNDLES, "boundaries": boundaries.collect::<Vec<_>>()})
-}
-
-async fn bundles(State(services): Services, params: Params) -> Outcome<Json<Value>> {
-    Ok(services.catalog.current_rules(&params.subject()?).await.map(|_| Json(show_bundles()))?)
 }
 
 async fn create_namespace(State(services): Services, params: Params, Body(body): Body<Value>) -> Outcome {

@@ -5,6 +5,7 @@ mod annotations;
 mod audit;
 mod body;
 mod brokers;
+mod bundles;
 mod catalog;
 mod cluster;
 mod config;
@@ -84,6 +85,7 @@ fn all_routes() -> Routes {
         .merge(tenant_limits::routes())
         .merge(undo::routes())
         .merge(brokers::routes())
+        .merge(bundles::routes())
         .merge(guard::routes())
         .merge(messages::routes())
         .merge(offload::routes())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use geminga_wire::admin::Cause;
 use metrics::{Counter, Histogram, counter, describe_counter};
 
-const PLAIN: [(&str, &str); 22] = [
+const PLAIN: [(&str, &str); 24] = [
     ("geminga_reclaimed_segments_total", "Segments that every holder has deleted"),
     ("geminga_duplicate_sends_total", "Sends that deduplication dropped"),
     ("geminga_compactions_total", "Compactions that ended"),
@@ -16,6 +16,8 @@ const PLAIN: [(&str, &str); 22] = [
     ("geminga_repair_copied_bytes_total", "Bytes copied for repairs"),
     ("geminga_speculative_reads_total", "Reads that were also sent to a second replica"),
     ("geminga_bundle_handovers_total", "Bundles that this broker has handed over"),
+    ("geminga_bundle_splits_total", "Bundles that this broker has split"),
+    ("geminga_revoked_leases_total", "Leases of dead brokers that this broker has ended early"),
     ("geminga_offloaded_segments_total", "Segments offloaded"),
     ("geminga_offload_written_bytes_total", "Bytes written to the offload store"),
     ("geminga_offload_read_bytes_total", "Bytes of entries read from the offload store"),

@@ -11,6 +11,9 @@ pub(crate) const LOADS: &str = "/loads/";
 pub(crate) const ROSTER: &str = "/roster/";
 /// Then a namespace and a bundle's number: the bundle's owner.
 pub(crate) const OWNERS: &str = "/owners/";
+/// Then the id of a broker whose lease is being revoked. It lies among the owners, so that whoever sees a bundle of that
+/// broker become free has seen this.
+pub(crate) const REVOKED: &str = "/owners/!revoked/";
 /// Then a cluster's name: how it is reached. This cluster has one only if its addresses were set.
 pub(crate) const CLUSTERS: &str = "/clusters/";
 /// Then a tenant's name: its admins and clusters.

@@ -145,6 +145,7 @@ impl Catalog {
 
     /// Refuses an order to delete the subject, or in it, that the gate does. The deletion is to be guarded by the rules.
     pub(crate) async fn check_may_delete(&self, subject: &Subject) -> Result<(Permit<Order>, Rules), BrokerError> {
+        self.context.await_revoked().await?;
         self.context.await_confirmation().await;
         let rules = self.check_unheld(subject).await?;
         Ok((self.context.gate(Some(&rules)).order()?, rules))

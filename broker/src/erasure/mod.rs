@@ -74,10 +74,10 @@ fn is_within_limits(keys: usize, ids: usize) -> bool {
     keys <= Erase::KEYS_MAX && ids <= Erase::IDS_MAX
 }
 
-fn hashed(keys: &[String]) -> Result<HashedKeys, BrokerError> {
-    let mut salt = vec![0; 16];
-    aws_lc_rs::rand::fill(&mut salt).map_err(|_| BrokerError::NotReady("the system gives no random numbers".into()))?;
-    Ok(HashedKeys::new(salt.into(), keys))
+fn hashed(config: &BrokerConfig, keys: &[String]) -> Result<HashedKeys, BrokerError> {
+    let secret =
+        (config.secrets)().ok_or_else(|| BrokerError::NotReady("the system gives no random numbers".into()))?;
+    Ok(HashedKeys::new(secret[..16].to_vec().into(), keys))
 }
 
 impl Erasures {
@@ -89,7 +89,7 @@ impl Erasures {
         remotes: Arc<Remotes>,
     ) -> Self {
         let (context, cluster) = (catalog.context().clone(), config.cluster_name.clone());
-        let receipts = Receipts::new(context.metadata().clone());
+        let receipts = Receipts::new(context.metadata().clone(), config.secrets);
         Self {
             placer: Placer::new(catalog.clone(), router, cluster.clone()),
             jobs: Jobs::new(catalog.clone(), receipts.clone(), cluster),
@@ -137,7 +137,7 @@ impl Erasures {
         erase: &Erase,
         role: Option<&str>,
     ) -> Result<ErasureReceipt, BrokerError> {
-        let (targets, keys) = (self.admit(scope, erase).await?, hashed(&erase.keys)?);
+        let (targets, keys) = (self.admit(scope, erase).await?, hashed(&self.config, &erase.keys)?);
         let (began, now, unique) = (Instant::now(), self.context.now(), self.context.new_id().await?);
         // It sorts by time, and two clusters are unlikely to choose the same.
         let id = now << 20 | stable_hash(&[self.config.cluster_name.as_bytes(), &unique.to_le_bytes()]) >> 44;

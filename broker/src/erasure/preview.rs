@@ -25,7 +25,8 @@ pub(crate) async fn preview(erasures: &Erasures, scope: &Subject, erase: &Erase)
     let terms = Terms { targets: erasures.admit(scope, erase).await?, ..Terms::default() };
     let malformed = || BrokerError::invalid("`after` is not the `next` of a page of this dry run");
     let [first, first_part, after] = erase.after.as_deref().map_or(Some([0; 3]), parse_place).ok_or_else(malformed)?;
-    let (keys, logs, began) = (Arc::new(hashed(&erase.keys)?), placer.logs_in(scope).await?, Instant::now());
+    let (keys, logs, began) =
+        (Arc::new(hashed(&erasures.config, &erase.keys)?), placer.logs_in(scope).await?, Instant::now());
     let (mut page, mut found, mut clusters) =
         (ErasePreview { progress: 1.0, ..Default::default() }, Vec::new(), catalog.rules(scope)?.remote_names());
     'page: for (index, log) in logs.iter().enumerate().skip(logs.partition_point(|log| log.log < first)) {

@@ -14,7 +14,10 @@ const KEPT_FOR: Millis = 3 * 365 * DAY;
 const PAGE_RECEIPTS: u32 = 100;
 
 #[derive(Clone)]
-pub(crate) struct Receipts(Metadata);
+pub(crate) struct Receipts {
+    metadata: Metadata,
+    secrets: fn() -> Option<[u8; 32]>,
+}
 
 fn prefix() -> String {
     format!("{RECEIPTS}of/")
@@ -25,8 +28,8 @@ fn decode(item: &Item) -> Result<ErasureReceipt, Error> {
 }
 
 impl Receipts {
-    pub(super) fn new(metadata: Metadata) -> Self {
-        Self(metadata)
+    pub(super) fn new(metadata: Metadata, secrets: fn() -> Option<[u8; 32]>) -> Self {
+        Self { metadata, secrets }
     }
 
     /// The newest sorts first.
@@ -37,12 +40,13 @@ impl Receipts {
     /// The first erasure makes it.
     async fn signing_key(&self, makes: bool) -> Result<Ed25519KeyPair, BrokerError> {
         let key = format!("{RECEIPTS}key");
-        let mut stored = self.0.read::<Vec<u8>>(&key).await?;
+        let mut stored = self.metadata.read::<Vec<u8>>(&key).await?;
         if makes && stored.is_none() {
-            let made = Ed25519KeyPair::generate().and_then(|pair| pair.to_pkcs8());
-            let made = made.map_err(|_| BrokerError::NotReady("no key for receipts could be made".into()))?;
-            match self.0.settle(Txn::default().replace(&key, ABSENT, &made.as_ref().to_vec())).await {
-                Ok(_) | Err(Error::Conflict) => stored = self.0.read(&key).await?,
+            let made =
+                (self.secrets)().and_then(|seed| Ed25519KeyPair::from_seed_unchecked(&seed).ok()?.to_pkcs8().ok());
+            let made = made.ok_or_else(|| BrokerError::NotReady("no key for receipts could be made".into()))?;
+            match self.metadata.settle(Txn::default().replace(&key, ABSENT, &made.as_ref().to_vec())).await {
+                Ok(_) | Err(Error::Conflict) => stored = self.metadata.read(&key).await?,
                 Err(error) => return Err(error.into()),
             }
         }
@@ -70,7 +74,7 @@ impl Receipts {
     }
 
     pub(super) async fn read(&self, id: u64) -> Result<(ErasureReceipt, Revision), BrokerError> {
-        let item = self.0.get(&Self::key_of(id)).await?.ok_or_else(|| Self::missing(ErasureId(id)))?;
+        let item = self.metadata.get(&Self::key_of(id)).await?.ok_or_else(|| Self::missing(ErasureId(id)))?;
         Ok((decode(&item)?, item.revision))
     }
 
@@ -83,8 +87,10 @@ impl Receipts {
     }
 
     pub(crate) async fn page(&self, after: Option<ErasureId>) -> Result<ErasurePage, BrokerError> {
-        let page =
-            self.0.list(&prefix(), &after.map(|id| Self::key_of(id.0)).unwrap_or_default(), PAGE_RECEIPTS).await?;
+        let page = self
+            .metadata
+            .list(&prefix(), &after.map(|id| Self::key_of(id.0)).unwrap_or_default(), PAGE_RECEIPTS)
+            .await?;
         let receipts = page.items.iter().map(decode).collect::<Result<Vec<_>, _>>()?;
         Ok(ErasurePage { next: receipts.last().filter(|_| page.has_more).map(|last| last.id), receipts })
     }
@@ -92,10 +98,10 @@ impl Receipts {
     /// Removes a page of those that ended long ago.
     pub(super) async fn forget_old(&self, now: Millis) -> Result<(), Error> {
         let cutoff = now.saturating_sub(KEPT_FOR);
-        let mut items = self.0.list(&prefix(), &Self::key_of(cutoff << 20), PAGE_RECEIPTS).await?.items;
+        let mut items = self.metadata.list(&prefix(), &Self::key_of(cutoff << 20), PAGE_RECEIPTS).await?.items;
         items.retain(|item| decode(item).is_ok_and(|receipt| receipt.ended_at.is_some_and(|at| at < cutoff)));
         if !items.is_empty() {
-            self.0.commit(items.into_iter().fold(Txn::default(), |txn, item| txn.delete(item.key))).await?;
+            self.metadata.commit(items.into_iter().fold(Txn::default(), |txn, item| txn.delete(item.key))).await?;
         }
         Ok(())
     }

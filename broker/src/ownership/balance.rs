@@ -10,6 +10,8 @@ const MOVES_PER_ROUND_MAX: usize = 64;
 /// How many ticks an imbalance has to last. Each busier broker adds a turn, so that the busiest acts first and alone.
 const PATIENCE_TICKS: usize = 5;
 const TURN_TICKS: usize = 2;
+/// One write stores the parts of a bundle, within etcd's limit on operations.
+const SPLITS_AT_ONCE_MAX: u32 = 4;
 
 /// In bytes a second. Bundles and clients count too, since they are where traffic will come from.
 pub(super) fn weight(load: &Load) -> u64 {
@@ -43,10 +45,21 @@ pub(super) fn spread(bundles: &[u64], others: &[u64]) -> Vec<Move> {
     offer(bundles, others, |_, _| true)
 }
 
+fn is_uneven(own: u64, others: &[u64]) -> bool {
+    others.iter().min().is_some_and(|lightest| own > lightest + lightest / 3 + SLACK)
+}
+
+/// What a split could take off a bundle: the weight and the number of its busy topics beside the heaviest.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Divisible {
+    pub(super) weight: u64,
+    pub(super) topics: u64,
+}
+
 /// The moves that would even out this broker and the others, if that is worth their clients' pause.
 fn even_out(bundles: &[u64], others: &[u64]) -> Vec<Move> {
     let (before, Some(&lightest)) = (bundles.iter().sum::<u64>(), others.iter().min()) else { return Vec::new() };
-    if before <= lightest + lightest / 3 + SLACK {
+    if !is_uneven(before, others) {
         return Vec::new();
     }
     let (mean, mut own) = ((before + others.iter().sum::<u64>()) / (others.len() as u64 + 1), before);
@@ -67,10 +80,23 @@ fn even_out(bundles: &[u64], others: &[u64]) -> Vec<Move> {
 #[derive(Default)]
 pub(super) struct Balancer {
     uneven_ticks: usize,
+    coarse_ticks: usize,
     rounds: u64,
 }
 
 impl Balancer {
+    /// The bundles that are too heavy to even the brokers out with, and how many times over to halve each.
+    pub(super) fn splits(&mut self, bundles: &[Divisible], own: u64, others: &[u64]) -> Vec<(usize, u32)> {
+        let mean = (own + others.iter().sum::<u64>()) / (others.len() as u64 + 1);
+        let limit = (mean / 4).max(2 * SLACK);
+        let heavy = bundles.iter().enumerate().filter(|(_, it)| it.weight > limit && it.topics > 0);
+        let times = |it: &Divisible| ((it.weight / limit).min(it.topics).ilog2() + 1).min(SPLITS_AT_ONCE_MAX);
+        let splits = Vec::from_iter(heavy.map(|(index, it)| (index, times(it))).take(MOVES_PER_ROUND_MAX));
+        let is_coarse = !splits.is_empty() && own > mean && is_uneven(own, others);
+        self.coarse_ticks = if is_coarse { self.coarse_ticks % PATIENCE_TICKS + 1 } else { 0 };
+        if self.coarse_ticks == PATIENCE_TICKS { splits } else { Vec::new() }
+    }
+
     /// `rounds` changes whenever any broker has moved bundles, after which the loads need time to show it.
     pub(super) fn tick(&mut self, bundles: &[u64], others: &[u64], rounds: u64) -> Vec<Move> {
         let (moves, own) = (even_out(bundles, others), bundles.iter().sum::<u64>());
@@ -163,6 +189,20 @@ mod tests {
         cluster.run(100);
         assert_eq!(cluster.totals()[0], 1001 * MIB);
         assert!(cluster.totals()[2] >= 8 * MIB);
+    }
+
+    #[test]
+    fn only_a_bundle_of_several_busy_topics_on_a_busy_broker_is_split() {
+        let bundles =
+            [(40 * MIB, 100), (0, 0), (MIB, 100), (40 * MIB, 1)].map(|(weight, topics)| Divisible { weight, topics });
+        let after_patience = |others: &[u64]| {
+            let mut balancer = Balancer::default();
+            (1..PATIENCE_TICKS).for_each(|_| assert_eq!(balancer.splits(&bundles, 160 * MIB, others), []));
+            balancer.splits(&bundles, 160 * MIB, others)
+        };
+        assert_eq!(after_patience(&[0; 3]), [(0, 3), (3, 1)]);
+        assert_eq!(after_patience(&[130 * MIB; 3]), []);
+        assert_eq!(after_patience(&[]), []);
     }
 
     #[test]

@@ -43,7 +43,7 @@ impl Report {
 }
 
 impl Ownership {
-    fn records(&self) -> BTreeMap<String, BrokerRecord> {
+    pub(super) fn records(&self) -> BTreeMap<String, BrokerRecord> {
         self.brokers.with(|copy| {
             copy.under(BROKERS)
                 .filter_map(|item| Some((item.key[BROKERS.len()..].into(), item.decode().ok()?)))

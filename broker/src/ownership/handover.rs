@@ -7,12 +7,22 @@ use geminga_metadata::{Error, LeaseId, Revision, Txn};
 use tokio::sync::watch;
 
 use super::records::OwnerRecord;
-use super::{BundleLease, Ownership};
+use super::{BundleLease, Ownership, bundles};
 use crate::base::{BrokerError, SchedulerSignals};
 
 /// A topic that takes longer to close is cut off, and its next owner recovers it.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 const LOOKUP_WAIT: Duration = Duration::from_secs(10);
+
+/// What becomes of a bundle once its topics have closed.
+#[derive(Clone, Copy)]
+pub(super) enum Next<'a> {
+    /// With its lease.
+    Broker(&'a str, LeaseId),
+    Nobody,
+    /// It is halved so many times over, and this broker keeps the parts.
+    Parts(u32),
+}
 
 /// One unbroken spell of owning a bundle. Dropping it cuts off the bundle's topics.
 pub(super) struct OwnedBundle {
@@ -97,6 +107,7 @@ impl Ownership {
         let mut changes = self.owners.changes();
         async move {
             loop {
+                self.follow_revocations();
                 let bundle = changes.recv().await.ok();
                 self.drop_lost_bundles(bundle.as_deref());
                 // Its last owner may have died with topics open.
@@ -133,8 +144,8 @@ impl Ownership {
         }
     }
 
-    /// Closes the bundle's topics and passes it to `successor`, a broker and its lease, or to nobody.
-    pub(super) async fn hand_over(&self, held: &BundleLease, successor: Option<(&str, LeaseId)>) -> Result<(), Error> {
+    /// Closes the bundle's topics and passes it on.
+    pub(super) async fn hand_over(&self, held: &BundleLease, next: Next<'_>) -> Result<(), Error> {
         let give_notice = |is_leaving: &watch::Sender<bool>| {
             is_leaving.send_replace(true);
             is_leaving.clone()
@@ -145,11 +156,10 @@ impl Ownership {
             tracing::warn!(bundle, "some topics did not close in time; their next owner recovers them");
         }
         drop(guards);
-        let txn = match successor {
-            Some((broker, lease)) => {
-                held.guard().put_leased(bundle, &OwnerRecord { broker: broker.into(), lease }, lease)
-            }
-            None => held.guard().delete(bundle),
+        let txn = match next {
+            Next::Broker(broker, lease) => held.guard().put_leased(bundle, &OwnerRecord::of(broker, lease), lease),
+            Next::Nobody => held.guard().delete(bundle),
+            Next::Parts(times) => bundles::split(held.guard(), bundle, times, (&self.id, held.lease)),
         };
         let outcome = match self.metadata.commit(txn).await {
             // The successor has died meanwhile.
@@ -157,6 +167,10 @@ impl Ownership {
             outcome => outcome,
         };
         match outcome {
+            Ok(_) if matches!(next, Next::Parts(_)) => {
+                metrics::counter!("geminga_bundle_splits_total").increment(1);
+                tracing::info!(bundle, "split a bundle");
+            }
             Ok(_) => metrics::counter!("geminga_bundle_handovers_total").increment(1),
             Err(Error::Conflict) => {}
             Err(error) => return Err(error),

@@ -2,26 +2,32 @@
 
 mod balance;
 mod brokers;
+mod bundles;
 mod handover;
 mod load_manager;
 mod records;
+mod revocation;
 mod roster;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use geminga_ledger::Context;
 use geminga_metadata::{ABSENT, Error, LeaseId, Membership, Metadata, Mirror, Revision, Txn};
-use geminga_wire::TopicName;
+use geminga_wire::{NamespaceName, TopicName};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast, watch};
 
+pub(crate) use self::bundles::HashRange;
+use self::bundles::{Bundle, hash_of};
 pub(crate) use self::handover::BundleGuard;
-use self::handover::OwnedBundle;
+use self::handover::{Next, OwnedBundle};
 pub(crate) use self::load_manager::{LoadManager, LoadSource, TopicLoad};
-pub(crate) use self::records::BUNDLES;
-use self::records::{BrokerRecord, OwnerRecord, Report, bundle_of};
+use self::records::{BrokerRecord, OwnerRecord, Report};
+pub(crate) use self::revocation::Revoker;
 pub(crate) use self::roster::Roster;
-use crate::base::keys::{BROKERS, LOADS, OWNERS};
+use crate::base::keys::{BROKERS, LOADS, OWNERS, REVOKED};
 use crate::base::{Addresses, BrokerError};
 
 const LEASE: Duration = Duration::from_secs(3);
@@ -48,6 +54,7 @@ impl BundleLease {
 
 pub(crate) struct Ownership {
     id: String,
+    context: Arc<Context>,
     metadata: Metadata,
     membership: Membership,
     brokers: Mirror,
@@ -65,7 +72,8 @@ pub(crate) struct Ownership {
 }
 
 impl Ownership {
-    pub(crate) async fn join(metadata: Metadata, id: String, addresses: &Addresses) -> Result<Self, Error> {
+    pub(crate) async fn join(context: Arc<Context>, id: String, addresses: &Addresses) -> Result<Self, Error> {
+        let metadata = context.metadata().clone();
         let record = BrokerRecord {
             addresses: addresses.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -82,6 +90,7 @@ impl Ownership {
             reporting: tokio::sync::Mutex::default(),
             load_manager_wakeup: Notify::new(),
             id,
+            context,
             metadata,
         };
         ownership.publish_report().await;
@@ -121,22 +130,75 @@ impl Ownership {
         })
     }
 
+    fn follow_revocations(&self) {
+        // Within the copy's lock, so that an older answer does not overwrite a newer.
+        self.owners.with(|copy| self.context.set_awaits_revoked(copy.under(REVOKED).next().is_some()));
+    }
+
+    /// In the order of their hashes.
+    pub(crate) fn bundles_of(&self, namespace: &NamespaceName) -> Vec<HashRange> {
+        self.owners.with(|copy| bundles::all_of(copy, namespace))
+    }
+
+    /// The key of the topic's bundle.
+    fn bundle_of(&self, topic: &TopicName) -> String {
+        self.owners.with(|copy| Bundle::holding(copy, topic.namespace(), hash_of(topic)).key)
+    }
+
+    /// Halves the bundle if it is this broker's. Otherwise it returns its owner.
+    pub(crate) async fn split(
+        &self,
+        namespace: &NamespaceName,
+        range: HashRange,
+    ) -> Result<Option<Addresses>, BrokerError> {
+        let key = bundles::key_of(namespace, range);
+        self.owners.catch_up(&key).await?;
+        let missing = || {
+            BrokerError::Precondition(format!(
+                "{namespace} has no bundle {range}; see `geminga namespaces bundles {namespace}`"
+            ))
+        };
+        if !self.bundles_of(namespace).contains(&range) {
+            return Err(missing());
+        } else if bundles::splits_left(&key) == 0 {
+            return Err(BrokerError::Precondition(format!("bundle {range} is as small as a bundle can be")));
+        }
+        match self.locate_hash(namespace, range.start(), false).await? {
+            Location::Elsewhere(owner) => return Ok(Some(owner)),
+            Location::Here(held) if held.bundle == key => self.hand_over(&held, Next::Parts(1)).await?,
+            Location::Here(_) => return Err(missing()),
+        }
+        if self.bundles_of(namespace).contains(&range) { Err(BrokerError::Contended) } else { Ok(None) }
+    }
+
     /// Takes an ownerless bundle if this broker is the chosen one, or if another has sent the client here to do so.
     ///
     /// While the bundle is being handed over, it waits for the new owner.
     pub(crate) async fn locate(&self, topic: &TopicName, is_authoritative: bool) -> Result<Location, BrokerError> {
-        let bundle = bundle_of(topic);
+        self.locate_hash(topic.namespace(), hash_of(topic), is_authoritative).await
+    }
+
+    async fn locate_hash(
+        &self,
+        namespace: &NamespaceName,
+        hash: u32,
+        is_authoritative: bool,
+    ) -> Result<Location, BrokerError> {
         // Whoever sent the client here may know of a handover that the mirror has yet to show.
         let mut may_lag = is_authoritative;
         for _ in 0..5 {
             let lease = self.lease()?;
-            let owner = self.owners.with(|copy| copy.read::<OwnerRecord>(&bundle))?;
+            let (Bundle { key: bundle, parent, .. }, owner) = self.owners.with(|copy| {
+                let bundle = Bundle::holding(copy, namespace, hash);
+                copy.read::<OwnerRecord>(&bundle.key).map(|owner| (bundle, owner))
+            })?;
             let broker = match &owner {
                 Some((owner, revision)) if owner.lease == lease => {
                     let held = BundleLease { bundle: bundle.clone(), revision: *revision, lease };
                     if self.wait_out_handover(&held).await? {
                         continue;
                     }
+                    self.follow_revocations();
                     return Ok(Location::Here(held));
                 }
                 Some((owner, _)) => owner.broker.clone(),
@@ -149,10 +211,11 @@ impl Ownership {
                     None => self.brokers.catch_up(&broker_key).await?,
                 }
             } else if broker == self.id && owner.is_none() {
-                let record = OwnerRecord { broker, lease };
+                // The splits go with their namespace.
+                let txn = parent.into_iter().fold(Txn::default(), |txn, (key, revision)| txn.guard(key, revision));
                 match self
                     .metadata
-                    .commit(Txn::default().guard(&bundle, ABSENT).put_leased(&bundle, &record, lease))
+                    .commit(txn.guard(&bundle, ABSENT).put_leased(&bundle, &OwnerRecord::of(&broker, lease), lease))
                     .await
                 {
                     Ok(_) | Err(Error::Conflict) => {}

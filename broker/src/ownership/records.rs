@@ -1,12 +1,8 @@
 use geminga_metadata::LeaseId;
-use geminga_wire::TopicName;
-use geminga_wire::stable_hash;
+
 use prost::Message;
 
 use crate::base::Addresses;
-use crate::base::keys::bundles_prefix;
-
-pub(crate) const BUNDLES: u64 = 16;
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct BrokerRecord {
@@ -60,9 +56,13 @@ pub(super) struct OwnerRecord {
     pub(super) broker: String,
     #[prost(uint64, tag = 2)]
     pub(super) lease: LeaseId,
+    /// Nobody owns it, since its halves have keys of their own. Such a record has no lease.
+    #[prost(bool, tag = 3)]
+    pub(super) is_split: bool,
 }
 
-/// The key of the topic's bundle.
-pub(super) fn bundle_of(topic: &TopicName) -> String {
-    format!("{}{:02}", bundles_prefix(topic.namespace()), stable_hash(&[topic.as_str().as_bytes()]) % BUNDLES)
+impl OwnerRecord {
+    pub(super) fn of(broker: &str, lease: LeaseId) -> Self {
+        Self { broker: broker.into(), lease, is_split: false }
+    }
 }

@@ -43,6 +43,7 @@ impl TopicRequest for FollowErasures {
             topic.follow_erasures();
             Ok(())
         };
-        owner.topics.with_topic(name, Access::Look, follow).await.map(drop)
+        owner.topics.with_topic(name, Access::Look, follow).await?;
+        Ok(owner.context.await_revoked().await?)
     }
 }

@@ -16,7 +16,7 @@ use geminga_wire::memory::Memory;
 use geminga_wire::units::{HOUR, MIB};
 use geminga_wire::{Task, TopicName};
 use parking_lot::Mutex;
-use tokio::sync::{RwLock, RwLockReadGuard};
+use tokio::sync::{RwLock, RwLockReadGuard, watch};
 use tokio::time::Instant;
 
 use self::cache::Cache;
@@ -33,6 +33,7 @@ use crate::records::{EpochRecord, TopicRecord};
 use crate::rollback::RollbackWatch;
 use crate::{Allowances, BookiePool, Budgets, Connector, Doubt};
 
+const REVOCATION_PATIENCE: Duration = Duration::from_secs(10);
 const LINES_PER_SECOND: u32 = 20;
 /// For the writes that only make an accident easier to notice.
 const PRECAUTION_TIMEOUT: Duration = Duration::from_secs(1);
@@ -47,6 +48,8 @@ pub struct LedgerConfig {
     pub allowances: Allowances,
     /// How many segments one round asks one bookie to delete.
     pub segments_per_round: usize,
+    /// A cursor's acknowledgements that take more go to pages of their own.
+    pub inline_ack_bytes: usize,
     /// How long a bookie is waited for before its copies are made anew.
     pub repair_delay: Duration,
     /// The bytes a second that this broker copies and checks for repairs.
@@ -54,6 +57,10 @@ pub struct LedgerConfig {
     /// Whether segments may be placed on bookies that run with `--unsafe-dev`.
     pub is_unsafe: bool,
     pub offload: OffloadConfig,
+}
+
+impl LedgerConfig {
+    pub const INLINE_ACK_BYTES: usize = 16 << 10;
 }
 
 impl Default for LedgerConfig {
@@ -66,6 +73,7 @@ impl Default for LedgerConfig {
             memory: Memory::default(),
             allowances: Allowances::default(),
             segments_per_round: 64,
+            inline_ack_bytes: Self::INLINE_ACK_BYTES,
             repair_delay: Duration::from_secs(60),
             repair_rate: 32 * MIB,
             is_unsafe: false,
@@ -83,6 +91,8 @@ pub struct Context {
     clock: Arc<SteadyClock>,
     clock_keeper: Arc<ClockKeeper>,
     rollbacks: Arc<RollbackWatch>,
+    /// A broker whose lease was revoked may not know that yet.
+    awaits_revoked: watch::Sender<bool>,
     /// The last search for forgotten logs, with the restore that it was for.
     forgotten: LastSearch,
     ids: Ids,
@@ -195,6 +205,7 @@ impl Context {
             clock_keeper,
             rollbacks,
             forgotten: Default::default(),
+            awaits_revoked: watch::Sender::default(),
             _tasks: tasks,
             ids,
             cache,
@@ -254,7 +265,19 @@ impl Context {
 
     /// `rules` are those of what is to go, if it has any that are readable.
     pub fn gate<'a>(&'a self, rules: Option<&'a Rules>) -> Gate<'a> {
-        Gate::new(&self.rollbacks, rules)
+        Gate::new(&self.rollbacks, &self.awaits_revoked, rules)
+    }
+
+    /// While it is set, no fence moves: that broker could go on delivering what the fence hides.
+    pub fn set_awaits_revoked(&self, awaits: bool) {
+        self.awaits_revoked.send_if_modified(|known| std::mem::replace(known, awaits) != awaits);
+    }
+
+    /// Waits until no broker can be serving under a lease that was revoked.
+    pub async fn await_revoked(&self) -> Result<(), Error> {
+        let is_over = async { drop(self.awaits_revoked.subscribe().wait_for(|awaits| !awaits).await) };
+        let late = |_| Error::Unavailable("a broker whose lease was revoked may still be serving".into());
+        tokio::time::timeout(REVOCATION_PATIENCE, is_over).await.map_err(late)
     }
 
     /// The settings that go into the time at which a closed log is next due.

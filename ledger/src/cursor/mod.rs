@@ -14,7 +14,7 @@ use std::ops::Range;
 use geminga_wire::Position;
 use geminga_wire::clock::Millis;
 use geminga_wire::deletion::Cause;
-pub(crate) use record::CursorRecord;
+pub(crate) use record::{CursorRecord, Encoded};
 
 pub(crate) use self::producers::Producers;
 pub(crate) use self::sharing::Introduction;
@@ -83,6 +83,8 @@ pub struct Cursor {
     proved_from: Option<Position>,
     has_had_consumer: bool,
     sharing: Option<Box<Sharing>>,
+    /// The entries whose spans, partials or redeliveries have changed since it was last encoded, while that is followed.
+    touched: Option<Vec<u64>>,
 }
 
 impl Cursor {
@@ -263,7 +265,21 @@ impl Cursor {
     pub(crate) fn count_redelivery(&mut self, sequence: u64) {
         if !self.is_acked(sequence) {
             self.redeliveries.entry(sequence).and_modify(|count| *count = count.saturating_add(1)).or_insert(1);
+            self.touch(sequence);
         }
+    }
+
+    /// How many spans, partials and counts of redeliveries it has.
+    pub(crate) fn items(&self) -> usize {
+        self.spans.len() + self.partials.len() + self.redeliveries.len()
+    }
+
+    fn touch(&mut self, sequence: u64) {
+        let items = self.items();
+        self.touched.take_if(|touched| {
+            touched.push(sequence);
+            touched.len() > 2 * items
+        });
     }
 
     fn span_at(&self, sequence: u64) -> Option<&Span> {
@@ -351,6 +367,18 @@ impl Cursor {
         amount
     }
 
+    /// Whether every unacknowledged entry after `from`, up to and including `to`, is delayed.
+    pub(crate) fn has_only_delayed(&self, from: &Stamp, to: &Stamp) -> bool {
+        let prompt = |from: &Stamp, to: &Stamp| {
+            (to.sequence - from.sequence).saturating_sub(to.delayed.saturating_sub(from.delayed))
+        };
+        let (from, to) = (self.mark_after(*from), self.mark_after(*to));
+        from.sequence >= to.sequence || {
+            let spans = self.spans.range(from.sequence + 1..=to.sequence);
+            prompt(&from, &to) == spans.map(|(_, span)| prompt(&span.before, &span.through)).sum::<u64>()
+        }
+    }
+
     /// Where the mark would be once everything through `stamp` is acknowledged.
     pub(crate) fn mark_after(&self, stamp: Stamp) -> Stamp {
         if stamp.sequence <= self.mark.sequence {
@@ -362,6 +390,10 @@ impl Cursor {
 
     pub(crate) fn ack_through(&mut self, stamp: Stamp) {
         self.mark = self.mark_after(stamp).raised_to(&self.mark);
+        self.forget_through_mark();
+    }
+
+    fn forget_through_mark(&mut self) {
         let next = self.mark.sequence + 1;
         if self.spans.first_key_value().is_some_and(|(first, _)| *first < next) {
             self.spans = self.spans.split_off(&next);
@@ -381,6 +413,11 @@ impl Cursor {
         }
         before = self.span_at(before.sequence).map_or(Stamp { time: 0, ..before }, |span| span.before);
         through = self.mark_after(through);
+        self.replace_with_span(Span { before, through });
+        self.touch(through.sequence);
+    }
+
+    fn replace_with_span(&mut self, Span { before, through }: Span) {
         let within = before.sequence + 1..=through.sequence;
         while let Some((&first, _)) = self.spans.range(within.clone()).next() {
             self.spans.remove(&first);
@@ -403,7 +440,11 @@ impl Cursor {
     /// Acknowledges the entry, or with a non-empty `ack_set` the messages that have a 0 in it.
     pub(crate) fn ack(&mut self, header: &EntryHeader, ack_set: &[i64]) {
         let sequence = header.stamp.sequence;
-        if self.is_acked(sequence) || !self.ack_messages(header, ack_set) {
+        if self.is_acked(sequence) {
+            return;
+        }
+        self.touch(sequence);
+        if !self.ack_messages(header, ack_set) {
             return;
         }
         self.partials.remove(&sequence);
@@ -445,6 +486,7 @@ impl Cursor {
         self.spans = BTreeMap::new();
         self.partials = BTreeMap::new();
         self.last_seek = now;
+        self.touched = None;
         self.view = Default::default();
         self.redeliveries = Default::default();
         if let Some(sharing) = &mut self.sharing {
@@ -486,7 +528,7 @@ mod tests {
                 ));
             }
             let mut acked: Vec<_> = headers.iter().map(|header| vec![false; header.messages as usize]).collect();
-            let mut cursor = Cursor::default();
+            let (mut cursor, mut stored, mut base) = (Cursor::default(), Vec::new(), Stamp::default());
             for _ in 0..80 {
                 let at = random.usize(..40);
                 match random.u8(..20) {
@@ -522,8 +564,20 @@ mod tests {
                     bytes: within().map(|at| u64::from(headers[*at].bytes)).sum(),
                 };
                 assert_eq!(cursor.unacked_between(&headers[at / 3].stamp, &headers[at].stamp), expected, "seed {seed}");
-                let (record, acks) = cursor.to_record();
-                assert_eq!(Cursor::from_record(record, &acks).as_ref(), Some(&cursor));
+                if random.u8(..4) == 0 {
+                    cursor.count_redelivery(random.u64(1..=40));
+                }
+                let Encoded { mut record, rest } = cursor.encode();
+                match cursor.take_changes().filter(|_| random.u8(..20) > 0) {
+                    Some((changes, _)) => stored.extend(changes),
+                    None => (stored, base) = (cursor.encode_items(), cursor.mark),
+                }
+                cursor.follow_changes();
+                record.base = Some(base);
+                let (read, _) = Cursor::from_record(record, &[&stored[..], &rest].concat()).unwrap();
+                let mut expected = Cursor { touched: None, ..cursor.clone() };
+                expected.redeliveries.retain(|sequence, _| !cursor.is_acked(*sequence));
+                assert_eq!(read, expected, "seed {seed}");
             }
         }
     }

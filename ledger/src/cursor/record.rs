@@ -15,10 +15,10 @@ use crate::records::{Mark, Place};
 pub(crate) struct CursorRecord {
     #[prost(message, required, tag = 1)]
     pub(crate) mark: Stamp,
-    /// The encoded [`Acks`], if they are small.
+    /// The encoded [`Acks`], or their end.
     #[prost(bytes = "vec", tag = 2)]
     pub(crate) acks: Vec<u8>,
-    /// Else they fill this many pages, which are written first.
+    /// What comes before that fills this many pages, which are written first.
     #[prost(uint32, tag = 3)]
     pub(crate) pages: u32,
     /// Which of two sets of page keys holds them, so that a crash leaves the previous set whole.
@@ -46,6 +46,19 @@ pub(crate) struct CursorRecord {
     proved_from: Option<Place>,
     #[prost(bool, tag = 15)]
     has_had_consumer: bool,
+    /// The mark as it was when the first page was written, if changes may be added to the pages.
+    #[prost(message, optional, tag = 16)]
+    pub(crate) base: Option<Stamp>,
+    /// How many of the first bytes of `acks` are changes that do not fill a page yet.
+    #[prost(uint32, tag = 17)]
+    pub(crate) change_bytes: u32,
+}
+
+/// A cursor without its [items](Cursor::items).
+pub(crate) struct Encoded {
+    pub(crate) record: CursorRecord,
+    /// The other fields of its [`Acks`].
+    pub(crate) rest: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -60,6 +73,7 @@ struct GapRecord {
     messages: Option<u64>,
 }
 
+/// Several of these, one after another, decode as one in which the later items count.
 #[derive(Clone, PartialEq, Message)]
 struct Acks {
     /// Nine numbers a span: the entries, messages, bytes and delayed entries of the hole before it, the same of itself,
@@ -84,6 +98,9 @@ struct Acks {
     span_markers: Vec<u32>,
     #[prost(message, optional, tag = 9)]
     sharing: Option<SharingRecord>,
+    /// The two stamps of each span that has come or grown since `spans` was written.
+    #[prost(message, repeated, tag = 10)]
+    later_spans: Vec<Stamp>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -119,6 +136,18 @@ struct PartialRecord {
 
 const SPAN_NUMBERS: usize = 9;
 
+impl Acks {
+    fn items(&self) -> usize {
+        self.spans.len() / SPAN_NUMBERS + self.later_spans.len() / 2 + self.partials.len() + self.redeliveries.len()
+    }
+}
+
+impl PartialRecord {
+    fn of((sequence, Partial { unacked, acked_messages }): (&u64, &Partial)) -> Self {
+        Self { sequence: *sequence, unacked: unacked.clone(), acked_messages: *acked_messages }
+    }
+}
+
 fn steps(from: &Stamp, to: &Stamp) -> [u64; 4] {
     [to.sequence - from.sequence, to.messages - from.messages, to.bytes - from.bytes, to.delayed - from.delayed]
 }
@@ -130,9 +159,9 @@ fn stepped(from: &Stamp, steps: &[u64], time: Millis) -> Option<Stamp> {
 }
 
 impl Cursor {
-    /// The record, and the acknowledgements beyond the mark, which the caller puts inline or in pages.
-    pub(crate) fn to_record(&self) -> (CursorRecord, Vec<u8>) {
-        let (mut acks, mut previous) = (Acks { sources: self.sources.0.clone(), ..Acks::default() }, self.mark);
+    /// All of its [items](Self::items).
+    pub(crate) fn encode_items(&self) -> Vec<u8> {
+        let (mut acks, mut previous) = (Acks::default(), self.mark);
         for Span { before, through } in self.spans.values() {
             let before = before.raised_to(&Stamp { time: 0, ..previous });
             let through = through.raised_to(&Stamp { time: previous.time, ..before });
@@ -150,6 +179,34 @@ impl Cursor {
                 self.spans.values().flat_map(|span| [span.before.markers, span.through.markers]).collect();
         }
         acks.redeliveries = self.redeliveries.clone();
+        acks.partials = self.partials.iter().map(PartialRecord::of).collect();
+        acks.encode_to_vec()
+    }
+
+    pub(crate) fn follow_changes(&mut self) {
+        self.touched = Some(Vec::new());
+    }
+
+    /// The items that have changed since [`Self::follow_changes`], and their number. `None` if they are not known.
+    pub(crate) fn take_changes(&mut self) -> Option<(Vec<u8>, usize)> {
+        let (mut touched, mut acks) = (self.touched.take()?, Acks::default());
+        touched.sort_unstable();
+        touched.dedup();
+        for sequence in touched {
+            match self.span_at(sequence) {
+                Some(span) if acks.later_spans.last() == Some(&span.through) => {}
+                Some(span) => acks.later_spans.extend([span.before, span.through]),
+                None => {
+                    acks.partials.extend(self.partials.get_key_value(&sequence).map(PartialRecord::of));
+                    acks.redeliveries.extend(self.redeliveries.get_key_value(&sequence));
+                }
+            }
+        }
+        Some((acks.encode_to_vec(), acks.items()))
+    }
+
+    pub(crate) fn encode(&self) -> Encoded {
+        let mut acks = Acks { sources: self.sources.0.clone(), ..Acks::default() };
         acks.sharing = self.sharing().and_then(Sharing::to_record);
         for (start, end) in &self.view.acked {
             acks.in_view.push(ViewAckRecord { start: (*start).into(), end: Some((*end).into()), unacked: Vec::new() });
@@ -157,13 +214,7 @@ impl Cursor {
         for (start, unacked) in &self.view.partials {
             acks.in_view.push(ViewAckRecord { start: (*start).into(), end: None, unacked: unacked.clone() });
         }
-        for (sequence, Partial { unacked, acked_messages }) in &self.partials {
-            acks.partials.push(PartialRecord {
-                sequence: *sequence,
-                unacked: unacked.clone(),
-                acked_messages: *acked_messages,
-            });
-        }
+
         for (name, &(last_id, stored_at)) in &self.producers.0 {
             acks.producers.push(ProducerRecord { name: name.to_string(), last_id, stored_at });
         }
@@ -188,11 +239,13 @@ impl Cursor {
             has_had_consumer: self.has_had_consumer,
             ..CursorRecord::default()
         };
-        (record, acks.encode_to_vec())
+        Encoded { record, rest: acks.encode_to_vec() }
     }
 
-    pub(crate) fn from_record(record: CursorRecord, acks: &[u8]) -> Option<Self> {
+    /// Also returns how many items were stored, with those that later ones replace.
+    pub(crate) fn from_record(record: CursorRecord, acks: &[u8]) -> Option<(Self, usize)> {
         let acks = Acks::decode(acks).ok().filter(|acks| acks.spans.len() % SPAN_NUMBERS == 0)?;
+        let items = acks.items();
         let gaps = record.gaps.iter().map(|gap| Gap {
             cause: Cause::from_name(&gap.cause),
             first: gap.first.map(Into::into),
@@ -223,7 +276,7 @@ impl Cursor {
                 None => cursor.view.ack_in_part(start.into(), unacked),
             }
         }
-        let (mut previous, mut ends) = (mark, acks.span_ends.into_iter().peekable());
+        let (mut previous, mut ends) = (record.base.unwrap_or(mark), acks.span_ends.into_iter().peekable());
         let mut markers = acks.span_markers.into_iter();
         for numbers in acks.spans.chunks(SPAN_NUMBERS) {
             let before = Stamp { markers: markers.next().unwrap_or(0), ..stepped(&previous, numbers, 0)? };
@@ -238,6 +291,16 @@ impl Cursor {
         cursor.producers.0 =
             acks.producers.into_iter().map(|it| (it.name.into(), (it.last_id, it.stored_at))).collect();
         cursor.sources.0 = acks.sources;
-        Some(cursor)
+        if record.base.is_some() {
+            for ends in acks.later_spans.chunks(2) {
+                let [before, through] = *ends else { return None };
+                cursor.replace_with_span((before.sequence < through.sequence).then_some(Span { before, through })?);
+            }
+            cursor.forget_through_mark();
+            let mut redeliveries = std::mem::take(&mut cursor.redeliveries);
+            redeliveries.retain(|sequence, _| !cursor.is_acked(*sequence));
+            cursor.redeliveries = redeliveries;
+        }
+        Some((cursor, items))
     }
 }

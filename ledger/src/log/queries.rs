@@ -133,6 +133,19 @@ impl ManagedLog {
         self.core.sequence_of(position)
     }
 
+    /// The stamps around the sealed segment that has `sequence`. If all that the cursor has left of it is delayed, also a time
+    /// before which none of that is due.
+    pub fn sealed_delays(&self, id: CursorId, sequence: u64) -> Option<(Stamp, Stamp, Option<Millis>)> {
+        let record = self.core.segments().holding(sequence)?;
+        let (last, cursor) = (record.last?, self.cursor(id)?);
+        let is_whole = record.losses.is_empty() && last.sequence <= self.readable_end().sequence;
+        Some((
+            record.before,
+            last,
+            record.earliest_due.filter(|_| is_whole && cursor.has_only_delayed(&record.before, &last)),
+        ))
+    }
+
     pub fn is_cached(&self, sequence: u64) -> bool {
         self.reader.is_cached(sequence)
     }

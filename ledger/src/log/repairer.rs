@@ -1,6 +1,6 @@
 //! Repairs a log's sealed segments, one at a time, and takes in requests for that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::task::Context;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use geminga_bookie::records::{Move, RepairRequest, SegmentRecord};
 use geminga_metadata::{Error, Txn};
 use tokio::time::Instant;
 
-use super::core::{Event, LogCore, Pending, Segment, SegmentWritten, Wakeup};
+use super::core::{Event, LogCore, Pending, Segment, SegmentWritten, Wakeup, Watcher};
 use super::read::Headers;
 use super::retention::Reclaimer;
 use super::write::Writer;
@@ -51,7 +51,7 @@ impl Repairer {
         self.has_job
             || core.has_wakeup(Wakeup::Repairer)
             || is_retry_near
-            || core.segments().iter().any(Segment::has_stragglers)
+            || core.segments().watched_by(Watcher::Repairer, 0).any(Segment::has_stragglers)
     }
 
     pub(crate) fn drive(&mut self, core: &mut LogCore, writer: &mut Writer, now: Instant) {
@@ -59,6 +59,7 @@ impl Repairer {
         if std::mem::replace(&mut self.changes_seen, changes) != changes {
             self.failures.values_mut().for_each(|(_, retry_at)| *retry_at = (*retry_at).min(now + RETRY_DELAY));
             core.notify(Event::CopiesChanged);
+            core.watch_all_segments();
         }
         if self.has_job || core.is_deleted() {
             return;
@@ -73,10 +74,15 @@ impl Repairer {
         }
     }
 
-    fn choose(&mut self, core: &LogCore, now: Instant) -> Option<(SegmentRecord, RepairPlan)> {
+    fn choose(&mut self, core: &mut LogCore, now: Instant) -> Option<(SegmentRecord, RepairPlan)> {
         let (bookie_view, fence) = (core.context().bookies().bookie_view(), core.floor().sequence);
         let (mut failures, mut chosen) = (std::mem::take(&mut self.failures), None);
-        for segment in core.segments().iter().filter(|it| it.record().last.is_some() && !it.record().is_spent(fence)) {
+        let (watched, mut unsettled) = (core.segments().watched_by(Watcher::Repairer, 0), BTreeSet::new());
+        for segment in watched.filter(|it| it.record().last.is_some()) {
+            unsettled.extend(segment.has_stragglers().then_some(segment.record().id));
+            if segment.record().is_spent(fence) {
+                continue;
+            }
             let (record, failure) = (segment.record(), failures.remove(&segment.record().id));
             let mending_fails = failure.is_some_and(|(count, _)| count >= FAILURES_BEFORE_REPLACING);
             let plan = if segment.is_locked() || segment.has_stragglers() {
@@ -89,6 +95,7 @@ impl Repairer {
                 next_repair(record, &bookie_view, mending_fails)
             };
             let Some(plan) = plan else { continue };
+            unsettled.insert(record.id);
             self.failures.extend(failure.map(|failure| (record.id, failure)));
             match failure.map(|(_, retry_at)| retry_at).filter(|retry_at| *retry_at > now) {
                 Some(at) => self.look_at = Some(self.look_at.map_or(at, |earlier| earlier.min(at))),
@@ -96,6 +103,7 @@ impl Repairer {
                 None => chosen = Some((record.clone(), plan)),
             }
         }
+        core.set_watched(Watcher::Repairer, unsettled);
         chosen
     }
 

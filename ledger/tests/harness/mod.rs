@@ -105,6 +105,11 @@ impl Cluster {
         self.policies.with(|copy| Rules::read(copy, &Subject::Topic(self.topic.clone()))).unwrap()
     }
 
+    pub async fn activate_format_2(&self) {
+        self.metadata.commit(self.rules().with_format_2().rewrite_cluster()).await.unwrap();
+        self.policies.catch_up(&Subject::Cluster.key()).await.unwrap();
+    }
+
     /// No owner is told.
     pub async fn commit_policies(&self, txn: Txn) {
         self.metadata.commit(txn).await.unwrap();

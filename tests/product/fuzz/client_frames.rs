@@ -279,6 +279,7 @@ pub fn run(input: &[u8]) {
             balances_load: false,
             http_dialer: Arc::new(TcpDialer::default()),
             plain_dialer: Arc::new(TcpDialer::default()),
+            secrets: geminga_broker::system_secret,
             authenticator: Arc::default(),
             is_tls_only: false,
             backups: None,

@@ -104,6 +104,7 @@ impl World {
             is_single_address: false,
             http_dialer: Arc::new(TcpDialer::default()),
             plain_dialer: Arc::new(TcpDialer::default()),
+            secrets: geminga_broker::system_secret,
             authenticator: Arc::default(),
             is_tls_only: false,
             backups: None,

@@ -38,6 +38,8 @@ pub enum Fault {
     ClockJump,
     /// A broker's lease ends while it believes that it holds, as when its machine's clock stood still.
     LostLease,
+    /// A firewall makes a broker look dead to the others, and it may not hear of their verdict.
+    FalseVerdict,
     FullDisk,
     DiskErrors,
     Damage,
@@ -72,6 +74,7 @@ impl Fault {
         Self::Reset,
         Self::ClockJump,
         Self::LostLease,
+        Self::FalseVerdict,
         Self::FullDisk,
         Self::DiskErrors,
         Self::Damage,
@@ -124,6 +127,7 @@ impl Fault {
             }
             Self::ClockJump => jump_clock(pick(&[broker, broker, bookie])).await,
             Self::LostLease => lose_lease(broker).await,
+            Self::FalseVerdict => feign_death(broker).await,
             Self::FullDisk => fill_disk(bookie).await,
             Self::DiskErrors => fail_disk(bookie).await,
             Self::Damage => harm::damage(bookie).await,
@@ -334,6 +338,22 @@ async fn lose_lease(broker: &'static Machine) {
     let links = [(store, broker)];
     tokio::join!(revoke, cut(&links, fastrand::u64(1000..2 * BROKER_LEASE)));
     broker.state.lock().deluded_until = trace::now() + DURATION_MAX + BROKER_LEASE;
+}
+
+/// Unlike after a lost lease, the oracle goes on checking all that the broker delivers.
+async fn feign_death(broker: &'static Machine) {
+    let others = Vec::from_iter(world().all(Role::Broker).into_iter().filter(|other| other.name != broker.name));
+    note!(info, "{} seems dead to the other brokers", broker.name);
+    for other in &others {
+        trace::count("false verdicts");
+        world().network.set_refusing(other, broker, true);
+        world().network.reset(other, broker, None);
+    }
+    match one_in(4) {
+        true => sleep(duration()).await,
+        false => cut(&[(world().any(Role::Metadata), broker)], fastrand::u64(500..BROKER_LEASE)).await,
+    }
+    others.iter().for_each(|other| world().network.set_refusing(other, broker, false));
 }
 
 async fn fill_disk(bookie: &Machine) {

@@ -8,6 +8,7 @@ mod trace;
 mod abroad;
 mod accidents;
 mod audits;
+mod balancing;
 mod bucket;
 mod chance;
 mod clients;
@@ -62,6 +63,10 @@ const EXERCISED: &[&str] = &[
     "resets",
     "clock jumps",
     "leases ended early",
+    "false verdicts",
+    "leases revoked",
+    "bundles split",
+    "pages of acknowledgements",
     "full disks",
     "failing disks",
     "damaged bytes",
@@ -134,4 +139,10 @@ fn a_seed_replays_exactly() {
 #[ignore = "the other tests run it, and so does a replay"]
 fn one_seed() {
     seeds::run_here();
+}
+
+#[test]
+#[ignore = "it takes minutes without optimisation"]
+fn sixty_four_brokers_share_one_namespace() {
+    std::thread::Builder::new().stack_size(16 << 20).spawn(|| balancing::run(64)).unwrap().join().unwrap();
 }

@@ -35,6 +35,8 @@ pub struct Network {
 #[derive(Default)]
 struct Link {
     cuts: u32,
+    /// A firewall answers each new connection with a reset.
+    refusals: u32,
     delay: u64,
     held_readers: Vec<Waker>,
 }
@@ -77,6 +79,10 @@ impl Network {
             link.cuts -= 1;
             link.held_readers.drain(..).for_each(Waker::wake);
         });
+    }
+
+    pub fn set_refusing(&self, from: &Machine, to: &Machine, refuses: bool) {
+        self.with_link(from, to, |link| if refuses { link.refusals += 1 } else { link.refusals -= 1 });
     }
 
     pub fn add_delay(&self, from: &Machine, to: &Machine, millis: i64) {
@@ -151,7 +157,8 @@ impl Network {
             trace::sleep(1000).await;
         }
         let listeners = self.listeners.lock();
-        let listening = listeners.get(address).filter(|(process, _)| !process.is_dead());
+        let is_refused = self.with_link(near, far, |link| link.refusals > 0);
+        let listening = listeners.get(address).filter(|(process, _)| !process.is_dead() && !is_refused);
         let (process, accept) = listening.ok_or(io::ErrorKind::ConnectionRefused)?;
         let connection = Arc::new(Connection { ends: [dialler, process.clone()], pipes: Default::default() });
         self.connections.lock().push(Arc::downgrade(&connection));

@@ -164,6 +164,7 @@ async fn serve_broker(
         transactions: Default::default(),
         http_dialer: Arc::new(TcpDialer::default()),
         plain_dialer: Arc::new(TcpDialer::default()),
+        secrets: || Some([(); 32].map(|()| fastrand::u8(..))),
         authenticator: Arc::default(),
         is_tls_only: false,
         backups: None,

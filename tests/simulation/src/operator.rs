@@ -30,6 +30,7 @@ pub enum Action {
     SetQuorum,
     PauseDeletion,
     DrainBroker,
+    SplitBundle,
     Decommission,
     /// Of a bookie that is only down for now.
     Retire,
@@ -61,6 +62,7 @@ impl Action {
         Self::SetQuorum,
         Self::PauseDeletion,
         Self::DrainBroker,
+        Self::SplitBundle,
         Self::Decommission,
         Self::Retire,
         Self::Rebalance,
@@ -135,6 +137,12 @@ impl Action {
                 };
                 note!(info, "{action:?} {id}");
                 admin.act_on_bookie(&id, action).await
+            }
+            Self::SplitBundle => {
+                let hash = format!("{:#010x}", (geminga_wire::stable_hash(&[part.as_bytes()]) as u32).rotate_right(4));
+                let bundles = admin.bundles(namespace).await?;
+                let bundle = bundles.iter().rfind(|bundle| bundle[..hash.len()] <= *hash).unwrap();
+                admin.split_bundle(namespace, bundle).await.inspect(|()| trace::count("bundles split"))
             }
             Self::Rebalance => admin.rebalance_bookies().await.map(drop),
             Self::Offload => admin.offload(part, pick(&[0, 0, 2000])).await,

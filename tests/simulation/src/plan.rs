@@ -248,6 +248,7 @@ impl Plan {
                 delete_delay: pick(&[0, 0, 0, 3000]),
                 cache_bytes: pick(&[0, 4000, 1 << 20]),
                 segments_per_round: pick(&[1, 64]),
+                inline_ack_bytes: pick(&[16, 200, 16 << 10]),
                 repair_delay: Duration::from_secs(pick(&[1, 3, 10])),
                 repair_rate: pick(&[100_000, 1 << 25]),
                 offload: OffloadConfig {

@@ -55,7 +55,7 @@ pub fn run_all(seeds: Range<u64>) -> Summary {
     println!("{} seeds of {seeds:?} passed in {:.1?}", summary.hashes.len(), began.elapsed());
     let report = |(seed, failure)| {
         format!(
-            "\nseed {seed}: {failure}\n  replay: {SEED}={seed} GEMINGA_LOG=info cargo test --test simulation -- --ignored --nocapture"
+            "\nseed {seed}: {failure}\n  replay: {SEED}={seed} GEMINGA_LOG=info cargo test --test simulation one_seed -- --ignored --nocapture"
         )
     };
     assert!(summary.failures.is_empty(), "{}", summary.failures.iter().map(report).collect::<String>());

@@ -4,6 +4,10 @@ use std::time::Duration;
 
 use crate::harness::Server;
 
+fn number_after(report: &str, label: &str) -> u64 {
+    report.split(label).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
 impl Server {
     fn read_proc(&self, file: &str) -> Vec<String> {
         let pids = self.nodes.iter().filter_map(|node| node["pid"].as_u64()).chain([self.process.id().into()]);
@@ -25,10 +29,12 @@ impl Server {
         Duration::from_millis(10 * self.read_proc("stat").iter().map(ticks).sum::<u64>())
     }
 
+    /// To files and to sockets.
+    pub fn bytes_written(&self) -> u64 {
+        self.read_proc("io").iter().map(|io| number_after(io, "wchar:")).sum()
+    }
+
     pub fn resident_bytes(&self) -> u64 {
-        let kibibytes = |status: &String| {
-            status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
-        };
-        self.read_proc("status").iter().map(kibibytes).sum::<u64>() << 10
+        self.read_proc("status").iter().map(|status| number_after(status, "VmRSS:")).sum::<u64>() << 10
     }
 }

@@ -20,9 +20,10 @@ use crate::topic::meters::Count;
 
 /// A connection with this much unwritten gets no more entries, so a stalled consumer costs little.
 const OUTBOX_BYTES_MAX: usize = 4 << 20;
-/// A subscription reads no further while this many entries wait for their consumers, or for their due times.
+/// A subscription reads no further while this many entries wait for their consumers.
 const PARKED_MAX: usize = 100_000;
-const DELAYED_MAX: usize = 1_000_000;
+/// So many entries that are due join the queue at a time. The others take less memory where they are.
+const RELEASED_MAX: usize = 4096;
 /// The longest wait for a due time, so that a change of the clock is noticed.
 const LOOK_INTERVAL: Millis = 30_000;
 
@@ -82,7 +83,8 @@ impl Subscription {
     pub(super) fn dispatch(&mut self, log: &mut ManagedLog, waiters: &mut WritableWaiters, out: &mut Count) {
         self.forget_through(log.cursor(self.cursor).map_or(0, |cursor| cursor.mark().sequence));
         self.dispatched_at = log.now();
-        self.release_due();
+        self.router.iter_mut().for_each(|router| router.sort_some());
+        self.release_due(log);
         let mut may_go_on = self.continue_transfers(log, waiters, out)
             && !self.awaits_handover(log)
             && !log.is_applying_acks(self.cursor);
@@ -95,7 +97,12 @@ impl Subscription {
             may_go_on = self.transfers.is_empty() || self.continue_transfers(log, waiters, out);
             self.tell_gaps(log);
         }
-        if let Some(due) = self.delays.next_due() {
+        if self.router.as_ref().is_some_and(|router| !router.is_sorted()) {
+            log.wake_within(Duration::ZERO);
+        }
+        // What is due already waits for a consumer or for a read, and either wakes the topic.
+        let times = [self.delays.next_due(), self.deferred.reading_begins_at()];
+        if let Some(due) = times.into_iter().flatten().filter(|due| *due > self.dispatched_at).min() {
             log.wake_within(Duration::from_millis(due.saturating_sub(log.now()).min(LOOK_INTERVAL)));
         }
         if log.has_ended()
@@ -109,10 +116,30 @@ impl Subscription {
         }
     }
 
-    fn release_due(&mut self) {
+    /// Queues the delayed entries that are due, and reads those that soon will be.
+    fn release_due(&mut self, log: &mut ManagedLog) {
         let now = if self.limits.delays.enabled { self.dispatched_at } else { Millis::MAX };
-        while let Some((sequence, slot)) = self.delays.take_due(now) {
+        // Later entries must not keep the next ones that are due out of memory.
+        while (self.has_room_for_notes()
+            || self.delays.next_due().is_none_or(|due| self.deferred.earliest_due() <= Some(due)))
+            && let Some(entry) = self.deferred.read(log, self.cursor, now)
+        {
+            let slot = self.router.as_ref().map_or(0, |_| keys::slot_of(&metadata_of(&entry)));
+            self.delays.insert(entry.sequence(), entry.header.due, slot, self.dispatched_at);
+        }
+        // None overtakes an earlier one that is still to be read.
+        let now = self.deferred.earliest_due().map_or(now, |due| now.min(due - 1));
+        let room = match &self.router {
+            Some(router) => PARKED_MAX.saturating_sub(router.waiting_count()),
+            None => RELEASED_MAX.saturating_sub(self.returned.len()),
+        };
+        for (sequence, slot) in
+            Vec::from_iter(std::iter::from_fn(|| self.delays.take_due(now)).take(room.min(RELEASED_MAX)))
+        {
             self.queue_again(sequence, slot);
+        }
+        if room > RELEASED_MAX && self.delays.next_due().is_some_and(|due| due <= now) {
+            log.wake_within(Duration::ZERO);
         }
     }
 
@@ -150,10 +177,15 @@ impl Subscription {
 
     /// `None` once nothing more can be done for now.
     fn dispatch_next(&mut self, log: &mut ManagedLog, waiters: &mut WritableWaiters, out: &mut Count) -> Option<()> {
+        if self.is_shared() && log.committed().delayed > 0 {
+            if self.limits.delays.enabled {
+                self.next = self.deferred.pass(log, self.cursor, self.next);
+            }
+            self.release_due(log);
+        }
         let cursor = log.cursor(self.cursor)?;
-        let new = Some(cursor.next_unacked(self.next)).filter(|new| {
-            *new <= log.readable_end().sequence && self.delays.len() < DELAYED_MAX && self.may_take(cursor, *new)
-        });
+        let new = Some(cursor.next_unacked(self.next))
+            .filter(|new| *new <= log.readable_end().sequence && self.may_take(cursor, *new));
         new.or(self.first_queued())?;
         let (queued, mut index) = self.choose(waiters)?;
         let sequence = queued.or(new)?;
@@ -195,7 +227,13 @@ impl Subscription {
         let is_delayed = queued.is_none() && self.is_shared() && entry.header.due > 0 && !log.is_volatile();
         let is_early = is_delayed
             && self.limits.delays.enabled
-            && (entry.header.due > log.now() || self.delays.next_due().is_some_and(|due| due <= entry.header.due));
+            && (entry.header.due > log.now()
+                || self
+                    .delays
+                    .next_due()
+                    .into_iter()
+                    .chain(self.deferred.earliest_due())
+                    .any(|due| due <= entry.header.due));
         let chunk = metadata.filter(|_| is_chunk);
         match queued {
             Some(_) => self.dequeue(sequence),
@@ -205,7 +243,7 @@ impl Subscription {
             self.withheld.insert(sequence, slot);
             return Some(());
         } else if is_early {
-            self.delays.insert(sequence, entry.header.due, slot);
+            self.delays.insert(sequence, entry.header.due, slot, self.dispatched_at);
             return Some(());
         }
         if let Some(chunk) = chunk.as_ref().filter(|_| self.router.is_none()) {
@@ -216,7 +254,9 @@ impl Subscription {
             // A consumer with room has no older entry waiting, or that would have been chosen.
             let taker = router.taker(slot).and_then(|taker| self.index_of(taker));
             match taker.filter(|taker| {
-                self.has_room(*taker, waiters) && router.first_ready(self.consumers[*taker].id).is_none()
+                self.has_room(*taker, waiters)
+                    && router.is_sorted()
+                    && router.first_ready(self.consumers[*taker].id).is_none()
             }) {
                 Some(taker) => index = taker,
                 None => {

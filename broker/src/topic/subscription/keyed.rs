@@ -10,6 +10,8 @@ use super::ConsumerId;
 use crate::base::BrokerError;
 
 const SLOTS: u32 = 1 << 16;
+/// After slots have changed hands, so many waiting entries are sorted at a time, since the topic's task waits meanwhile.
+const SORTED_AT_ONCE: usize = if cfg!(test) { 3 } else { 2048 };
 
 /// The unacknowledged entries of one slot.
 struct Held {
@@ -27,8 +29,10 @@ pub(super) struct KeyRouter {
     /// By last slot: the first slot, and whose they are.
     ranges: BTreeMap<u32, (u32, ConsumerId)>,
     held: BTreeMap<u16, Held>,
-    /// Each waiting entry's slot. It is also in one of the next two.
+    /// Each waiting entry's slot.
     waiting: BTreeMap<u64, u16>,
+    /// Each before this one is also in one of the next two.
+    unsorted_from: Option<u64>,
     ready: BTreeMap<ConsumerId, BTreeSet<u64>>,
     blocked: BTreeMap<u16, BTreeSet<u64>>,
 }
@@ -110,7 +114,22 @@ impl KeyRouter {
     fn sort_waiting(&mut self) {
         self.ready = BTreeMap::new();
         self.blocked = BTreeMap::new();
-        std::mem::take(&mut self.waiting).into_iter().for_each(|(sequence, slot)| self.park(sequence, slot));
+        self.unsorted_from = Some(0);
+        self.sort_some();
+    }
+
+    /// Goes on sorting, the oldest first.
+    pub(super) fn sort_some(&mut self) {
+        let Some(first) = self.unsorted_from else { return };
+        let mut unsorted = self.waiting.range(first..).map(|(sequence, slot)| (*sequence, *slot));
+        let some = Vec::from_iter(unsorted.by_ref().take(SORTED_AT_ONCE));
+        self.unsorted_from = unsorted.next().map(|(sequence, _)| sequence);
+        some.into_iter().for_each(|(sequence, slot)| self.sort(sequence, slot));
+    }
+
+    /// Until then, a consumer may have entries waiting although none is ready.
+    pub(super) fn is_sorted(&self) -> bool {
+        self.unsorted_from.is_none()
     }
 
     /// The consumer that may be sent entries of `slot` now.
@@ -126,6 +145,12 @@ impl KeyRouter {
 
     pub(super) fn park(&mut self, sequence: u64, slot: u16) {
         self.waiting.insert(sequence, slot);
+        if self.unsorted_from.is_none_or(|first| sequence < first) {
+            self.sort(sequence, slot);
+        }
+    }
+
+    fn sort(&mut self, sequence: u64, slot: u16) {
         match self.taker(slot) {
             Some(taker) => self.ready.entry(taker).or_default().insert(sequence),
             None => self.blocked.entry(slot).or_default().insert(sequence),
@@ -179,7 +204,7 @@ impl KeyRouter {
         match earlier {
             _ if self.taker(slot) == earlier => {}
             Some(_) => self.sort_waiting(),
-            None => self.blocked.remove(&slot).into_iter().flatten().for_each(|sequence| self.park(sequence, slot)),
+            None => self.blocked.remove(&slot).into_iter().flatten().for_each(|sequence| self.sort(sequence, slot)),
         }
     }
 }
@@ -249,6 +274,9 @@ mod tests {
                         .into_iter()
                         .for_each(|(slot, _)| router.release(slot)),
                     _ => router.park(step, *undelivered.entry(step).or_insert(slots[random.usize(..8)])),
+                }
+                if step >= 300 || random.bool() {
+                    router.sort_some();
                 }
                 for consumer in consumers.iter().filter(|_| step >= 300 || random.bool()) {
                     while let Some(sequence) = router.first_ready(*consumer) {

@@ -2,6 +2,7 @@
 
 mod commands;
 mod compacted;
+mod deferred;
 mod delays;
 mod dispatch;
 mod dispatcher;
@@ -28,6 +29,7 @@ use tokio::time::Instant;
 
 pub(crate) use self::commands::Subscribe;
 use self::compacted::ViewPass;
+use self::deferred::Deferred;
 use self::delays::Delays;
 pub(super) use self::dispatcher::Dispatcher;
 use self::failover::Handover;
@@ -106,6 +108,7 @@ pub(super) struct Subscription {
     withheld: BTreeMap<u64, u16>,
     router: Option<KeyRouter>,
     delays: Delays,
+    deferred: Deferred,
     keepers: Keepers,
     view_pass: Option<ViewPass>,
     transfers: BTreeMap<ConsumerId, Transfer>,
@@ -169,6 +172,7 @@ impl Subscription {
             withheld: BTreeMap::new(),
             router: None,
             delays: Delays::default(),
+            deferred: Deferred::default(),
             keepers: Keepers::default(),
             view_pass: None,
             transfers: BTreeMap::new(),
@@ -342,6 +346,7 @@ impl Subscription {
         if self.consumers.is_empty() {
             self.router = None;
             self.delays = Delays::default();
+            self.deferred = Deferred::default();
             self.keepers = Keepers::default();
             self.start_over(log);
             self.pay_for_notes();
@@ -393,7 +398,8 @@ impl Subscription {
         if sequences.is_none() {
             self.returned.extend(self.keepers.take_waiting(id));
         }
-        for sequence in sequences.unwrap_or_else(|| self.leases.keys().copied().collect()) {
+        let own = self.leases.iter().filter(|(_, lease)| lease.consumer == id).map(|(sequence, _)| *sequence);
+        for sequence in sequences.unwrap_or_else(|| own.collect()) {
             if let Some(slot) = self.leases.get(&sequence).filter(|lease| lease.consumer == id).map(|lease| lease.slot)
             {
                 self.end_lease(sequence);

@@ -17,6 +17,7 @@ impl Inspector<'_> {
     pub(in crate::topic) fn subscription_stats(&self, subscription: &Subscription) -> Option<SubscriptionStats> {
         let (cursor, end) = (self.log.cursor(subscription.cursor)?, self.log.readable_end());
         let backlog = cursor.backlog_between(&cursor.mark(), &end);
+        let delayed = subscription.delays.count_after(self.log.now()) as u64 + subscription.deferred.count(cursor);
         let consumers = subscription.consumers.iter().map(|consumer| ConsumerStats {
             consumer_name: consumer.name.clone(),
             metadata: consumer.metadata.clone(),
@@ -34,14 +35,14 @@ impl Inspector<'_> {
         Some(SubscriptionStats {
             kind: subscription.kind.map_or("None", name_of).into(),
             active_consumer_name: subscription.active_index().map(|index| subscription.consumers[index].name.clone()),
-            msg_delayed: subscription.delays.len() as u64,
+            msg_delayed: delayed,
             is_durable: subscription.is_durable,
             is_replicated: cursor.is_replicated(),
             replication_lag_ms: (self.replicators.keys())
                 .filter_map(|cluster| Some((cluster.clone(), self.lag_of(subscription.cursor, cluster)?)))
                 .collect(),
             msg_backlog: backlog.entries,
-            msg_backlog_no_delayed: backlog.entries.saturating_sub(subscription.delays.len() as u64),
+            msg_backlog_no_delayed: backlog.entries.saturating_sub(delayed),
             blocked_subscription_on_unacked_msgs: subscription.unacked_messages >= self.limits.unacked_per_subscription,
             last_consumed_timestamp: subscription.last_active.consumed_at,
             last_acked_timestamp: subscription.last_active.acked_at,

@@ -63,14 +63,22 @@ impl Subscription {
     /// Whether it may take on an entry that is not out or queued. Only a shared subscription tracks any.
     pub(super) fn may_take(&self, cursor: &Cursor, sequence: u64) -> bool {
         // Counts of redeliveries outlast the consumers, and only go once their entries have been delivered.
-        let has_room = || self.notes() < self.notes_max || cursor.redeliveries().contains_key(&sequence);
+        let has_room = || self.has_room_for_notes() || cursor.redeliveries().contains_key(&sequence);
         !self.is_shared() || (self.unacked_messages < self.limits.unacked_per_subscription && has_room())
+    }
+
+    pub(super) fn has_room_for_notes(&self) -> bool {
+        self.notes() < self.notes_max
     }
 
     fn notes(&self) -> usize {
         let parked = self.router.as_ref().map_or(0, |router| router.waiting_count());
         let of_view = self.view_pass.as_ref().map_or(0, |pass| pass.outstanding_count());
-        self.leases.len() + self.returned.len() + self.redelivery_notes + 2 * (self.delays.len() + parked + of_view)
+        self.leases.len()
+            + self.returned.len()
+            + self.redelivery_notes
+            + 2 * (parked + of_view)
+            + self.delays.bytes() / NOTE_BYTES
     }
 
     pub(super) fn pay_for_notes(&mut self) {

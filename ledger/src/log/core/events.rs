@@ -47,6 +47,11 @@ pub(crate) enum Wakeup {
 }
 
 impl Event {
+    pub(super) fn concerns_all_segments(self) -> bool {
+        use Event::*;
+        matches!(self, Opened | RulesChanged | ClusterChanged | OffloadOrdered | ErasureOrdered | MarkedDeleted)
+    }
+
     fn wakeups(self) -> &'static [Wakeup] {
         use Wakeup::*;
         match self {

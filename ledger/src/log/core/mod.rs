@@ -10,6 +10,7 @@ mod segments;
 mod state;
 mod ticket;
 mod visibility;
+mod watchlist;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +34,7 @@ use self::state::StateStore;
 pub(crate) use self::ticket::Awaited;
 pub use self::ticket::{CursorId, Ticket};
 pub(crate) use self::visibility::Visibility;
+pub(crate) use self::watchlist::Watcher;
 use crate::clock::Now;
 use crate::gate::Gate;
 use crate::policy::Rules;
@@ -310,6 +312,9 @@ impl LogCore {
     #[inline]
     pub(crate) fn notify(&mut self, event: Event) {
         self.wakeups.add(event);
+        if event.concerns_all_segments() {
+            self.segments.watch_all();
+        }
     }
 
     pub(crate) fn has_wakeup(&self, wakeup: Wakeup) -> bool {

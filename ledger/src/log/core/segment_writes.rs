@@ -4,7 +4,7 @@ use geminga_bookie::SegmentKey;
 use geminga_bookie::records::{Offload, SegmentRecord, segment_key};
 use geminga_metadata::{ABSENT, Error, Revision, Txn};
 
-use super::{Event, LogCore, Segment};
+use super::{Event, LogCore, Segment, Watcher};
 use crate::keys::end_key;
 use crate::records::{Mark, Place};
 use crate::segment::announce_losses;
@@ -42,7 +42,9 @@ impl LogCore {
     /// Takes in what a roll has stored.
     pub(crate) fn adopt_roll(&mut self, sealed: Option<SegmentRecord>, opened: Option<SegmentRecord>, at: Revision) {
         self.end_revision = at;
-        if let Some((record, segment)) = sealed.zip(self.segments.back_mut()) {
+        if let Some(record) = sealed
+            && let Some(segment) = self.segments.by_id_mut(record.id)
+        {
             segment.record = record;
             segment.revision = at;
             self.notify(Event::SegmentSealed);
@@ -50,13 +52,22 @@ impl LogCore {
         if let Some(record) = opened {
             self.ensure(record.id > self.newest_segment(), "Q2: segment ids rise");
             self.ensure(record.before == self.end.stamp, "R1: a segment begins where the log ends");
-            self.segments.push_back(Segment::new(record, at));
+            self.segments.add(Segment::new(record, at));
         }
     }
 
     /// Their records have been removed.
     pub(crate) fn forget_segments(&mut self, ids: &[u64]) {
-        self.segments.retain(|segment| !ids.contains(&segment.record.id));
+        ids.iter().for_each(|id| self.segments.forget(*id));
+    }
+
+    pub(crate) fn watch_all_segments(&mut self) {
+        self.segments.watch_all();
+    }
+
+    /// After it has looked. It need look at no others until they change, or the fence enters them.
+    pub(crate) fn set_watched(&mut self, watcher: Watcher, ids: std::collections::BTreeSet<u64>) {
+        self.segments.set_watched(watcher, ids);
     }
 
     /// Keeps all others from changing the segment's record.

@@ -1,10 +1,11 @@
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Deref, DerefMut};
 
 use geminga_bookie::records::SegmentRecord;
 use geminga_metadata::Revision;
 use geminga_wire::Position;
 
+use super::watchlist::{Watcher, Watchlist};
 use crate::Stamp;
 
 /// A segment's record, and what its owner knows of its copies beyond that.
@@ -98,19 +99,23 @@ impl Segment {
 
 /// Oldest first. Each starts where the one before it ends, some may be empty, and only the last may be open.
 #[derive(Default)]
-pub(crate) struct Segments(VecDeque<Segment>);
+pub(crate) struct Segments {
+    all: VecDeque<Segment>,
+    watchlist: Watchlist,
+}
 
 impl Deref for Segments {
     type Target = VecDeque<Segment>;
 
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &self.all
     }
 }
 
 impl DerefMut for Segments {
     fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
+        self.watch_all();
+        &mut self.all
     }
 }
 
@@ -133,11 +138,45 @@ impl Segments {
     }
 
     pub(crate) fn by_id(&self, id: u64) -> Option<&Segment> {
-        self.index_of(id).map(|index| &self.0[index])
+        self.index_of(id).map(|index| &self.all[index])
     }
 
     pub(super) fn by_id_mut(&mut self, id: u64) -> Option<&mut Segment> {
-        self.index_of(id).map(|index| &mut self.0[index])
+        let index = self.index_of(id)?;
+        self.watchlist.add(id);
+        Some(&mut self.all[index])
+    }
+
+    pub(super) fn add(&mut self, segment: Segment) {
+        self.watchlist.add(segment.record.id);
+        self.all.push_back(segment);
+    }
+
+    pub(super) fn forget(&mut self, id: u64) {
+        self.index_of(id).and_then(|index| self.all.remove(index));
+        self.watchlist.remove(id);
+    }
+
+    pub(super) fn watch_all(&mut self) {
+        self.watchlist = Watchlist::default();
+    }
+
+    pub(super) fn set_watched(&mut self, watcher: Watcher, ids: BTreeSet<u64>) {
+        self.watchlist.set(watcher, ids);
+    }
+
+    /// In order: those that begin before the entry `fence`, and the others that `watcher` has to look at.
+    pub(crate) fn watched_by(&self, watcher: Watcher, fence: u64) -> impl DoubleEndedIterator<Item = &Segment> + Clone {
+        let watched = self.watchlist.of(watcher);
+        let front = watched.map_or(self.len(), |_| self.partition_point(|it| it.record.before.sequence < fence));
+        let later =
+            watched.into_iter().flatten().filter_map(|id| self.index_of(*id)).filter(move |index| *index >= front);
+        (0..front).chain(later).map(|index| &self.all[index])
+    }
+
+    /// Whether `watcher` looks at every segment that passes `test`. It takes a scan, and so is for assertions.
+    pub(crate) fn are_watched(&self, watcher: Watcher, fence: u64, test: impl Fn(&&Segment) -> bool) -> bool {
+        self.iter().filter(&test).count() == self.watched_by(watcher, fence).filter(&test).count()
     }
 
     pub(crate) fn record_of(&self, id: u64) -> Option<&SegmentRecord> {

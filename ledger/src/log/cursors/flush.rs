@@ -6,7 +6,7 @@ use geminga_metadata::{ABSENT, Error, Revision};
 use geminga_wire::deletion::Cause;
 use tokio::time::Instant;
 
-use super::stored::CursorWrite;
+use super::stored::{CursorWrite, Pages};
 use super::{Cursors, StoredCursor, StoredCursors};
 use crate::Stamp;
 use crate::context::save_schedule::SaveSchedule;
@@ -17,8 +17,8 @@ pub(super) struct FlushState {
     /// For the audit log, with the cursor's deletion.
     pub(super) deletion_record: Option<Box<geminga_wire::admin::AuditRecord>>,
     revision: Revision,
-    /// Which set of pages the stored record uses, if any.
-    page_set: Option<bool>,
+    /// As of the latest write that has begun.
+    pages: Option<Box<Pages>>,
     /// Count the changes made, and those of them that are durable.
     version: u64,
     saved_version: u64,
@@ -38,7 +38,7 @@ enum Change {
 }
 
 pub(super) enum Flushed {
-    Stored { id: CursorId, revision: Revision, page_set: Option<bool>, version: u64, mark: Stamp },
+    Stored { id: CursorId, revision: Revision, version: u64, mark: Stamp },
     Deleted { id: CursorId, list_revision: Revision },
     Failed(Error),
 }
@@ -48,11 +48,11 @@ impl FlushState {
         Self::saved(mark, ABSENT, None)
     }
 
-    pub(super) fn saved(floor: Stamp, revision: Revision, page_set: Option<bool>) -> Self {
+    pub(super) fn saved(floor: Stamp, revision: Revision, pages: Option<Box<Pages>>) -> Self {
         Self {
             deletion_record: None,
             revision,
-            page_set,
+            pages,
             version: 0,
             saved_version: 0,
             due_at: None,
@@ -205,7 +205,7 @@ impl Cursors {
         let guard = guard.guard(cursors_prefix(core.id()) + &entry.name, flush.revision);
         let record = flush.deletion_record.as_ref().zip(core.rules()).filter(|_| change == Change::Deletion);
         let guard = record.into_iter().fold(guard, |txn, (record, rules)| crate::audit::queue(txn, rules, record));
-        let write = CursorWrite::new(core, guard, &entry.name, flush.page_set);
+        let write = CursorWrite::new(core, guard, &entry.name);
         let (version, mark) = (flush.version, entry.cursor.floor());
         flush.writing = Some(change);
         flush.due_at = None;
@@ -217,8 +217,8 @@ impl Cursors {
             let flushed = move |list_revision| Flushed::Deleted { id, list_revision };
             return self.writes.start(async move { deleted.await.map_or_else(Flushed::Failed, flushed) });
         }
-        let stored = write.store(entry.cursor.to_record());
-        let flushed = move |(revision, page_set)| Flushed::Stored { id, revision, page_set, version, mark };
+        let stored = write.store(core, &mut entry.cursor, &mut flush.pages);
+        let flushed = move |revision| Flushed::Stored { id, revision, version, mark };
         self.writes.start(async move { stored.await.map_or_else(Flushed::Failed, flushed) });
     }
 
@@ -226,17 +226,9 @@ impl Cursors {
     pub(crate) fn poll(&mut self, core: &mut LogCore, cx: &mut Context<'_>) -> bool {
         let Some(flushed) = self.writes.next_done(cx) else { return false };
         match flushed {
-            Flushed::Stored { id, revision, page_set, version, mark } => {
+            Flushed::Stored { id, revision, version, mark } => {
                 if let Some(flush) = self.entries.get_mut(&id).and_then(|entry| entry.flush.as_mut()) {
-                    *flush = FlushState {
-                        revision,
-                        page_set,
-                        saved_version: version,
-                        floor: mark,
-                        writing: None,
-                        deletion_record: flush.deletion_record.take(),
-                        ..*flush
-                    };
+                    (flush.revision, flush.saved_version, flush.floor, flush.writing) = (revision, version, mark, None);
                 }
             }
             Flushed::Deleted { id, list_revision } => {

@@ -1,16 +1,29 @@
 //! A cursor's record in metadata. Acknowledgements that do not fit it go to pages, of which two sets take turns.
+//!
+//! Changes are added to the set in use, until it has twice the items that the cursor has. So a save costs what has changed.
 
 use geminga_metadata::record::unreadable;
 use geminga_metadata::{ABSENT, Error, Item, Metadata, Revision, Txn};
 
 use super::FlushState;
-use crate::cursor::CursorRecord;
+use crate::cursor::{CursorRecord, Encoded};
 use crate::keys::{cursor_list_key, cursors_prefix, pages_prefix};
 use crate::log::core::LogCore;
 use crate::{Cursor, Stamp};
 
-const INLINE_BYTES_MAX: usize = 16 << 10;
 const PAGE_BYTES: usize = 256 << 10;
+
+/// The pages that a stored record uses.
+pub(super) struct Pages {
+    set: bool,
+    count: u32,
+    /// `None` unless changes can be added to them.
+    base: Option<Stamp>,
+    /// The changes that the record itself has.
+    changes: Vec<u8>,
+    /// In the pages and in `changes`.
+    items: usize,
+}
 
 pub(crate) struct StoredCursor {
     pub(super) name: String,
@@ -47,13 +60,9 @@ impl StoredCursors {
         if let Some(stored) = self.all.iter_mut().find(|stored| stored.name == name) {
             stored.cursor.ack_through(mark);
         } else if mark != core.end() {
-            let (cursor, write) = (Cursor::at(mark), CursorWrite::new(core, core.guarded(), name, None));
-            let (revision, page_set) = write.store(cursor.to_record()).await?;
-            self.all.push(StoredCursor {
-                name: name.into(),
-                cursor,
-                flush: FlushState::saved(mark, revision, page_set),
-            });
+            let (mut cursor, mut pages) = (Cursor::at(mark), None);
+            let revision = CursorWrite::new(core, core.guarded(), name).store(core, &mut cursor, &mut pages).await?;
+            self.all.push(StoredCursor { name: name.into(), cursor, flush: FlushState::saved(mark, revision, pages) });
         }
         Ok(())
     }
@@ -65,7 +74,7 @@ fn page_set_prefix(log: u64, name: &str, page_set: bool) -> String {
 
 fn load(log: u64, name: &str, item: &Item, items: &[Item]) -> Result<StoredCursor, Error> {
     let mut record = item.decode::<CursorRecord>()?;
-    let mut acks = std::mem::take(&mut record.acks);
+    let (inline, mut acks) = (std::mem::take(&mut record.acks), Vec::new());
     for page in 0..record.pages {
         let key = format!("{}{page:08}", page_set_prefix(log, name, record.page_set));
         let index = items
@@ -73,9 +82,16 @@ fn load(log: u64, name: &str, item: &Item, items: &[Item]) -> Result<StoredCurso
             .map_err(|_| unreadable(&item.key, "a page is missing"))?;
         acks.extend(items[index].decode::<Vec<u8>>()?);
     }
-    let page_set = (record.pages > 0).then_some(record.page_set);
-    let cursor = Cursor::from_record(record, &acks).ok_or_else(|| unreadable(&item.key, "its ranges are malformed"))?;
-    Ok(StoredCursor { name: name.into(), flush: FlushState::saved(cursor.floor(), item.revision, page_set), cursor })
+    acks.extend(&inline);
+    let malformed = || unreadable(&item.key, "its ranges are malformed");
+    let CursorRecord { page_set: set, pages: count, base, change_bytes, .. } = record;
+    let changes = inline.get(..change_bytes as usize).ok_or_else(malformed)?.to_vec();
+    let (mut cursor, items) = Cursor::from_record(record, &acks).ok_or_else(malformed)?;
+    if base.is_some() {
+        cursor.follow_changes();
+    }
+    let pages = (count > 0).then(|| Box::new(Pages { set, count, base, changes, items }));
+    Ok(StoredCursor { name: name.into(), flush: FlushState::saved(cursor.floor(), item.revision, pages), cursor })
 }
 
 /// One write of a cursor.
@@ -85,37 +101,80 @@ pub(super) struct CursorWrite {
     guard: Txn,
     log: u64,
     name: String,
-    old_page_set: Option<bool>,
 }
 
 impl CursorWrite {
-    pub(super) fn new(core: &LogCore, guard: Txn, name: &str, old_page_set: Option<bool>) -> Self {
-        Self { metadata: core.context().metadata().clone(), guard, log: core.id(), name: name.into(), old_page_set }
+    pub(super) fn new(core: &LogCore, guard: Txn, name: &str) -> Self {
+        Self { metadata: core.context().metadata().clone(), guard, log: core.id(), name: name.into() }
     }
 
     fn key(&self) -> String {
         cursors_prefix(self.log) + &self.name
     }
 
-    pub(super) async fn store(
+    /// `pages` become what they are once it has succeeded. If it fails, the log ends.
+    pub(super) fn store(
         self,
-        (mut record, acks): (CursorRecord, Vec<u8>),
-    ) -> Result<(Revision, Option<bool>), Error> {
-        if acks.len() <= INLINE_BYTES_MAX {
-            record.acks = acks;
-        } else {
-            record.page_set = self.old_page_set != Some(true);
-            for page in acks.chunks(PAGE_BYTES) {
-                let key = format!("{}{:08}", page_set_prefix(self.log, &self.name, record.page_set), record.pages);
-                self.metadata.settle(self.guard.clone().put(key, &page.to_vec())).await?;
-                record.pages += 1;
+        core: &LogCore,
+        cursor: &mut Cursor,
+        pages: &mut Option<Box<Pages>>,
+    ) -> impl Future<Output = Result<Revision, Error>> + use<> {
+        let (Encoded { mut record, mut rest }, inline_max) =
+            (cursor.encode(), core.context().config().inline_ack_bytes);
+        // The first release would misread the changes.
+        let takes_changes = rest.len() <= inline_max && core.rules().is_some_and(|rules| rules.has_format_2());
+        let (mut outdated_set, mut paged) = (None, Vec::new());
+        match (pages.as_deref_mut(), cursor.take_changes().filter(|_| takes_changes)) {
+            (Some(pages), Some((changes, items))) if pages.items + items <= 2 * cursor.items() => {
+                pages.items += items;
+                pages.changes.extend(changes);
+                if pages.changes.len() > inline_max / 4 {
+                    paged = std::mem::take(&mut pages.changes);
+                }
+            }
+            (earlier, _) => {
+                outdated_set = earlier.map(|pages| pages.set);
+                let mut items = cursor.encode_items();
+                let is_small = items.len() + rest.len() <= inline_max;
+                let base = Some(cursor.mark()).filter(|_| takes_changes && !items.is_empty());
+                if is_small || base.is_none() {
+                    items.append(&mut rest);
+                }
+                if is_small {
+                    rest = items
+                } else {
+                    paged = items
+                }
+                let set = outdated_set != Some(true);
+                *pages = (!is_small)
+                    .then(|| Box::new(Pages { set, count: 0, base, changes: Vec::new(), items: cursor.items() }));
             }
         }
-        let mut txn = self.guard.clone().put(self.key(), &record);
-        if let Some(old) = self.old_page_set {
-            txn = txn.delete_prefix(page_set_prefix(self.log, &self.name, old));
+        let mut writes = Vec::new();
+        if let Some(pages) = pages {
+            for page in paged.chunks(PAGE_BYTES) {
+                let key = format!("{}{:08}", page_set_prefix(self.log, &self.name, pages.set), pages.count);
+                writes.push(self.guard.clone().put(key, &page.to_vec()));
+                pages.count += 1;
+            }
+            (record.page_set, record.pages, record.base) = (pages.set, pages.count, pages.base);
+            (record.change_bytes, record.acks) = (pages.changes.len() as u32, pages.changes.clone());
+            if pages.base.is_some() {
+                cursor.follow_changes();
+            }
         }
-        Ok((self.metadata.settle(txn).await?, (record.pages > 0).then_some(record.page_set)))
+        record.acks.append(&mut rest);
+        // A lost answer is read back by the first operation.
+        let mut txn = self.guard.clone().put(self.key(), &record);
+        if let Some(set) = outdated_set {
+            txn = txn.delete_prefix(page_set_prefix(self.log, &self.name, set));
+        }
+        async move {
+            for page in writes {
+                self.metadata.settle(page).await?;
+            }
+            self.metadata.settle(txn).await
+        }
     }
 
     /// Returns the new revision of the list of cursors.

@@ -1,6 +1,6 @@
 //! Entries that were read back from bookies or the offload store. Cursors that go the same way share them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::task::Context;
 use std::time::Duration;
 
@@ -18,6 +18,9 @@ const READ_BYTES_MAX: usize = 2 << 20;
 const SCARCE_READ_BYTES: usize = 16 << 10;
 /// How far ahead of a cursor its own reads go.
 const AHEAD_BYTES_MAX: u64 = 2 * READ_BYTES_MAX as u64;
+/// A cursor that waits for the offload store this long gets more reads in flight, up to that many.
+const SLOW_READ: Duration = Duration::from_millis(10);
+const READS_AT_ONCE_MAX: usize = 24;
 /// What one cursor has read is kept for another that is up to this far behind.
 const FOLLOW_BYTES_MAX: usize = 64 << 20;
 /// The first of such cursors pauses for one that is about to lose touch, unless that has stood still for this long.
@@ -38,10 +41,12 @@ pub enum ReadLane {
     Redelivered,
     /// The chunks before a message's last.
     Chunks,
+    /// Delayed entries that were passed over unread.
+    Delayed,
 }
 
 impl ReadLane {
-    const ALL: [Self; 3] = [Self::New, Self::Redelivered, Self::Chunks];
+    const ALL: [Self; 4] = [Self::New, Self::Redelivered, Self::Chunks, Self::Delayed];
 }
 
 type LaneKey = (CursorId, ReadLane);
@@ -55,7 +60,9 @@ struct LaneState {
     through: Option<u64>,
     /// Doubles while reads follow on from each other.
     read_bytes: usize,
-    is_reading: bool,
+    reads: usize,
+    /// How many reads it may have in flight beside the first.
+    more_reads: usize,
 }
 
 struct Follower {
@@ -81,8 +88,9 @@ impl Stretch {
 pub(super) struct ReadAhead {
     /// By their first entries. No two overlap.
     stretches: BTreeMap<u64, Stretch>,
-    /// The first entries of the reads in flight.
-    reading: BTreeSet<u64>,
+    /// The reads in flight, by their first entries. One that has others beside it has a last entry, with a guess at the
+    /// log's bytes through that.
+    reading: BTreeMap<u64, Option<(u64, u64)>>,
     reads: Pending<Read>,
     lanes: BTreeMap<LaneKey, LaneState>,
     followers: BTreeMap<(u64, CursorId, ReadLane), Follower>,
@@ -95,6 +103,7 @@ struct Read {
     who: LaneKey,
     first: u64,
     is_needed_now: bool,
+    was_slow: bool,
     charge: Charge,
     outcome: Result<Vec<Entry>, LedgerError>,
 }
@@ -103,11 +112,23 @@ fn follow_bytes(share: &Share) -> u64 {
     if share.is_scarce() { 0 } else { FOLLOW_BYTES_MAX.min(share.limit() / 2) as u64 }
 }
 
+/// For an entry that only the offload store has: about where a read of `read_bytes` from it ends, and the bytes of an
+/// average entry there.
+fn cold_extent(core: &LogCore, first: u64, read_bytes: usize) -> Option<(u64, u64)> {
+    let record = core.segments().holding(first).filter(|record| record.is_cold())?;
+    let index = record.parts().partition_point(|part| part.before.sequence < first).checked_sub(1)?;
+    let (part, end) = (&record.parts()[index], record.end_of_part(index).sequence);
+    let entry_bytes = (part.bytes / end.saturating_sub(part.before.sequence).max(1)).max(1);
+    // The blocks at both ends are read whole.
+    let last = end.min(first + (read_bytes as u64 * 7 / 8 / entry_bytes).saturating_sub(1));
+    (first <= last).then_some((last, entry_bytes))
+}
+
 impl ReadAhead {
     pub(super) fn new() -> Self {
         Self {
             stretches: BTreeMap::new(),
-            reading: BTreeSet::new(),
+            reading: BTreeMap::new(),
             reads: Pending::default(),
             lanes: BTreeMap::new(),
             followers: BTreeMap::new(),
@@ -193,7 +214,7 @@ impl ReadAhead {
             }
             let lane = self.lanes.entry(who).or_default();
             if lane.at != Some(sequence) {
-                lane.read_bytes = 0;
+                (lane.read_bytes, lane.more_reads) = (0, 0);
                 let bytes = headers.index().header(sequence).map_or(mark.bytes, |header| header.before().bytes);
                 self.move_lane(core, who, Some((sequence, bytes)));
             }
@@ -252,29 +273,44 @@ impl ReadAhead {
     /// The first entry that a lane will soon need and that nobody has read, with the log's bytes before it.
     fn next_unread(&self, core: &LogCore, (id, lane): LaneKey, state: &LaneState) -> Option<(u64, u64)> {
         let (mut first, start) = (state.at?, self.followers.get(&(state.at?, id, lane))?.bytes);
-        let (mut bytes, reach) =
-            (start, if lane == ReadLane::New { 2 * state.read_bytes.max(READ_BYTES_MIN) } else { 0 });
-        while let Some((_, stretch)) = self.holding(first) {
-            first = stretch.last().sequence() + 1;
-            bytes = stretch.last().header.stamp.bytes;
-            if bytes.saturating_sub(start) >= reach as u64 {
+        let own_reach = if lane == ReadLane::New { 2 * state.read_bytes.max(READ_BYTES_MIN) as u64 } else { 0 };
+        let kept = follow_bytes(&core.context().memory().reads) * 3 / 4;
+        let (mut bytes, reach) = (start, own_reach.max(kept.min((state.more_reads * state.read_bytes) as u64)));
+        loop {
+            let held = self.holding(first).map(|(_, it)| (it.last().sequence(), it.last().header.stamp.bytes));
+            let awaited =
+                || self.reading.range(..=first).next_back().and_then(|(_, it)| it.filter(|(last, _)| first <= *last));
+            let Some((last, through)) = held.or_else(awaited) else { break };
+            (first, bytes) = (last + 1, through);
+            if bytes.saturating_sub(start) >= reach {
                 return None;
             }
         }
-        (first > core.fence().sequence && !self.reading.contains(&first)).then_some((first, bytes))
+        (first > core.fence().sequence && !self.reading.contains_key(&first)).then_some((first, bytes))
     }
 
     fn read_for(&mut self, core: &mut LogCore, tail: &Tail, headers: &Headers, who: LaneKey) {
-        let Some(lane) = self.lanes.get(&who).filter(|lane| !lane.is_reading) else { return };
-        let Some((first, bytes)) = self.next_unread(core, who, lane) else { return };
+        while self.start_read(core, tail, headers, who).is_some() {}
+    }
+
+    fn start_read(&mut self, core: &mut LogCore, tail: &Tail, headers: &Headers, who: LaneKey) -> Option<()> {
+        let lane = self.lanes.get(&who).filter(|lane| lane.reads <= lane.more_reads)?;
+        let (first, bytes) = self.next_unread(core, who, lane)?;
         let share = core.context().memory().reads.clone();
         let read_bytes = lane.read_bytes.max(READ_BYTES_MIN).min((share.free() / 8).max(SCARCE_READ_BYTES));
-        let is_needed_now = lane.at == Some(first);
+        let (is_needed_now, cold) = (lane.at == Some(first), cold_extent(core, first, read_bytes));
+        let extent = cold.filter(|_| lane.more_reads > 0);
         let next_held = self.stretches.range(first..).next().map(|(next, _)| *next);
-        let last = [tail.first(), next_held].into_iter().flatten().min().map_or(u64::MAX, |held| held - 1);
-        let Some(read) = read_range(core, first, last, read_bytes, false) else { return };
+        let next_read = extent
+            .and_then(|(last, _)| self.reading.range(first..=last).next().map(|(next, _)| *next).or(Some(last + 1)));
+        let last = [tail.first(), next_held, next_read].into_iter().flatten().min().map_or(u64::MAX, |held| held - 1);
+        let guessed = extent.map(|(_, entry_bytes)| (last + 1).saturating_sub(first) * entry_bytes);
+        // What an earlier read has left out is mostly short.
+        let read_bytes = guessed.map_or(read_bytes, |guessed| read_bytes.min(2 * guessed as usize + READ_BYTES_MIN));
+        let read = read_range(core, first, last, read_bytes, false)?;
         if who.1 == ReadLane::New && self.pauses_before(first, bytes, &share) {
-            return core.wake_within(PAUSE);
+            core.wake_within(PAUSE);
+            return None;
         }
         // A read gives at least one entry, whatever its size.
         let usual_bytes = core.end().bytes / core.end().sequence.max(1);
@@ -283,17 +319,20 @@ impl ReadAhead {
             if is_needed_now {
                 core.wake_within(MEMORY_POLL);
             }
-            return;
+            return None;
         };
-        self.lanes.entry(who).and_modify(|lane| lane.is_reading = true);
-        self.reading.insert(first);
+        self.lanes.entry(who).and_modify(|lane| lane.reads += 1);
+        self.reading.insert(first, guessed.map(|guessed| (last, bytes + guessed)));
         self.reads.start(async move {
+            let began = Instant::now();
             let outcome = read.await;
+            let was_slow = cold.is_some() && began.elapsed() >= SLOW_READ;
             if outcome.is_err() {
                 tokio::time::sleep(RETRY_DELAY).await;
             }
-            Read { who, first, is_needed_now, charge, outcome }
+            Read { who, first, is_needed_now, was_slow, charge, outcome }
         });
+        Some(())
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -307,8 +346,18 @@ impl ReadAhead {
         headers: &mut Headers,
         cx: &mut Context<'_>,
     ) -> bool {
-        let Some(Read { who, first, is_needed_now, charge, outcome }) = self.reads.next_done(cx) else { return false };
-        self.lanes.entry(who).and_modify(|lane| lane.is_reading = false);
+        let Some(Read { who, first, is_needed_now, was_slow, charge, outcome }) = self.reads.next_done(cx) else {
+            return false;
+        };
+        if let Some(lane) = self.lanes.get_mut(&who) {
+            lane.reads = lane.reads.saturating_sub(1);
+            if outcome.is_err() {
+                lane.more_reads = 0;
+            } else if was_slow && who.1 == ReadLane::New && lane.at == Some(first) && lane.read_bytes == READ_BYTES_MAX
+            {
+                lane.more_reads = (2 * lane.more_reads + 1).min(READS_AT_ONCE_MAX - 1);
+            }
+        }
         self.reading.remove(&first);
         match outcome {
             Ok(entries) => {

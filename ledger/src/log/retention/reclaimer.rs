@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use crate::Stamp;
 use crate::gate::{Erase, Permit, Reclaim, Release};
 use crate::history::Remains;
-use crate::log::core::{Event, HistoryChange, LogCore, Pending, Reclaimed, Segment, SegmentWritten, Wakeup};
+use crate::log::core::{Event, HistoryChange, LogCore, Pending, Reclaimed, Segment, SegmentWritten, Wakeup, Watcher};
 use crate::log::read::Headers;
 use crate::log::write::Writer;
 
@@ -66,8 +66,21 @@ pub(crate) struct OffloadActivity {
 
 /// Each holder's reclaimed mark.
 pub(crate) fn reclaimed_marks(core: &LogCore) -> BTreeMap<&str, Stamp> {
-    let (fence, mut marks) = (core.fence(), BTreeMap::new());
-    for segment in core.segments().iter().rev() {
+    marks_in(core.segments().iter(), core.fence())
+}
+
+/// Of no other segment can a holder owe anything: those that the fence has entered, and the empty ones.
+fn concerned(core: &LogCore) -> impl DoubleEndedIterator<Item = &Segment> {
+    core.segments().watched_by(Watcher::Reclaimer, core.fence().sequence)
+}
+
+fn mark_of(core: &LogCore, holder: &str) -> Stamp {
+    marks_in(concerned(core), core.fence()).get(holder).copied().unwrap_or(core.fence())
+}
+
+fn marks_in<'a>(segments: impl DoubleEndedIterator<Item = &'a Segment>, fence: Stamp) -> BTreeMap<&'a str, Stamp> {
+    let mut marks = BTreeMap::new();
+    for segment in segments.rev() {
         let (record, before) = (segment.record(), segment.record().before);
         for bookie in record.holders() {
             let mark = marks.entry(bookie).or_insert(fence);
@@ -89,7 +102,7 @@ pub(crate) fn reclaimed_marks(core: &LogCore) -> BTreeMap<&str, Stamp> {
 fn must_tell_fence(core: &LogCore) -> bool {
     core.gate().is_held()
         && core.is_fence_untold()
-        && reclaimed_marks(core).values().any(|mark| mark.sequence < core.fence().sequence)
+        && marks_in(concerned(core), core.fence()).values().any(|mark| mark.sequence < core.fence().sequence)
 }
 
 impl Reclaimer {
@@ -180,7 +193,7 @@ impl Reclaimer {
         };
         !self.unrecorded.is_empty()
             || must_tell_fence(core)
-            || core.segments().iter().any(|it| self.is_gone(it, offload) || is_owed(it))
+            || concerned(core).any(|it| self.is_gone(it, offload) || is_owed(it))
     }
 
     pub(crate) fn drive(
@@ -206,8 +219,13 @@ impl Reclaimer {
             {
                 writer.close_segment("all of it is deleted");
             }
+            let empty = concerned(core).map(Segment::record).filter(|record| record.is_spent(0));
+            core.set_watched(Watcher::Reclaimer, empty.map(|record| record.id).collect());
+            debug_assert!(
+                core.segments().are_watched(Watcher::Reclaimer, core.fence().sequence, |it| it.record().is_spent(0))
+            );
             let mut owed = BTreeMap::<&str, Vec<_>>::new();
-            for segment in core.segments().iter() {
+            for segment in concerned(core) {
                 for bookie in segment.record().holders() {
                     if let Some(wanted) = self.owed_by(bookie, segment) {
                         owed.entry(bookie).or_default().push((segment.record().id, segment.record().before, wanted));
@@ -263,8 +281,7 @@ impl Reclaimer {
         if is_busy || !self.has_come(retry_at, now) {
             return;
         }
-        let pending_bytes =
-            self.released.bytes.saturating_sub(reclaimed_marks(core).get(bookie).map_or(0, |it| it.bytes));
+        let pending_bytes = self.released.bytes.saturating_sub(mark_of(core, bookie).bytes);
         work.retain(|(_, _, wanted)| {
             *wanted == Reclaimed::Whole || pending_bytes >= TRIM_BYTES || self.has_come(next_trim, now)
         });
@@ -320,7 +337,7 @@ impl Reclaimer {
 
     /// Has the history say how far `holder` has come, which is all the way if it holds nothing any more.
     pub(crate) fn note_confirmation(&mut self, core: &LogCore, holder: &str) {
-        let mark = reclaimed_marks(core).get(holder).copied().unwrap_or(core.fence());
+        let mark = mark_of(core, holder);
         self.unrecorded.insert(holder.into(), (mark.sequence, core.now()));
     }
 
@@ -338,7 +355,7 @@ impl Reclaimer {
         if core.is_writing_history() {
             return;
         }
-        let gone = core.segments().iter().filter(|segment| self.is_gone(segment, offload));
+        let gone = concerned(core).filter(|segment| self.is_gone(segment, offload));
         let gone: Vec<u64> = gone.map(|segment| segment.record().id).take(RECORDS_PER_WRITE).collect();
         let change = core.amend_history(|core, history| {
             for (bookie, (through, at)) in std::mem::take(&mut self.unrecorded) {

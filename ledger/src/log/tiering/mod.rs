@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use self::change::Change;
 use self::plan::OffloadStep;
 pub(crate) use self::plan::{OffloadInput, OffloadPlan};
-use super::core::{Event, LogCore, Pending, SegmentWritten, Ticket, Wakeup};
+use super::core::{Event, LogCore, Pending, SegmentWritten, Ticket, Wakeup, Watcher};
 use super::read::Headers;
 use super::retention::{OffloadActivity, Reclaimer};
 use super::write::Writer;
@@ -167,10 +167,13 @@ impl Offloader {
         }
     }
 
-    fn start_steps(&mut self, permit: Permit<Erase>, core: &LogCore, input: OffloadInput<'_>, now: Instant) {
+    fn start_steps(&mut self, permit: Permit<Erase>, core: &mut LogCore, input: OffloadInput<'_>, now: Instant) {
         let (time, mut chosen, mut next_due) = (core.now(), [None, None], None::<Millis>);
         let (plan, mut failures) = (OffloadPlan::new(core, input), std::mem::take(&mut self.failures));
-        for segment in core.segments().iter() {
+        let (watched, fence) =
+            (core.segments().watched_by(Watcher::Offloader, core.fence().sequence), core.fence().sequence);
+        debug_assert!(core.segments().are_watched(Watcher::Offloader, fence, |it| plan.steps_of(it).next().is_some()));
+        for segment in watched.clone() {
             let (id, mut steps) = (segment.record().id, plan.steps_of(segment).peekable());
             let failure = failures.remove(&id).filter(|_| steps.peek().is_some());
             let retry_at = failure.as_ref().map(|failure| failure.retry_at).max(self.rests_until);
@@ -186,7 +189,9 @@ impl Offloader {
                 next_due = Some(next_due.map_or(due, |next| next.min(due)));
             }
         }
-        self.look_beyond = plan.next_offload_size();
+        self.look_beyond = plan.next_offload_size(watched.clone());
+        let unsettled = watched.filter(|segment| !plan.is_settled(segment)).map(|segment| segment.record().id);
+        core.set_watched(Watcher::Offloader, unsettled.collect());
         for queue in QUEUES {
             let Some((segment, step)) = chosen[queue as usize] else { continue };
             if self.jobs[queue as usize].is_none() && !self.start_job(permit, core, queue, segment, step) {

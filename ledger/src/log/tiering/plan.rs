@@ -97,6 +97,17 @@ impl<'a> OffloadPlan<'a> {
         steps.filter_map(|(step, due)| Some((step, due?)))
     }
 
+    /// Whether it gets no step before its record or the rules change, an order comes, or the fence enters it.
+    pub(crate) fn is_settled(&self, segment: &Segment) -> bool {
+        let (record, OffloadThreshold { size_bytes, age_ms, .. }) = (segment.record(), self.offload_threshold());
+        match &record.offload {
+            Some(offload) if record.is_in_store() => {
+                offload.is_tidy && record.is_cold() && offload.erased_under >= self.core.latest_erasure()
+            }
+            _ => size_bytes.or(age_ms).is_none() && record.before.sequence >= self.core.state().offload_through,
+        }
+    }
+
     fn lags_behind_erasures(&self, record: &SegmentRecord) -> bool {
         let offload = record.offload.as_ref().filter(|offload| !offload.parts.is_empty());
         let is_readable = self.core.erasures().is_some_and(|orders| orders.damage.is_none());
@@ -137,13 +148,9 @@ impl<'a> OffloadPlan<'a> {
     }
 
     /// The log's size at which the next segment passes the threshold.
-    pub(crate) fn next_offload_size(&self) -> Option<u64> {
+    pub(crate) fn next_offload_size<'s>(&self, segments: impl Iterator<Item = &'s Segment>) -> Option<u64> {
         let (size, end): (u64, Stamp) = (self.offload_threshold().size_bytes?, self.core.end());
-        let waiting = self
-            .core
-            .segments()
-            .iter()
-            .filter(|segment| segment.record().last.is_some() && self.lacks_parts(segment.record()));
+        let waiting = segments.filter(|segment| segment.record().last.is_some() && self.lacks_parts(segment.record()));
         waiting.map(|segment| segment.record().before.bytes.saturating_add(size)).find(|limit| *limit >= end.bytes)
     }
 }

@@ -178,8 +178,13 @@ impl Writer {
         let segment = core.segment_mut(open.key().segment)?;
         segment.await_stragglers(open.stragglers());
         let (state, revision) = (SegmentState::Sealed.into(), segment.revision());
-        let record =
-            SegmentRecord { state, last: Some(end), lagging: open.lagging_bookies(), ..segment.record().clone() };
+        let record = SegmentRecord {
+            state,
+            last: Some(end),
+            lagging: open.lagging_bookies(),
+            earliest_due: open.earliest_due(),
+            ..segment.record().clone()
+        };
         if core.context().may_log() {
             tracing::info!(topic = %core.topic(), segment = record.id, bytes = end.bytes - record.before.bytes, cause, "sealed a segment");
         }

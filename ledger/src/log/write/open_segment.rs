@@ -8,6 +8,7 @@ use bytes::BytesMut;
 use geminga_bookie::records::SegmentRecord;
 use geminga_bookie::store::Append;
 use geminga_bookie::{BookieClient, BookieError, Origin, SegmentKey};
+use geminga_wire::clock::Millis;
 use geminga_wire::policy::Persistence;
 use tokio::time::Instant;
 
@@ -39,6 +40,7 @@ pub(super) struct OpenSegment {
     quorum: Quorum,
     slots: Vec<Slot>,
     bytes: u64,
+    earliest_due: Option<Millis>,
     opened_at: Instant,
     last_append: Instant,
     /// When to look next for a bookie to take a failed one's place.
@@ -96,6 +98,7 @@ impl OpenSegment {
             quorum,
             slots,
             bytes: 0,
+            earliest_due: None,
             opened_at: now,
             last_append: now,
             mend_at: None,
@@ -105,6 +108,10 @@ impl OpenSegment {
 
     pub(super) fn key(&self) -> SegmentKey {
         self.key
+    }
+
+    pub(super) fn earliest_due(&self) -> Option<Millis> {
+        self.earliest_due
     }
 
     pub(super) fn last_append(&self) -> Instant {
@@ -207,6 +214,9 @@ impl OpenSegment {
             }
             bytes += entry.body.len();
             self.bytes += entry.body.len() as u64;
+            if entry.header.due > 0 {
+                self.earliest_due = Some(self.earliest_due.unwrap_or(Millis::MAX).min(entry.header.due));
+            }
             entries.push(geminga_bookie::Entry {
                 id,
                 head: entry.header.store(&mut arena),

@@ -105,6 +105,8 @@ impl Oracle {
                 }
                 (["segments", log, _], Some(value)) => self.segment_written(id(log), decode(value)),
                 (["segments", _, segment], None) => removed_segments.push(id(segment)),
+                (["owners", "!revoked", ..], Some(_)) => trace::count("leases revoked"),
+                (["logs", _, "pages", _], Some(_)) => trace::count("pages of acknowledgements"),
                 (["rebuilding"], None) => self.end_rebuild(),
                 _ => {}
             }
