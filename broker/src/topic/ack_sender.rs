@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
-use geminga_ledger::{CursorId, ManagedLog, Peer};
+use geminga_ledger::{CursorId, ManagedLog, Peer, Ticket};
 use geminga_wire::Backoff;
 use geminga_wire::clock::Millis;
 use geminga_wire::pulsar::acks::AckSet;
@@ -34,6 +34,28 @@ struct Page {
     complete_at: Option<Millis>,
 }
 
+/// It waits until the cursors are stored. Were this broker to forget an acknowledgement that the other cluster has taken,
+/// no consumer's acknowledgement there would send it back.
+struct Round {
+    link: AckLink,
+    pages: Vec<Page>,
+    tickets: Vec<Ticket>,
+}
+
+impl Round {
+    async fn send(self) -> Arrival {
+        let Self { link, pages, .. } = self;
+        let share = async |page: Page| match link.is_to_pulsar() {
+            true => (page, Ok(true)),
+            false => {
+                let answer = link.share(&page.subscription, &page.acks, page.start.as_ref()).await;
+                (page, answer)
+            }
+        };
+        Arrival::Answers(join_all(Vec::from_iter(pages.into_iter().map(share))).await)
+    }
+}
+
 enum Arrival {
     Link(Result<AckLink, ReplicationError>),
     /// Each with whether the cluster has the subscription.
@@ -42,6 +64,7 @@ enum Arrival {
 
 pub(super) struct AckSender {
     link: Option<AckLink>,
+    round: Option<Round>,
     waiting: Option<BoxFuture<'static, Arrival>>,
     arrival: Option<Arrival>,
     next_round: Instant,
@@ -69,6 +92,7 @@ impl AckSender {
     pub(super) fn new() -> Self {
         Self {
             link: None,
+            round: None,
             waiting: None,
             arrival: None,
             next_round: Instant::now(),
@@ -141,17 +165,20 @@ impl AckSender {
             left if !self.unchecked.0.is_empty() => log.wake_within(left),
             _ => {}
         }
+        if let Some(round) = self.round.take_if(|round| round.tickets.iter().all(|ticket| log.is_durable(*ticket))) {
+            self.waiting = Some(round.send().boxed());
+        }
         // Snapshots for a Pulsar have to begin before there is anything to tell it.
         if !peers_in(log, cluster).any(|(id, _, peer)| self.is_due(id, peer) || self.is_pulsar.is_none()) {
             self.error = None;
             return;
-        } else if self.waiting.is_some() {
+        } else if self.waiting.is_some() || self.round.is_some() {
             return;
         }
         let now = Instant::now();
         match self.link.clone().filter(AckLink::is_usable) {
             _ if now < self.next_round => log.wake_within(self.next_round - now),
-            Some(link) => self.send(link, cluster, log),
+            Some(link) => self.begin_round(link, cluster, log),
             None => {
                 let opening = AckLink::open(services.remotes.clone(), cluster.into(), log.topic().clone());
                 self.waiting = Some(opening.map(Arrival::Link).boxed());
@@ -159,7 +186,7 @@ impl AckSender {
         }
     }
 
-    fn send(&mut self, link: AckLink, cluster: &str, log: &ManagedLog) {
+    fn begin_round(&mut self, link: AckLink, cluster: &str, log: &mut ManagedLog) {
         let mut due = Vec::from_iter(peers_in(log, cluster).filter(|(id, _, peer)| self.is_due(*id, peer)));
         let served = due.partition_point(|(id, ..)| Some(*id) <= self.last_served);
         due.rotate_left(served);
@@ -174,16 +201,10 @@ impl AckSender {
         }));
         self.last_served = pages.last().map(|page| page.cursor);
         self.next_round = Instant::now() + if is_all { INTERVAL } else { Duration::ZERO };
-        self.waiting = Some(Box::pin(async move {
-            let share = async |page: Page| match link.is_to_pulsar() {
-                true => (page, Ok(true)),
-                false => {
-                    let answer = link.share(&page.subscription, &page.acks, page.start.as_ref()).await;
-                    (page, answer)
-                }
-            };
-            Arrival::Answers(join_all(Vec::from_iter(pages.into_iter().map(share))).await)
-        }));
+        let with_acks = pages.iter().filter(|page| !page.acks.is_empty() && !link.is_to_pulsar());
+        let tickets = Vec::from_iter(with_acks.map(|page| log.cursor_control().ticket_for(page.cursor)));
+        self.round = Some(Round { link, pages, tickets });
+        log.wake_within(Duration::ZERO);
     }
 
     fn take_answers(
