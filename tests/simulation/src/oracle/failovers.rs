@@ -6,8 +6,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use geminga_client::{Message, MessageId};
 
-use geminga_wire::StoredId;
-
 use super::{Draft, Oracle, Place};
 use crate::features::{Feature, met};
 use crate::trace;
@@ -19,7 +17,6 @@ pub(super) struct Failover {
     delivered_abroad: BTreeMap<(String, MessageId), u32>,
     acknowledged_abroad: BTreeSet<u32>,
     has_cumulative_acks_abroad: bool,
-    skipped_in_batches: BTreeSet<u32>,
     /// The acknowledgements that a cluster has called durable, and when. No policy can have come first.
     stored_abroad: BTreeMap<u32, u64>,
     stored_here: BTreeMap<u32, u64>,
@@ -62,14 +59,6 @@ impl Oracle {
         if let Some(number) = number.filter(|number| is_first(number) && !is_skipped) {
             self.failover(topic, name).stored_here.entry(number).or_insert(trace::now());
         }
-    }
-
-    /// An operator's acknowledgement crosses once a consumer has acknowledged more of the batch.
-    pub(super) fn skipping_in_batch(&mut self, log: u64, name: &str, id: StoredId) {
-        let (topic, (_, (sequence, index))) = (self.logs[&log].topic, self.place_of(id));
-        let content = self.segments[&id.position.segment].contents.get(&sequence).filter(|it| it.numbers.len() > 1);
-        let number = content.and_then(|it| it.numbers.get(index as usize)).copied();
-        self.failover(topic, name).skipped_in_batches.extend(number);
     }
 
     /// Whether the subscription may lack the message here, because of what has happened in the other cluster.
@@ -124,7 +113,6 @@ impl Oracle {
     pub fn skipped_abroad(&self, topic: usize, name: &str) -> Option<String> {
         let failover = &self.failovers[&(topic, name.into())];
         let mut settled = &failover.acknowledged_abroad | &failover.found_abroad;
-        settled.extend(&failover.skipped_in_batches);
         for (id, log) in self.logs.iter().filter(|(_, log)| log.topic == topic && !log.is_view && !log.is_copy) {
             let Some(subscription) = log.subscriptions.get(name) else { continue };
             // A consumer of the view is owed only each key's latest value.
@@ -133,7 +121,9 @@ impl Oracle {
             let latest = BTreeMap::from_iter(history.iter().map(|held| (draft(held.number).key, held.place)));
             let is_in_view = |place, Draft { key, size, .. }| key.and(size).is_some() && latest[&key] == place;
             let held = (history.iter()).filter(|it| {
-                subscription.has_passed(it.place) || (is_compacted && !is_in_view(it.place, draft(it.number)))
+                subscription.has_passed(it.place)
+                    || subscription.is_skipped_beside_an_ack(it.place)
+                    || (is_compacted && !is_in_view(it.place, draft(it.number)))
             });
             settled.extend(held.map(|held| held.number));
         }

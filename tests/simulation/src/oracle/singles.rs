@@ -67,7 +67,6 @@ impl Oracle {
     /// The order may land at any time from now on.
     pub fn skipping(&mut self, name: &str, id: StoredId) {
         let (log, place) = self.place_of(id);
-        self.skipping_in_batch(log, name, id);
         let subscription = self.log(log).subscriptions.entry(name.into());
         *subscription.or_insert_with(super::Subscription::forgotten).skipped.entry(place).or_default() += 1;
     }

@@ -48,6 +48,12 @@ impl Subscription {
     pub(super) fn has_passed(&self, place: Place) -> bool {
         place.0 <= self.start || self.acknowledged.contains(&place) || Some(place) <= self.acknowledged_through
     }
+
+    /// An operator's acknowledgement crosses to other clusters once a consumer has acknowledged more of its batch.
+    pub(super) fn is_skipped_beside_an_ack(&self, place: Place) -> bool {
+        let mut batch = self.delivered.range((place.0, 0)..(place.0 + 1, 0));
+        self.skipped.contains_key(&place) && batch.any(|it| self.has_passed(*it) || self.transformed.contains(it))
+    }
 }
 
 impl Oracle {
