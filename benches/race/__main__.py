@@ -39,7 +39,7 @@ def take_turns(name: str, runners: dict[str, Callable[[], Figures]], count: int,
 
 
 def main() -> None:
-    known = [*workloads.WORKLOADS, *scenarios.SCENARIOS, *imports.TOPIC_COUNTS]
+    known = [*workloads.WORKLOADS, *scenarios.SCENARIOS, *scenarios.COMPARISONS, *imports.TOPIC_COUNTS]
     parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"what to run [default: all]: {', '.join(known)}")
     parser.add_argument("--runs", type=int, default=3, help="of each; 0 only judges and draws [default: 3]")
@@ -59,6 +59,9 @@ def main() -> None:
         runners: dict[str, Callable[[], Figures]]
         if name in scenarios.SCENARIOS:
             runners = {"geminga": scenarios.SCENARIOS[name]}
+        elif name in scenarios.COMPARISONS:
+            builds = ["geminga", *["earlier"] * ("earlier" in systems and servers.EARLIER_BINARY.exists())]
+            runners = {build: partial(scenarios.COMPARISONS[name], build) for build in builds}
         elif name in imports.TOPIC_COUNTS:
             runners = {"geminga": partial(imports.measure, imports.TOPIC_COUNTS[name])}
         else:

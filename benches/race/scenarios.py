@@ -3,13 +3,16 @@
 import json
 import mmap
 import os
+import resource
 import subprocess
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 
 import servers
 from results import Figures, Results, Target
@@ -25,25 +28,30 @@ class Outcome:
     per_second: float
     p99_ms: float
     server_cpu_us: float
+    client_cpu_us: float
 
 
-def started(copies: int = 1, flags: str = "") -> AbstractContextManager[Server]:
-    return servers.running("geminga", Setup(copies=copies, settings=flags.split()))
+def started(copies: int = 1, flags: str = "", system: str = "geminga") -> AbstractContextManager[Server]:
+    return servers.running(system, Setup(copies=copies, settings=flags.split()))
 
 
-def command(line: str, url: str = "") -> str:
+def command(line: str, url: str = "", binary: Path = servers.BINARY) -> str:
     environment = os.environ | {"GEMINGA_ADMIN_URL": ADMIN_URL, "GEMINGA_URL": url}
-    argv = [str(servers.BINARY), *line.split()]
+    argv = [str(binary), *line.split()]
     return subprocess.run(argv, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def perf(server: Server, line: str, url: str = "") -> Outcome:
     """The CPU includes connecting and any warm-up, so runs that report it have no warm-up."""
-    before = server.cpu_seconds()
-    report = json.loads(command(f"perf {line} --quiet --json", url or server.url))
+
+    def cpu_seconds() -> tuple[float, float]:
+        return server.cpu_seconds(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    before = cpu_seconds()
+    report = json.loads(command(f"perf {line} --quiet --json", url or server.url, server.binary))
     figures = report["received"] or report["sent"]
-    cpu = (server.cpu_seconds() - before) * 1e6 / figures["messages"]
-    return Outcome(figures["messagesPerSecond"], figures["latencyMs"]["p99"], cpu)
+    cpu = [(now - then) * 1e6 / figures["messages"] for now, then in zip(cpu_seconds(), before)]
+    return Outcome(figures["messagesPerSecond"], figures["latencyMs"]["p99"], *cpu)
 
 
 def disk() -> Figures:
@@ -69,6 +77,44 @@ def sdk() -> Figures:
             outcome = perf(server, f"both --size {size} -d 8s")
             figures |= {f"{name}_per_s": outcome.per_second, f"{name}_cpu_us": outcome.server_cpu_us}
     return figures
+
+
+def sdk_cpu(system: str) -> Figures:
+    with started(system=system) as server:
+        outcome = perf(server, "both -d 6s")
+        return {"per_s": outcome.per_second, "server_us": outcome.server_cpu_us, "client_us": outcome.client_cpu_us}
+
+
+def first_sends(system: str) -> Figures:
+    """One message for each of 10,000 new topics, all due within 10 ms."""
+    with started(system=system) as server:
+        return {"p99_ms": perf(server, "produce --topics 10000 -n 10000 --rate 1000000 -d 10m").p99_ms}
+
+
+def keep_topics_busy(server: Server, count: int) -> tuple[float, float]:
+    """Messages a second, and the server's CPU for each."""
+
+    def messages() -> float:
+        with urllib.request.urlopen(f"{ADMIN_URL}/metrics", timeout=30) as page:
+            lines = page.read().decode().splitlines()
+        return next(float(it.split()[-1]) for it in lines if it.startswith("geminga_bookie_received_bytes")) / 1024
+
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(perf, server, f"both --topics {count} -d 30s")
+        # Leaves out the subscribing and the first sends at its start, and the unsubscribing at its end.
+        while not load.done() and messages() < 32 * count:
+            time.sleep(1)
+        before, stored, began = server.cpu_seconds(), messages(), time.monotonic()
+        time.sleep(15)
+        cpu, taken, seconds = server.cpu_seconds() - before, messages() - stored, time.monotonic() - began
+        load.result()
+        return taken / seconds, cpu * 1e6 / taken
+
+
+def many_topics(system: str) -> Figures:
+    with started(system=system) as server:
+        per_second, cpu = keep_topics_busy(server, 10_000)
+        return {"per_s": per_second, "cpu_us": cpu, "memory_mib": server.memory_mib()}
 
 
 def transports() -> Figures:
@@ -148,16 +194,7 @@ def grown(name: str, small: int, run: Callable[[Server, int], float]) -> Figures
 
 def growth() -> Figures:
     def with_topics(server: Server, count: int) -> float:
-        with ThreadPoolExecutor() as pool:
-            perf(server, f"produce --topics {count} -n {16 * count} -d 10m")
-            load = pool.submit(perf, server, f"both --topics {count} -d 40s")
-            # Leaves out the subscribing at its start and the unsubscribing at its end.
-            time.sleep(15)
-            before, stored = server.cpu_seconds(), server.disk_bytes()
-            time.sleep(20)
-            cpu = (server.cpu_seconds() - before) * 1e6 / ((server.disk_bytes() - stored) / 1024)
-            load.result()
-            return cpu
+        return keep_topics_busy(server, count)[1]
 
     def with_segments(server: Server, count: int) -> float:
         command("namespaces set-rollover public/default --segment-size 1M")
@@ -190,9 +227,19 @@ def restart() -> Figures:
 
 
 SCENARIOS = {run.__name__: run for run in (sdk, transports, sharing, deleting, level, neighbours, growth, restart)}
+# An earlier build runs these too, with its own client.
+COMPARISONS = {run.__name__.replace("_", "-"): run for run in (sdk_cpu, first_sends, many_topics)}
 
 
 def targets(results: Results) -> Iterator[Target]:
+    if (got := results.medians("sdk-cpu", "geminga")) and (earlier := results.medians("sdk-cpu", "earlier")):
+        ratio = (got["server_us"] + got["client_us"]) / (earlier["server_us"] + earlier["client_us"])
+        yield Target("sdk-cpu: client and server over the earlier build's", ratio, most=2 / 3)
+    if got := results.medians("first-sends", "geminga"):
+        yield Target("first-sends: p99_ms", got["p99_ms"], most=1000)
+    if (got := results.medians("many-topics", "geminga")) and (earlier := results.medians("many-topics", "earlier")):
+        for key, most in (("cpu_us", 1 / 2), ("memory_mib", 1 / 3)):
+            yield Target(f"many-topics: {key} over the earlier build's", got[key] / earlier[key], most=most)
     if got := results.medians("sdk", "geminga"):
         yield Target("sdk: 1 KiB over the disk's rate", got["large_per_s"] * 1024 / got["disk_bytes_per_s"], least=0.8)
         if peers := results.of_peers("small", "messages_per_s"):

@@ -87,6 +87,8 @@ class Setup:
 class Server:
     folder: Path
     url: str = ""
+    binary: Path = BINARY
+    """Of a Geminga."""
     pids: list[int] = field(default_factory=list)
     children: list[subprocess.Popen[bytes]] = field(default_factory=list)
 
@@ -176,10 +178,10 @@ def keep_everything(server: Server, setup: Setup) -> None:
     http(setup.http_port, f"{namespace}/persistence", quorum)
 
 
-def geminga(server: Server, setup: Setup, binary: Path = BINARY) -> None:
+def geminga(server: Server, setup: Setup) -> None:
     mode = ["standalone"] if setup.copies == 1 else ["local-cluster", "--bookies", str(setup.copies)]
     flags = ["--data-dir", "data", "--port", setup.port, "--http-port", setup.http_port]
-    server.spawn(binary, *mode, *flags, *setup.settings)
+    server.spawn(server.binary, *mode, *flags, *setup.settings)
     if setup.copies > 1:
         nodes = server.folder / "data/cluster.json"
         server.wait_for(lambda: nodes.read_text().rstrip().endswith("}"))
@@ -188,7 +190,8 @@ def geminga(server: Server, setup: Setup, binary: Path = BINARY) -> None:
 
 def earlier(server: Server, setup: Setup) -> None:
     """Another build of Geminga."""
-    geminga(server, setup, EARLIER_BINARY)
+    server.binary = EARLIER_BINARY
+    geminga(server, setup)
 
 
 def pulsar(server: Server, setup: Setup) -> None:

@@ -2,7 +2,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use geminga_bookie::disk::{Disk, DiskFile, Space};
+use geminga_bookie::disk::{Disk, DiskFile, OsDisk, Space};
 use geminga_bookie::records::*;
 use geminga_bookie::store::{Append, Fsync, Identity};
 use geminga_bookie::*;
@@ -81,6 +81,37 @@ async fn a_writer_cannot_begin_a_segment_over_a_file_of_its_id() {
     assert_eq!(bookie.create(KEY, Origin::Writer).await, Err(BookieError::SealedOff));
     let bookie = start(&disk.crash(&mut fastrand::Rng::with_seed(0)), &metadata).await;
     assert_eq!(bookie.create(KEY, Origin::Writer).await, Err(BookieError::SealedOff));
+}
+
+#[tokio::test]
+async fn files_that_were_made_together_take_entries_and_have_them_after_a_restart() {
+    let (directory, metadata) = (tempfile::tempdir().unwrap(), with_open_segment().await);
+    let (record, _) = metadata.read::<SegmentRecord>(&segment_key(KEY)).await.unwrap().unwrap();
+    let keys = Vec::from_iter((3..700).map(|segment| SegmentKey { log: segment % 7, segment }));
+    for key in &keys {
+        metadata.commit(Txn::default().put(segment_key(*key), &record)).await.unwrap();
+    }
+    let disk = Arc::new(OsDisk::open(directory.path(), None).unwrap());
+    let config = BookieConfig { runner: Runner::Threads, ..config() };
+    let bookie = Arc::new(Bookie::start(disk.clone(), metadata, config).await.unwrap());
+    let (client, entry) =
+        (BookieClient::new("b", bookie.clone()), |key: SegmentKey| Entry::new(0, "".into(), key.to_string().into()));
+    let fill = async |key: &SegmentKey| {
+        client.create(*key, Origin::Writer).await?;
+        client.append(Append { key: *key, entries: vec![entry(*key)], committed: 0, origin: Origin::Writer }).await
+    };
+    // Metadata does not list the last.
+    let outcomes =
+        futures_util::future::join_all(keys.iter().chain([&SegmentKey { log: 9, segment: 9 }]).map(fill)).await;
+    assert_eq!(outcomes, Vec::from_iter(keys.iter().map(|_| Ok(())).chain([Err(BookieError::SealedOff)])));
+    bookie.stop().await;
+
+    let store = store::Store::open(disk, Identity::default(), Fsync::Always, None).unwrap();
+    assert_eq!(store.usage().unwrap().segments.len(), keys.len());
+    for key in keys {
+        let found = store.read(key, &ReadRange { first: 0, last: 9, bytes_max: 100, heads_only: false }).unwrap();
+        assert_eq!((&found.entries[0].body, found.missing), (&entry(key).body, Missing::Absent));
+    }
 }
 
 #[tokio::test]

@@ -11,6 +11,7 @@ use geminga_wire::units::SECOND;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+/// A block has one id for each caller that waits for it, and so many more.
 const BLOCK: u64 = 64;
 /// More than a cluster uses in a millisecond.
 const IDS_PER_MILLISECOND: u64 = 1024;
@@ -39,17 +40,20 @@ pub(crate) struct Ids {
     /// The wall clock, trusted or not: a trusted time comes from metadata, and goes back with it.
     clock: Arc<dyn Clock>,
     reserved: Mutex<Range<u64>>,
+    /// One more than the callers that wait for an id.
+    callers: Arc<()>,
     /// The restore that the reserved ids are known to follow.
     restore: AtomicU64,
 }
 
 impl Ids {
     pub(crate) fn new(metadata: Metadata, clock: Arc<dyn Clock>) -> Self {
-        Self { metadata, clock, reserved: Mutex::new(0..0), restore: AtomicU64::new(0) }
+        Self { metadata, clock, reserved: Mutex::new(0..0), callers: Arc::default(), restore: AtomicU64::new(0) }
     }
 
     /// `floor` is an id that was handed out before, perhaps by another broker, or 0.
     pub(crate) async fn next_above(&self, floor: u64) -> Result<u64, Error> {
+        let _counted = self.callers.clone();
         let mut reserved = self.reserved.lock().await;
         let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::from_millis(20, 250));
         for _ in 0..ATTEMPTS_MAX {
@@ -88,7 +92,7 @@ impl Ids {
     async fn reserve(&self, floor: u64) -> Result<Range<u64>, Error> {
         let (next, revision) = self.metadata.read::<u64>(NEXT_ID_KEY).await?.unwrap_or_default();
         let first = next.max(floor).max(by_clock(self.clock.now()));
-        let end = first.saturating_add(BLOCK);
+        let end = first.saturating_add(BLOCK + Arc::strong_count(&self.callers).saturating_sub(2) as u64);
         self.metadata.commit(Txn::default().replace(NEXT_ID_KEY, revision, &end)).await.map(|_| first..end)
     }
 }

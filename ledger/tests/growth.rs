@@ -2,19 +2,12 @@
 
 mod harness;
 
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::Bytes;
-use futures_util::future::BoxFuture;
-use geminga_ledger::offload::{Listing, Objects, OffloadError};
 use geminga_ledger::{CursorId, Fetched, ManagedLog, NewEntry, ReadLane};
 use geminga_metadata::{Item, Metadata};
 use geminga_wire::admin::{OffloadThreshold, Policy};
 use harness::*;
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 async fn acknowledge(owner: &mut Owner, id: CursorId, sequences: impl IntoIterator<Item = u64>) {
@@ -90,54 +83,13 @@ async fn a_cursor_in_pages_outlasts_lost_answers_and_late_writes() {
     }
 }
 
-/// Each read takes a round trip, and 25 ms for 2 MiB.
-#[derive(Debug, Default)]
-struct Distant(Mutex<BTreeMap<String, Bytes>>);
-
-impl Objects for Distant {
-    fn put(&self, name: String, content: Vec<Bytes>) -> BoxFuture<'_, Result<(), OffloadError>> {
-        self.0.lock().insert(name, content.concat().into());
-        Box::pin(async { Ok(()) })
-    }
-
-    fn get(&self, name: String, range: Range<u64>) -> BoxFuture<'_, Result<Bytes, OffloadError>> {
-        Box::pin(async move {
-            tokio::time::sleep(Duration::from_millis(50 + (range.end - range.start) / (80 << 10))).await;
-            let object = self.0.lock().get(&name).cloned().ok_or(OffloadError::Missing(name))?;
-            Ok(object.slice(range.start as usize..object.len().min(range.end as usize)))
-        })
-    }
-
-    fn list(&self, folder: String) -> BoxFuture<'_, Result<Listing, OffloadError>> {
-        let mut listing = Listing::default();
-        for (name, object) in self.0.lock().iter() {
-            match name
-                .strip_prefix(&folder)
-                .map(|rest| rest.trim_start_matches('/'))
-                .map(|rest| (rest, rest.split_once('/')))
-            {
-                Some((_, Some((inner, _)))) => listing.folders.push(inner.into()),
-                Some((leaf, None)) => listing.objects.push((leaf.into(), object.len() as u64)),
-                None => {}
-            }
-        }
-        listing.folders.dedup();
-        Box::pin(async { Ok(listing) })
-    }
-
-    fn delete(&self, name: String) -> BoxFuture<'_, Result<(), OffloadError>> {
-        self.0.lock().remove(&name);
-        Box::pin(async { Ok(()) })
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn one_cursor_reads_a_distant_store_at_300_mib_a_simulated_second() {
     const ENTRIES: u64 = 8192;
     let offload = [Policy::OffloadThreshold(OffloadThreshold::new(Some(0), None)), Policy::OffloadDeletionLag(0)];
     let mut cluster =
         Cluster::start(1, &[quorums(1, 1, 1), KEEP_ALL, segment_size(40 << 20), offload[0], offload[1]]).await;
-    cluster.config.offload.objects = Some(Arc::new(Distant::default()));
+    cluster.config.offload.objects = Some(Arc::new(distant::Distant::default()));
     let (mut owner, mut random) = (cluster.open().await, fastrand::Rng::with_seed(1));
     let sizes = Vec::from_iter((0..ENTRIES).map(|_| random.usize(1..64 << 10)));
     for (sequence, size) in (1..).zip(&sizes) {

@@ -150,3 +150,35 @@ async fn a_cursor_that_a_restore_moves_is_stored_without_any_append() {
     assert_eq!(owner.log.fence().sequence, 20);
     assert_ne!(stored().await, at_backup);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sweep_that_a_restore_overtakes_deletes_no_object() {
+    use geminga_bookie::records::{RESTORED_KEY, RestoreRecord};
+    use geminga_wire::admin::{OffloadThreshold, Policy};
+
+    for is_overtaken in [false, true] {
+        let offload = Policy::OffloadThreshold(OffloadThreshold::new(Some(0), None));
+        let mut cluster =
+            Cluster::start(1, &[quorums(1, 1, 1), KEEP_ALL, offload, Policy::OffloadDeletionLag(0)]).await;
+        let store = std::sync::Arc::new(distant::Distant::default());
+        cluster.config.offload.objects = Some(store.clone());
+        cluster.open().await.publish_through(10).await;
+        cluster.open().await.until("all is cold", |log| log.cold_bytes() == log.committed().bytes).await;
+        // As from an earlier upload of the segment, which was given up.
+        let stray = format!("{:016x}/{:016x}/{:016x}-{:016x}", cluster.log, cluster.segments().await[0].id, 1, 0);
+        store.0.lock().insert(stray.clone(), "x".into());
+
+        let broker = cluster.broker().await;
+        broker.await_confirmation().await;
+        let restore = async {
+            // By then the sweep has its permit, and has yet to list the segment's objects.
+            tokio::time::sleep(std::time::Duration::from_millis(75)).await;
+            if is_overtaken {
+                let txn = geminga_metadata::Txn::default().put(RESTORED_KEY, &RestoreRecord::default());
+                cluster.metadata.commit(txn).await.unwrap();
+            }
+        };
+        let (removed, ()) = tokio::join!(geminga_ledger::cluster::sweep::sweep(&broker), restore);
+        assert_eq!((removed.unwrap(), store.0.lock().contains_key(&stray)), ((!is_overtaken).into(), is_overtaken));
+    }
+}

@@ -101,6 +101,37 @@ async fn delivery_pauses_at_the_unacknowledged_limits_and_resumes_with_acks() {
 }
 
 #[tokio::test]
+async fn producers_that_share_a_connection_keep_their_order_while_a_rate_comes_and_goes() {
+    const TOPICS: [&str; 4] = ["a", "a", "b", "a"];
+    let server = Server::standalone("").await;
+    let mut raw = Raw::connect(&server).await;
+    for (id, topic) in (0..).zip(TOPICS) {
+        assert_success(raw.produce(id, topic).await);
+    }
+    let (mut sent, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
+    for command in ["set-publish-rate a -m 2000", "remove-publish-rate a", "set-publish-rate b -m 2000", "stats a"] {
+        for number in sent.len() as u64..sent.len() as u64 + 1000 {
+            sent.push((random.u64(..4), number));
+            raw.send(sent[number as usize].0, number, &numbered(number, 20));
+        }
+        server.run(&format!("topics {command}"));
+        tokio::task::yield_now().await;
+    }
+    let mut receipts = Vec::new();
+    while receipts.len() < sent.len() {
+        let Some(Command::SendReceipt(receipt)) = raw.hear().await else { panic!("no receipt") };
+        receipts.push((receipt.producer_id, receipt.sequence_id));
+    }
+    let stored = [server.readable("a").await, server.readable("b").await].concat();
+    let stored = Vec::from_iter(stored.into_iter().map(|number| sent[number as usize]));
+    sent.sort_unstable();
+    for mut seen in [receipts, stored] {
+        seen.sort_by_key(|(producer, _)| *producer);
+        assert_eq!(seen, sent);
+    }
+}
+
+#[tokio::test]
 async fn a_producer_under_a_rate_holds_up_nothing_else_on_its_connection() {
     let server = Server::standalone("").await;
     server.run("topics create slow");

@@ -22,6 +22,13 @@ pub fn crc32c_append(front_sum: u32, bytes: &[u8]) -> u32 {
     join(front_sum, crc32c(bytes), bytes.len())
 }
 
+pub(crate) fn crc32c_of_two(front: &[u8], back: &[u8]) -> u32 {
+    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+    digest.update(front);
+    digest.update(back);
+    digest.finalize() as u32
+}
+
 const fn multiply(mut left: u32, mut right: u32) -> u32 {
     let mut product = 0;
     while left != 0 {
@@ -51,6 +58,7 @@ mod tests {
             let whole = &bytes[..random.usize(..=1 << bits)];
             let (front, back) = whole.split_at(random.usize(..=whole.len()));
             assert_eq!(super::join(crc32c(front), crc32c(back), back.len()), crc32c(whole));
+            assert_eq!(super::crc32c_of_two(front, back), crc32c(whole));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 
@@ -37,6 +37,8 @@ struct OutboxState {
     /// Held by the first of those who wait in turn.
     turn: tokio::sync::Mutex<()>,
     share: Option<Share>,
+    /// Set under the sink's lock.
+    is_closed: AtomicBool,
     is_evicted: AtomicBool,
     evicted: Notify,
 }
@@ -46,7 +48,6 @@ pub struct Sink {
     chunks: Vec<Bytes>,
     chunk_bytes: usize,
     tail: BytesMut,
-    closed: bool,
     charge: Option<Charge>,
 }
 
@@ -87,7 +88,7 @@ impl Outbox {
     /// Lets `write` append whole frames. Does nothing once the outbox is closed.
     pub fn push(&self, write: impl FnOnce(&mut Sink)) {
         let mut sink = self.0.sink.lock();
-        if sink.closed {
+        if self.is_closed() {
             return;
         }
         let before = sink.len();
@@ -141,13 +142,19 @@ impl Outbox {
 
     /// What is already queued is still written.
     pub fn close(&self) {
-        self.0.sink.lock().closed = true;
+        drop(self.lock_and_close());
         self.0.filled.notify_one();
         self.0.drained.notify_waiters();
     }
 
     pub fn is_closed(&self) -> bool {
-        self.0.sink.lock().closed
+        self.0.is_closed.load(Ordering::SeqCst)
+    }
+
+    fn lock_and_close(&self) -> MutexGuard<'_, Sink> {
+        let sink = self.0.sink.lock();
+        self.0.is_closed.store(true, Ordering::SeqCst);
+        sink
     }
 
     /// Writes until the outbox is closed and empty. However it ends, the outbox is closed afterwards.
@@ -165,7 +172,10 @@ impl Outbox {
                     sink.chunks = Default::default();
                     sink.tail = Default::default();
                 }
-                (sink.closed, sink.charge.as_mut().filter(|charge| charge.bytes() > 0).map(Charge::split_off))
+                (
+                    self.is_closed(),
+                    sink.charge.as_mut().filter(|charge| charge.bytes() > 0).map(|charge| charge.split_off(usize::MAX)),
+                )
             };
             if !chunks.is_empty() {
                 self.write_chunks(&mut stream, &chunks).await?;
@@ -230,7 +240,7 @@ struct CloseOnDrop<'a>(&'a Outbox);
 
 impl Drop for CloseOnDrop<'_> {
     fn drop(&mut self) {
-        *self.0.0.sink.lock() = Sink { closed: true, ..Sink::default() };
+        *self.0.lock_and_close() = Sink::default();
         self.0.0.drained.notify_waiters();
     }
 }

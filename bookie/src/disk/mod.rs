@@ -15,6 +15,10 @@ pub const BLOCK: usize = 4096;
 pub trait Disk: Send + Sync + 'static {
     /// Makes a file atomically and durably.
     fn install(&self, name: &str, content: &[u8]) -> io::Result<()>;
+    /// The same for each of several. After a failure, any of them may exist.
+    fn install_all(&self, files: &[(String, Blocks)]) -> io::Result<()> {
+        files.iter().try_for_each(|(name, content)| self.install(name, content))
+    }
     fn open(&self, name: &str) -> io::Result<Option<Arc<dyn DiskFile>>>;
     /// For small writes that are seldom synced. Their buffers need not be aligned.
     fn open_cached(&self, name: &str) -> io::Result<Option<Arc<dyn DiskFile>>> {

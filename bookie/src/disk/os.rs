@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use geminga_wire::cluster::{DirectoryLock, LockError};
 use parking_lot::Mutex;
 
-use super::{BLOCK, Disk, DiskFile, Space};
+use super::{BLOCK, Blocks, Disk, DiskFile, Space};
 
 const DRAFT_SUFFIX: &str = ".new";
 const RECOUNT_INTERVAL: Duration = Duration::from_millis(500);
@@ -51,6 +51,10 @@ impl OsDisk {
         self.sync_directory()
     }
 
+    fn draft_of(&self, name: &str) -> PathBuf {
+        self.directory.join(format!("{name}{DRAFT_SUFFIX}"))
+    }
+
     fn sync_directory(&self) -> io::Result<()> {
         File::open(&self.directory)?.sync_all()
     }
@@ -81,13 +85,31 @@ fn syncfs_reports_errors(release: &str) -> bool {
 
 impl Disk for OsDisk {
     fn install(&self, name: &str, content: &[u8]) -> io::Result<()> {
-        let draft = self.directory.join(format!("{name}{DRAFT_SUFFIX}"));
+        let draft = self.draft_of(name);
         let mut file = File::create(&draft)?;
         if let Err(error) = file.write_all(content).and_then(|()| file.sync_all()) {
             let _ = fs::remove_file(&draft);
             return Err(error);
         }
         fs::rename(draft, self.directory.join(name))?;
+        self.sync_directory()
+    }
+
+    fn install_all(&self, files: &[(String, Blocks)]) -> io::Result<()> {
+        if let [(name, content)] = files {
+            return self.install(name, content);
+        }
+        let drafts = Vec::from_iter(files.iter().map(|(name, _)| self.draft_of(name)));
+        let write = |(draft, (_, content)): (_, &(_, Blocks))| fs::write(draft, &**content);
+        let sync_each = || drafts.iter().try_for_each(|draft| File::open(draft)?.sync_all());
+        let written = drafts.iter().zip(files).try_for_each(write);
+        // The error that `sync_all` gives may be any file's, so it must not pass for a lack of space.
+        let sync = || self.sync_all().map_or_else(sync_each, |synced| synced.map_err(io::Error::other));
+        if let Err(error) = written.and_then(|()| sync()) {
+            drafts.iter().for_each(|draft| _ = fs::remove_file(draft));
+            return Err(error);
+        }
+        drafts.iter().zip(files).try_for_each(|(draft, (name, _))| fs::rename(draft, self.directory.join(name)))?;
         self.sync_directory()
     }
 

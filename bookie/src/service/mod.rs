@@ -2,6 +2,7 @@
 
 mod blanking;
 mod catalog_copy;
+mod creations;
 mod erasing;
 mod health;
 mod orphans;
@@ -26,6 +27,7 @@ use tokio::time::Instant;
 
 use self::blanking::{Blanker, Passes};
 use self::catalog_copy::CatalogCopy;
+use self::creations::Creations;
 use self::health::Health;
 pub use self::health::HealthProblem;
 pub use self::registration::{next_id, retire};
@@ -36,7 +38,7 @@ use crate::keys::{epoch_key, hidden_key, known_bookie_key, live_bookie_key, mark
 use crate::marks::{Marks, OwnMark};
 use crate::protocol::{Operation, Request, Response};
 use crate::records::{BookieRecord, Label, LogSummary, SegmentRecord, SegmentState};
-use crate::store::{Append, Fsync, Identity, Store};
+use crate::store::{Append, Fsync, Identity, NewSegment, Store};
 use crate::{
     BookieError, BookieProtocol, Copies, Entry, Fence, Found, Holding, Missing, Origin, Orphans, ReadRange, SegmentKey,
     Status, Witness,
@@ -138,6 +140,7 @@ struct BookieCore {
     gates: Box<[Mutex<()>]>,
     /// Shared by creations, so that a description misses none that metadata allowed before it went back.
     creating: RwLock<()>,
+    creations: Creations,
     /// Shared by erasures, from before they look for a legal hold until they are done.
     erasing: RwLock<()>,
     catalog: CatalogCopy,
@@ -185,6 +188,7 @@ impl Bookie {
             orphans: Default::default(),
             gates,
             creating: RwLock::new(()),
+            creations: Creations::default(),
             erasing: RwLock::new(()),
             catalog,
             is_dry_run: config.is_dry_run,
@@ -502,7 +506,10 @@ impl BookieCore {
         }
         self.fences.adopt(key, fence.first_live, self.marks.restore_revision());
         let label = Label::new(&record, log).encode_to_vec().into();
-        self.on_disk(move |store| store.create(key, origin, fence, label)).await?;
+        match origin {
+            Origin::Writer => self.creations.create(self, NewSegment { key, origin, fence, label }).await?,
+            _ => self.on_disk(move |store| store.create(key, origin, fence, label)).await?,
+        }
         Passes { core: self }.stamp_new_file(key).await
     }
 

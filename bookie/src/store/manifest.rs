@@ -133,10 +133,10 @@ impl Manifest {
         self.state.lock().files.range(first..).take(limit).map(|(key, _)| *key).collect()
     }
 
-    /// Once the file is durable.
-    pub(super) fn add(&self, key: SegmentKey) -> io::Result<()> {
+    /// Once the files are durable.
+    pub(super) fn add(&self, keys: impl IntoIterator<Item = SegmentKey>) -> io::Result<()> {
         let mut state = self.state.lock();
-        state.add(key);
+        keys.into_iter().for_each(|key| state.add(key));
         state.table.write()
     }
 

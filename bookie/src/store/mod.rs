@@ -37,7 +37,8 @@ use self::identity::IdentityFile;
 use self::journal::{Journal, Verdict};
 use self::manifest::Manifest;
 pub(crate) use self::rewrite::Rewrite;
-use self::segment::{Beginning, Segment};
+pub(crate) use self::segment::NewSegment;
+use self::segment::Segment;
 use self::segment_table::SegmentTable;
 use self::volume::Volume;
 use crate::disk::{BLOCK, Disk};
@@ -319,14 +320,16 @@ impl Store {
 
     /// Only its writer's segment starts open.
     pub fn create(&self, key: SegmentKey, origin: Origin, fence: Fence, label: Bytes) -> Result<(), BookieError> {
+        self.create_all(vec![NewSegment { key, origin, fence, label }])
+    }
+
+    /// They share their syncs, and their outcome.
+    pub(crate) fn create_all(&self, all: Vec<NewSegment>) -> Result<(), BookieError> {
         self.check_health()?;
-        if origin != Origin::Recovery && self.space()?.1 == 0 {
+        if all.iter().any(|new| new.origin != Origin::Recovery) && self.space()?.1 == 0 {
             return Err(BookieError::Full);
         }
-        let beginning = Beginning { is_sealed_off: origin != Origin::Writer, fence, label };
-        self.change(|| {
-            self.segment_table.create(key, beginning, origin != Origin::Writer && key.segment < self.may_lack_below)
-        })
+        self.change(|| self.segment_table.create(all, self.may_lack_below))
     }
 
     /// `None` if it does not hold the segment.

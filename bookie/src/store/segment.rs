@@ -16,9 +16,9 @@ use super::read::{View, held_ids};
 use super::run::{self, Run};
 use super::scan::scan;
 use super::slots::{SLOTS_END, Slots, Soundness};
-use super::volume::{self, Volume, file_name};
+use super::volume::{self, Volume};
 use crate::disk::{BLOCK, Blocks, DiskFile};
-use crate::{Entry, Fence, Missing, ReadRange, SegmentKey};
+use crate::{Entry, Fence, Missing, Origin, ReadRange, SegmentKey};
 
 const TORN_TAILS_MAX: usize = 64;
 /// What a slot has room for beside that many.
@@ -49,11 +49,12 @@ pub(super) struct Header {
     pub(super) erased_under: u64,
 }
 
-/// What a new file begins with.
-pub(super) struct Beginning {
-    pub(super) is_sealed_off: bool,
-    pub(super) fence: Fence,
-    pub(super) label: Bytes,
+/// What a new file begins with. Only its writer's segment starts open.
+pub(crate) struct NewSegment {
+    pub(crate) key: SegmentKey,
+    pub(crate) origin: Origin,
+    pub(crate) fence: Fence,
+    pub(crate) label: Bytes,
 }
 
 #[derive(Clone, Copy, Message)]
@@ -72,6 +73,10 @@ impl Header {
     fn covers(&self, hole: &Range<u64>) -> bool {
         hole.clone().step_by(BLOCK).all(|offset| self.is_torn(offset))
     }
+}
+
+fn salt_of(secret: u64, key: SegmentKey) -> u32 {
+    checksum::crc32c([secret, key.log, key.segment].map(u64::to_le_bytes).as_flattened())
 }
 
 fn reach_of(ids: impl Iterator<Item = u64>) -> u64 {
@@ -106,17 +111,40 @@ struct State {
 }
 
 impl Segment {
-    /// `is_damaged` if it takes the place of a file that was lost.
-    pub(super) fn create(
-        key: SegmentKey,
-        volume: &Volume,
-        incidents: Incidents,
-        Beginning { is_sealed_off: sealed_off, fence, label }: Beginning,
+    /// With its file's content. It may be used once that is durable. `is_damaged` if it takes the place of a lost file.
+    pub(super) fn new(
+        NewSegment { key, origin, fence, label }: NewSegment,
+        volume: Arc<Volume>,
+        (secret, incidents): (u64, Incidents),
         is_damaged: bool,
-    ) -> io::Result<()> {
+    ) -> (Self, Blocks) {
         let label = if label.len() <= LABEL_BYTES_MAX { label } else { Bytes::new() };
-        let header = Header { incidents, sealed_off, fence, label, is_damaged, ..Header::default() };
-        volume.disk.install(&file_name(key), &Slots::create(header).1)
+        let sealed_off = origin != Origin::Writer;
+        let (header, content) =
+            Slots::create(Header { incidents, sealed_off, fence, label, is_damaged, ..Header::default() });
+        (Self::of(key, volume, (secret, incidents), header, Vec::new(), SLOTS_END), content)
+    }
+
+    fn of(
+        key: SegmentKey,
+        volume: Arc<Volume>,
+        (secret, incidents): (u64, Incidents),
+        header: Slots<Header>,
+        runs: Vec<Run>,
+        end: u64,
+    ) -> Self {
+        let record = &header.record;
+        let missing = if record.is_damaged || record.incidents.damages != incidents.damages {
+            Missing::Unknown
+        } else if !record.torn_tails.is_empty() || record.incidents.cuts != incidents.cuts {
+            Missing::Cut
+        } else {
+            Missing::Absent
+        };
+        let committed = runs.iter().map(|run| run.committed).max().unwrap_or(0);
+        let writer = Writer { end, erased_to: SLOTS_END, has_unsynced_runs: false, is_deleted: false };
+        let state = State { header, runs, journaled: Vec::new(), committed, missing, replacements: 0 };
+        Self { key, volume, salt: salt_of(secret, key), writer: Mutex::new(writer), state: Mutex::new(state) }
     }
 
     /// Without a scan of the file.
@@ -132,7 +160,6 @@ impl Segment {
         incidents: Incidents,
     ) -> io::Result<Option<Self>> {
         let Some(file) = volume.file(key)? else { return Ok(None) };
-        let salt = checksum::crc32c([secret, key.log, key.segment].map(u64::to_le_bytes).as_flattened());
         let (mut slots, mut soundness) = Slots::<Header>::load(&*file)?;
         let mut header = slots.record.clone();
         // Only a torn run reaches beyond its file. The next append must not go anywhere else.
@@ -140,7 +167,7 @@ impl Segment {
             header.start = 0;
             soundness = Soundness::Neither;
         }
-        let found = scan(&*file, header.start.max(SLOTS_END), header.fence.first_live, salt)?;
+        let found = scan(&*file, header.start.max(SLOTS_END), header.fence.first_live, salt_of(secret, key))?;
         // A killed process may have left a whole run unsynced, and it is about to count as held.
         if !found.runs.is_empty() {
             volume::sync(&*file)?;
@@ -160,23 +187,12 @@ impl Segment {
         if torn_tail.is_some() || has_new_damage || soundness != Soundness::Both {
             header.sealed_off = true;
             header.is_damaged |= has_new_damage;
-            slots = slots.next(&*file, header.clone())?;
+            slots = slots.next(&*file, header)?;
         }
         if has_new_damage {
             volume.report_damage(key);
         }
-        let missing = if header.is_damaged || header.incidents.damages != incidents.damages {
-            Missing::Unknown
-        } else if !header.torn_tails.is_empty() || header.incidents.cuts != incidents.cuts {
-            Missing::Cut
-        } else {
-            Missing::Absent
-        };
-        let committed = found.runs.iter().map(|run| run.committed).max().unwrap_or(0);
-        let writer = Writer { end: found.end, erased_to: SLOTS_END, has_unsynced_runs: false, is_deleted: false };
-        let state =
-            State { header: slots, runs: found.runs, journaled: Vec::new(), committed, missing, replacements: 0 };
-        Ok(Some(Self { key, volume, salt, writer: Mutex::new(writer), state: Mutex::new(state) }))
+        Ok(Some(Self::of(key, volume, (secret, incidents), slots, found.runs, found.end)))
     }
 
     /// Counts it as damaged if it lacks an entry that it acknowledged. Those lie below `reach`.

@@ -3,13 +3,13 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::identity::Incidents;
 use super::manifest::Manifest;
-use super::segment::{Beginning, Segment};
-use super::volume::Volume;
-use crate::SegmentKey;
+use super::segment::{NewSegment, Segment};
+use super::volume::{Volume, file_name};
+use crate::{Origin, SegmentKey};
 
 /// Beyond this many, segments that are not in use are forgotten, least recent first.
 const LOADED_MAX: usize = 32_768;
@@ -49,32 +49,37 @@ impl SegmentTable {
     fn check_reach(&self, segment: &Segment) -> io::Result<()> {
         match self.manifest.reach(segment.key) {
             Some(reach) => segment.check_reach(reach)?,
-            None => self.manifest.add(segment.key)?,
+            None => self.manifest.add([segment.key])?,
         }
         // A loss of power may have left the manifest behind.
         self.manifest.extend([(segment.key, segment.sound_reach())])
     }
 
+    fn place_of(&self, key: SegmentKey) -> Arc<Place> {
+        let mut places = self.places.lock();
+        places.uses += 1;
+        let now = places.uses;
+        let (place, last_use) = places.by_key.entry(key).or_default();
+        *last_use = now;
+        place.clone()
+    }
+
+    fn forget_if_empty(&self, key: SegmentKey) {
+        let mut places = self.places.lock();
+        if places.by_key.get(&key).is_some_and(|(place, _)| Arc::strong_count(place) == 1 && place.lock().is_none()) {
+            places.by_key.remove(&key);
+        }
+    }
+
     fn with_place<T>(&self, key: SegmentKey, work: impl FnOnce(&mut Option<Arc<Segment>>) -> T) -> T {
-        let place = {
-            let mut places = self.places.lock();
-            places.uses += 1;
-            let now = places.uses;
-            let (place, last_use) = places.by_key.entry(key).or_default();
-            *last_use = now;
-            place.clone()
-        };
+        let place = self.place_of(key);
         let (output, is_empty) = {
             let mut loaded = place.lock();
             (work(&mut loaded), loaded.is_none())
         };
         drop(place);
         if is_empty {
-            let mut places = self.places.lock();
-            if places.by_key.get(&key).is_some_and(|(place, _)| Arc::strong_count(place) == 1 && place.lock().is_none())
-            {
-                places.by_key.remove(&key);
-            }
+            self.forget_if_empty(key);
         }
         output
     }
@@ -94,16 +99,43 @@ impl SegmentTable {
         self.with_place(key, |place| self.load(key, place))
     }
 
-    /// `may_have_had` says that it may have lost a file of the segment, whatever the manifest says.
-    pub(super) fn create(&self, key: SegmentKey, beginning: Beginning, may_have_had: bool) -> io::Result<()> {
-        self.with_place(key, |place| {
-            if self.load(key, place)?.is_none() {
-                let is_damaged = may_have_had || self.manifest.reach(key).is_some();
-                Segment::create(key, &self.volume, self.incidents, beginning, is_damaged)?;
+    /// Below `may_lack_below`, it may have lost a file of a segment, whatever the manifest says.
+    pub(super) fn create(&self, all: Vec<NewSegment>, may_lack_below: u64) -> io::Result<()> {
+        // Locked in order, and each once.
+        let all = BTreeMap::from_iter(all.into_iter().map(|new| (new.key, new)));
+        let places = Vec::from_iter(all.keys().map(|key| (*key, self.place_of(*key))));
+        let locked = Vec::from_iter(all.into_values().zip(places.iter().map(|(_, place)| place.lock())));
+        let outcome = self.install(locked, may_lack_below);
+        for (key, place) in places {
+            drop(place);
+            self.forget_if_empty(key);
+        }
+        outcome.and_then(|()| self.manifest.sync())
+    }
+
+    fn install(
+        &self,
+        all: Vec<(NewSegment, MutexGuard<'_, Option<Arc<Segment>>>)>,
+        may_lack_below: u64,
+    ) -> io::Result<()> {
+        let (mut files, mut made) = (Vec::new(), Vec::new());
+        for (new, mut place) in all {
+            let key = new.key;
+            if self.load(key, &mut place)?.is_none() {
+                let is_damaged = (new.origin != Origin::Writer && key.segment < may_lack_below)
+                    || self.manifest.reach(key).is_some();
+                let (segment, content) =
+                    Segment::new(new, self.volume.clone(), (self.secret, self.incidents), is_damaged);
+                files.push((file_name(key), content));
+                made.push((segment, place));
             }
-            self.load(key, place)?.map(drop).ok_or(io::Error::from(io::ErrorKind::NotFound))
-        })?;
-        self.manifest.sync()
+        }
+        if !files.is_empty() {
+            self.volume.disk.install_all(&files)?;
+        }
+        self.manifest.add(made.iter().map(|(segment, _)| segment.key))?;
+        made.into_iter().for_each(|(segment, mut place)| *place = Some(Arc::new(segment)));
+        Ok(())
     }
 
     /// Returns how far its file is known to have been erased already.

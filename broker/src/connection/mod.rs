@@ -21,7 +21,6 @@ mod watchers;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -35,11 +34,12 @@ use self::arrival::Entrance;
 pub(crate) use self::arrival::{Arrival, Visitor};
 use self::budget::Accounts;
 use self::pacer::Pacer;
+use self::producers::Gathered;
 pub(crate) use self::relay::{RELAY_PROTOCOL, RELAY_ROUTE};
 use self::server::ProducerNames;
 pub(crate) use self::server::{ClientServer, ClientServices};
 use crate::base::BrokerError;
-use crate::topic::{Access, ClientHandle, JobError, Peer, PendingSend, Topic, TopicHandle, TopicRegistry};
+use crate::topic::{Access, ClientHandle, JobError, Peer, Topic, TopicHandle, TopicRegistry};
 
 const HANDSHAKE_BYTES_MAX: usize = 64 << 10;
 const REQUESTS_MAX: usize = 50_000;
@@ -76,8 +76,9 @@ struct Connection {
     /// The same, for those that watch one topic's partitions.
     layouts: BTreeMap<u64, Option<Task>>,
     requests: FuturesUnordered<BoxFuture<'static, Completion>>,
-    /// Consecutive sends of one producer, which go to its topic together.
-    gathered: Vec<PendingSend>,
+    gathered: Option<Gathered>,
+    /// How many sends last went to a topic together.
+    last_gathered: usize,
     /// For the producers that have been under a publish rate.
     pacers: BTreeMap<u64, Pacer>,
     accounts: Accounts,
@@ -124,7 +125,8 @@ impl Connection {
             watchers: BTreeMap::new(),
             layouts: BTreeMap::new(),
             requests: FuturesUnordered::new(),
-            gathered: Vec::new(),
+            gathered: None,
+            last_gathered: 0,
             pacers: BTreeMap::new(),
             command_bytes: 0,
             ended_transactions: Default::default(),
@@ -168,10 +170,14 @@ impl Connection {
                     while let Some(bytes) = frame {
                         let size = bytes.len();
                         let (command, payload) = pulsar::decode_request(bytes)?;
-                        let is_send = matches!(command, Command::Send(_));
                         self.command_bytes = size - payload.len();
-                        self.handle(command, payload).await?;
-                        frame = if is_send || accounts.requests.has_room() { frames.buffered()? } else { None };
+                        frame = if let Command::Send(send) = command {
+                            self.gather_send(send, payload).await?;
+                            frames.buffered()?
+                        } else {
+                            self.handle(command).await?;
+                            if accounts.requests.has_room() { frames.buffered()? } else { None }
+                        };
                     }
                     self.pass_on_sends().await?;
                     has_heard = true;
@@ -189,10 +195,7 @@ impl Connection {
         }
     }
 
-    async fn handle(&mut self, mut command: Command, payload: Bytes) -> Result<(), FrameError> {
-        if let Command::Send(send) = command {
-            return self.gather_send(send, payload).await;
-        }
+    async fn handle(&mut self, mut command: Command) -> Result<(), FrameError> {
         self.pass_on_sends().await?;
         layouts::rename_topic(&mut command);
         if !self.auth.permits(&command, self.peer.outbox()).await {

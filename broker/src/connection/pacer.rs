@@ -21,7 +21,7 @@ pub(super) struct Pacer {
 }
 
 impl Pacer {
-    pub(super) fn start(topic: TopicHandle, client: Arc<ClientHandle>, name: Arc<str>, in_flight: Account) -> Self {
+    pub(super) fn start(topic: TopicHandle, client: Arc<ClientHandle>, in_flight: Account) -> Self {
         let ((queue, mut waiting), (on_end, ended)) =
             (mpsc::unbounded_channel::<(Vec<PendingSend>, Debit)>(), oneshot::channel());
         let watched = client.clone();
@@ -34,10 +34,11 @@ impl Pacer {
             while let Some((all, _debit)) = waiting.recv().await {
                 let mut rest = all.into_iter();
                 while rest.len() > 0 && !client.is_closed() {
-                    let count = topic.publish_gate().admit(rest.as_slice()).await;
+                    let count =
+                        topic.publish_gate().admit(rest.as_slice().iter().map(PendingSend::accepted_entry)).await;
                     let sends: Vec<_> = rest.by_ref().take(count).collect();
                     let budget = in_flight.take(sends.iter().map(PendingSend::cost).sum()).await;
-                    topic.publish(Publish { client: client.clone(), name: name.clone(), sends, budget }).await;
+                    topic.publish(Publish { sends, budget }).await;
                 }
             }
         };

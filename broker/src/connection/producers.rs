@@ -16,6 +16,15 @@ const BATCH_MESSAGES_MAX: u32 = 1 << 20;
 /// Only a padded command is longer.
 const SEND_BYTES_MAX: usize = 256;
 
+/// Consecutive sends, which go to their topic together.
+pub(super) struct Gathered {
+    topic: TopicHandle,
+    /// They are one producer's then, and wait for a publish rate.
+    is_paced: bool,
+    /// Never empty.
+    sends: Vec<PendingSend>,
+}
+
 /// `reply` goes out after the producer's last receipt.
 pub(super) async fn leave(Attachment { client, topic, .. }: Attachment, reply: Option<Command>) {
     let (leaver, mut last_word) = (client.clone(), reply.clone());
@@ -49,10 +58,10 @@ fn success(request_id: u64, name: &str, admitted: Option<&Admitted>) -> Producer
     }
 }
 
-fn pending_send(command: commands::Send, payload: Bytes) -> PendingSend {
+fn pending_send(client: Arc<ClientHandle>, command: commands::Send, payload: Bytes) -> PendingSend {
     let entry = entry_of(payload);
     let is_labelled = entry.as_ref().is_ok_and(|(_, is_labelled)| *is_labelled);
-    PendingSend { command, entry: entry.map(|(entry, _)| entry), is_labelled }
+    PendingSend { client, command, entry: entry.map(|(entry, _)| entry), is_labelled }
 }
 
 /// A chunk that claims the size of its whole message contradicts itself, so the broker leaves it to the consumer.
@@ -199,44 +208,52 @@ impl Connection {
     }
 
     pub(super) async fn gather_send(&mut self, command: commands::Send, payload: Bytes) -> Result<(), FrameError> {
-        if self.gathered.first().is_some_and(|first| first.command.producer_id != command.producer_id) {
-            self.pass_on_sends().await?;
-        }
-        if !self.producers.contains_key(&command.producer_id) {
-            return Err(FrameError::malformed(format!(
-                "a send names producer {}, which does not exist",
-                command.producer_id
-            )));
-        }
+        let id = command.producer_id;
+        let Some(producer) = self.producers.get(&id) else {
+            return Err(FrameError::malformed(format!("a send names producer {id}, which does not exist")));
+        };
+        // The client has not yet heard that its producer is closed, and will send this again.
+        let Some(topic) = producer.topic.as_ref().filter(|_| !producer.client.is_closed()) else { return Ok(()) };
         // The payload would keep its whole frame in memory, and pay only for itself.
         let payload = if self.command_bytes > SEND_BYTES_MAX { Bytes::copy_from_slice(&payload) } else { payload };
-        self.gathered.push(pending_send(command, payload));
+        let send = pending_send(producer.client.clone(), command, payload);
+        let is_paced = topic.publish_gate().is_limited() || self.pacers.contains_key(&id);
+        let takes_it = |gathered: &&mut Gathered| match gathered.is_paced {
+            true => Arc::ptr_eq(&gathered.sends[0].client, &send.client),
+            false => !is_paced && gathered.topic.is_same(topic),
+        };
+        if let Some(gathered) = self.gathered.as_mut().filter(takes_it) {
+            gathered.sends.push(send);
+            return Ok(());
+        }
+        let topic = topic.clone();
+        self.pass_on_sends().await?;
+        let mut sends = Vec::with_capacity(self.last_gathered.max(1));
+        sends.push(send);
+        self.gathered = Some(Gathered { topic, is_paced, sends });
         Ok(())
     }
 
     /// Waits while too much is in flight, which holds the client back through its socket.
     pub(super) async fn pass_on_sends(&mut self) -> Result<(), FrameError> {
-        let Some(producer) = self.gathered.first().and_then(|first| self.producers.get(&first.command.producer_id))
-        else {
-            return Ok(());
-        };
-        let sends = std::mem::take(&mut self.gathered);
-        // The client has not yet heard that its producer is closed, and will send these again.
-        let Some(topic) = producer.topic.clone().filter(|_| !producer.client.is_closed()) else { return Ok(()) };
-        let (client, name, bytes) =
-            (producer.client.clone(), producer.name.clone(), sends.iter().map(PendingSend::cost).sum());
-        if !topic.publish_gate().is_limited() && !self.pacers.contains_key(&client.id()) {
+        let Some(Gathered { topic, is_paced, mut sends }) = self.gathered.take() else { return Ok(()) };
+        self.last_gathered = sends.len();
+        sends.shrink_to(2 * sends.len());
+        let bytes = sends.iter().map(PendingSend::cost).sum();
+        if !is_paced {
             let budget = self.accounts.sends.take(bytes).await;
-            topic.publish(Publish { client, name, sends, budget }).await;
-        } else if self.services.context.memory().throttled.free() > 0 {
-            let pacer = self.pacers.entry(client.id());
-            let pacer = pacer.or_insert_with(|| Pacer::start(topic, client, name, self.accounts.sends.clone()));
-            pacer.push(sends, self.accounts.throttled.charge(bytes));
-        } else {
+            topic.publish(Publish { sends, budget }).await;
+            return Ok(());
+        }
+        let client = sends[0].client.clone();
+        if self.services.context.memory().throttled.free() == 0 {
             // No later send may be stored before these.
             client.close();
             return Err(FrameError::OverRate);
         }
+        let pacer = self.pacers.entry(client.id());
+        let pacer = pacer.or_insert_with(|| Pacer::start(topic, client, self.accounts.sends.clone()));
+        pacer.push(sends, self.accounts.throttled.charge(bytes));
         Ok(())
     }
 }

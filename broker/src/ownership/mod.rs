@@ -158,7 +158,8 @@ impl Ownership {
                 "{namespace} has no bundle {range}; see `geminga namespaces bundles {namespace}`"
             ))
         };
-        if !self.bundles_of(namespace).contains(&range) {
+        let exists = || self.owners.with(|copy| Bundle::holding(copy, namespace, range.start()).key == key);
+        if !exists() {
             return Err(missing());
         } else if bundles::splits_left(&key) == 0 {
             return Err(BrokerError::Precondition(format!("bundle {range} is as small as a bundle can be")));
@@ -168,7 +169,7 @@ impl Ownership {
             Location::Here(held) if held.bundle == key => self.hand_over(&held, Next::Parts(1)).await?,
             Location::Here(_) => return Err(missing()),
         }
-        if self.bundles_of(namespace).contains(&range) { Err(BrokerError::Contended) } else { Ok(None) }
+        if exists() { Err(BrokerError::Contended) } else { Ok(None) }
     }
 
     /// Takes an ownerless bundle if this broker is the chosen one, or if another has sent the client here to do so.

@@ -81,6 +81,13 @@ impl Peer {
     }
 }
 
+/// What a topic needs to know of a producer for each send.
+pub(super) struct Admission {
+    pub(super) name: Arc<str>,
+    pub(super) is_forwarder: bool,
+    pub(super) is_importer: bool,
+}
+
 /// A producer or consumer, as its connection and its topic share it.
 pub(crate) struct ClientHandle {
     pub(super) peer: Arc<Peer>,
@@ -91,6 +98,8 @@ pub(crate) struct ClientHandle {
     is_closed: AtomicBool,
     /// The answer that told its client that it is ready. A repeated request gets the same.
     announcement: OnceLock<Command>,
+    /// Of a producer that its topic has let in.
+    pub(super) admission: OnceLock<Admission>,
     /// Its topic is waiting for room in the outbox.
     pub(super) awaits_room: AtomicBool,
     /// The number in the id of a transaction that is over, and that a producer's plain sends may still carry.
@@ -111,6 +120,7 @@ impl ClientHandle {
             required_grant,
             is_closed: false.into(),
             announcement: OnceLock::new(),
+            admission: OnceLock::new(),
             awaits_room: false.into(),
             stale_transaction: 0.into(),
             _memory: memory,

@@ -97,6 +97,10 @@ impl TopicHandle {
         *self.signals.metrics.lock()
     }
 
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.signals, &other.signals)
+    }
+
     pub(crate) fn publish_gate(&self) -> &PublishGate {
         &self.signals.publish_gate
     }

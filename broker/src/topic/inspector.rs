@@ -14,7 +14,7 @@ use super::meters::Meters;
 use super::publish::Producers;
 use super::replicator::Replicator;
 use super::snapshots::Snapshots;
-use super::subscription::Subscription;
+use super::subscription::{Subscription, Subscriptions};
 use crate::base::BrokerError;
 use crate::base::annotations::Properties;
 
@@ -22,7 +22,7 @@ use crate::base::annotations::Properties;
 pub(crate) struct Inspector<'a> {
     pub(super) log: &'a mut ManagedLog,
     pub(super) producers: &'a Producers,
-    pub(super) subscriptions: &'a BTreeMap<String, Subscription>,
+    pub(super) subscriptions: &'a Subscriptions,
     pub(super) replicators: &'a BTreeMap<String, Replicator>,
     pub(super) snapshots: &'a Snapshots,
     pub(super) meters: &'a Meters,
@@ -31,7 +31,7 @@ pub(crate) struct Inspector<'a> {
 
 impl Inspector<'_> {
     pub(super) fn subscription(&self, name: &str) -> Result<&Subscription, BrokerError> {
-        self.subscriptions.get(name).ok_or_else(|| BrokerError::NoSubscription(name.into()))
+        self.subscriptions.get(name).map(Box::as_ref).ok_or_else(|| BrokerError::NoSubscription(name.into()))
     }
 
     pub(crate) fn explain(&mut self) -> Result<Explanation, Blocked> {

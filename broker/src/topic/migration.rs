@@ -9,7 +9,6 @@ use geminga_wire::pulsar::commands::{ResourceType, TopicMigrated};
 use geminga_wire::units::SECOND;
 use tokio::task::JoinSet;
 
-use super::subscription::Subscription;
 use super::{ClientHandle, Topic};
 use crate::replication::{ReplicationError, create_subscriptions};
 
@@ -59,7 +58,7 @@ fn hand_over(topic: &mut Topic, to: &Migration) -> bool {
     }
     let is_done = handover.done_for.as_ref() == Some(to)
         || log.rules().is_ok_and(|rules| rules.has_moved_subscriptions())
-        || !subscriptions.values().any(Subscription::is_durable);
+        || !subscriptions.values().any(|it| it.is_durable());
     if !is_done && handover.creating.is_empty() {
         let names = subscriptions.iter().filter(|(_, it)| it.is_durable()).map(|(name, _)| name.clone()).collect();
         let creating = create_subscriptions(services.remotes.clone(), to.clone(), log.topic().clone(), names);
@@ -84,8 +83,7 @@ pub(super) fn serve(topic: &mut Topic) {
         producers.send_receipts(log);
         subscriptions.values_mut().for_each(|subscription| subscription.send_on_if_drained(&to, log));
     }
-    if !producers.is_empty() || subscriptions.values().any(Subscription::has_consumers) || !handover.creating.is_empty()
-    {
+    if !producers.is_empty() || subscriptions.values().any(|it| it.has_consumers()) || !handover.creating.is_empty() {
         log.wake_within(LOOK_INTERVAL);
     }
 }

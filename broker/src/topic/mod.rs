@@ -51,7 +51,7 @@ pub(crate) use self::registry::{Access, TopicRegistry};
 use self::replicator::Replicator;
 use self::snapshots::Snapshots;
 pub(crate) use self::stats::{BacklogAnalysis, InternalStats};
-use self::subscription::{Dispatcher, Subscription};
+use self::subscription::{Dispatcher, Subscriptions};
 pub(crate) use self::subscription::{Subscribe, TransactionalAck};
 use crate::base::BrokerError;
 
@@ -71,7 +71,7 @@ pub(crate) struct Topic {
     services: Arc<TopicContext>,
     log: ManagedLog,
     producers: Producers,
-    subscriptions: BTreeMap<String, Subscription>,
+    subscriptions: Subscriptions,
     /// By cluster.
     replicators: BTreeMap<String, Replicator>,
     snapshots: Snapshots,
@@ -99,7 +99,7 @@ impl Topic {
     }
 
     fn has_clients(&self) -> bool {
-        !self.producers.is_empty() || self.subscriptions.values().any(Subscription::has_consumers)
+        !self.producers.is_empty() || self.subscriptions.values().any(|it| it.has_consumers())
     }
 
     /// Keeps a topic that an operator is watching open between calls.

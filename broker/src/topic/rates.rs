@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use geminga_ledger::NewEntry;
 use geminga_wire::admin::Rate;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::PendingSend;
 use super::meters::Count;
 
 /// Shorter waits would cost more than they are worth.
@@ -84,48 +84,45 @@ impl PublishGate {
         self.is_limited.load(Ordering::Relaxed)
     }
 
-    /// Waits until the first of `sends` may pass, and returns how many may.
-    pub(crate) async fn admit(&self, sends: &[PendingSend]) -> usize {
+    /// Waits until the first of some sends may pass, and returns how many may. A refused one has no entry.
+    pub(crate) async fn admit<'a>(&self, entries: impl Iterator<Item = Option<&'a NewEntry>> + Clone) -> usize {
         let _turn = self.turn.lock().await;
         loop {
-            match self.try_admit(sends) {
+            match self.try_admit(entries.clone()) {
                 Ok(count) => return count,
                 Err(wait) => tokio::time::sleep(wait.min(PUBLISH_WAIT_MAX)).await,
             }
         }
     }
 
-    fn try_admit(&self, sends: &[PendingSend]) -> Result<usize, Duration> {
-        let Some(bucket) = &mut *self.bucket.lock() else { return Ok(sends.len()) };
+    fn try_admit<'a>(&self, entries: impl Iterator<Item = Option<&'a NewEntry>> + Clone) -> Result<usize, Duration> {
+        let Some(bucket) = &mut *self.bucket.lock() else { return Ok(entries.count()) };
         bucket.allowance();
-        for (index, send) in sends.iter().enumerate() {
-            match (bucket.wait(), &send.entry) {
+        for (index, entry) in entries.clone().enumerate() {
+            match (bucket.wait(), entry) {
                 (Some(wait), _) if index == 0 => return Err(wait),
                 (Some(_), _) => return Ok(index),
-                (None, Ok(entry)) => {
+                (None, Some(entry)) => {
                     bucket.spend(Count { messages: entry.messages.into(), bytes: entry.body.len() as u64 })
                 }
-                (None, Err(_)) => {}
+                (None, None) => {}
             }
         }
-        Ok(sends.len())
+        Ok(entries.count())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use geminga_ledger::NewEntry;
-
     use super::*;
 
     /// Offers batches of `messages` as fast as they pass, for a minute. Returns how many passed.
     async fn flood(gate: &PublishGate, messages: u32, bytes: usize) -> usize {
         let entry = NewEntry { body: vec![0; bytes].into(), messages, ..NewEntry::default() };
-        let offer = || PendingSend { command: Default::default(), entry: Ok(entry.clone()), is_labelled: false };
-        let (sends, mut passed) = ([offer(), offer(), offer()], 0);
+        let mut passed = 0;
         let flood = async {
             loop {
-                passed += gate.admit(&sends).await;
+                passed += gate.admit([Some(&entry); 3].into_iter()).await;
             }
         };
         let _: Result<(), _> = tokio::time::timeout(Duration::from_secs(60), flood).await;

@@ -44,6 +44,27 @@ pub(super) async fn run(
     mailbox: &mut mpsc::Receiver<Mail>,
     signals: &Signals,
 ) -> Result<(), BrokerError> {
+    // Boxed, or each open topic would keep the memory of these futures.
+    let Some(mut topic) = Box::pin(open(services, name, log, accepts_loss, bundle_guard, signals)).await? else {
+        return Ok(());
+    };
+    let served = tokio::select! {
+        biased;
+        reason = services.ownership.evicted(bundle_guard) => Err(reason),
+        served = topic.serve(mailbox, signals, bundle_guard) => served.map_err(BrokerError::from),
+    };
+    Box::pin(close(topic, served, bundle_guard)).await
+}
+
+/// `None` if the log is no longer that topic's.
+async fn open(
+    services: &Arc<TopicContext>,
+    name: &TopicName,
+    log: Option<u64>,
+    accepts_loss: bool,
+    bundle_guard: &BundleGuard,
+    signals: &Signals,
+) -> Result<Option<Box<Topic>>, BrokerError> {
     let rules = services.catalog.rules(&Subject::Topic(name.clone()));
     let opening = async {
         let Some(log) = log else {
@@ -64,14 +85,14 @@ pub(super) async fn run(
         () = bundle_guard.leaving() => return Err(BrokerError::NotOwner),
     };
     if !log.is_of(name) {
-        return Ok(());
+        return Ok(None);
     }
-    let mut topic = Topic {
+    let mut topic = Box::new(Topic {
         services: services.clone(),
         producers: Producers::default(),
         subscriptions: log
             .cursors()
-            .map(|(id, cursor, _)| (cursor.into(), Subscription::new(name, id, true, services.context.memory())))
+            .map(|(id, cursor, _)| (cursor.into(), Subscription::new(name, id, true, services.context.memory()).into()))
             .collect(),
         replicators: BTreeMap::new(),
         snapshots: Default::default(),
@@ -89,21 +110,25 @@ pub(super) async fn run(
         decided_under: None,
         deleted_by: None,
         log,
-    };
+    });
     topic.reread_policies();
     *signals.metrics.lock() = Some(topic.inspector().metrics());
-    let served = tokio::select! {
-        biased;
-        reason = services.ownership.evicted(bundle_guard) => Err(reason),
-        served = topic.serve(mailbox, signals, bundle_guard) => served.map_err(BrokerError::from),
-    };
+    Ok(Some(topic))
+}
+
+async fn close(
+    mut topic: Box<Topic>,
+    served: Result<Ending, BrokerError>,
+    bundle_guard: &BundleGuard,
+) -> Result<(), BrokerError> {
+    let (services, name) = (topic.services.clone(), topic.log.topic().clone());
     topic.close_producers();
     topic.replicators.clear();
     topic.sample();
     topic.subscriptions.values_mut().for_each(|subscription| subscription.close_consumers(&mut topic.log));
     let ending = served?;
     if topic.log.is_volatile() {
-        let unlist = bundle_guard.guard().delete(volatile_key(name));
+        let unlist = bundle_guard.guard().delete(volatile_key(&name));
         return Ok(services.context.metadata().commit(unlist).await.map(drop)?);
     }
     match topic.mark_deleted().await {
@@ -319,7 +344,7 @@ impl Topic {
     /// Takes a sample, and adds what has passed since the last to the broker's counters.
     fn sample(&mut self) {
         self.meters.sample(&self.log, &self.services.traffic);
-        self.subscriptions.values_mut().for_each(Subscription::sample);
+        self.subscriptions.values_mut().for_each(|subscription| subscription.sample());
         self.replicators.values_mut().for_each(|one| one.out_samples = [one.out_samples[1], one.out]);
     }
 }

@@ -60,7 +60,8 @@ enum Content {
     /// It goes out plain, unless another joins it.
     Single(OutgoingMessage),
     Growing(Vec<u8>),
-    Sealed(Send, Bytes),
+    /// Its payload's head, and the rest.
+    Sealed(Send, Vec<u8>, Bytes),
     /// With where those are stored that have a receipt.
     Chunks(Send, Vec<Bytes>, Vec<Position>),
 }
@@ -111,9 +112,20 @@ impl Batch {
             && size <= size_max
     }
 
-    pub(super) fn add(&mut self, message: &OutgoingMessage, memory: OwnedSemaphorePermit) -> Receipt {
+    /// What its messages take, while it can grow and has several.
+    pub(super) fn grown_bytes(&self) -> usize {
+        if let Content::Growing(content) = &self.content { content.len() } else { 0 }
+    }
+
+    /// It makes room for `expected_bytes` at once, since each later growth copies all that it has.
+    pub(super) fn add(
+        &mut self,
+        message: &OutgoingMessage,
+        memory: OwnedSemaphorePermit,
+        expected_bytes: usize,
+    ) -> Receipt {
         if let Content::Single(first) = &self.content {
-            let mut content = Vec::new();
+            let mut content = Vec::with_capacity(expected_bytes);
             push(&mut content, first);
             self.content = Content::Growing(content);
         }
@@ -147,6 +159,8 @@ impl Batch {
             }
             Content::Growing(content) => {
                 metadata.num_messages_in_batch = Some(self.count as i32);
+                // The client's limit counts only the messages.
+                content.shrink_to(2 * content.len());
                 std::mem::take(content).into()
             }
         };
@@ -177,14 +191,17 @@ impl Batch {
         let chunk_above = sealer.chunk_above.filter(|_| !self.is_batch());
         self.content = match chunk_above.and_then(|max| Payload::encode_in_chunks(&metadata, &content, max)) {
             Some(chunks) => Content::Chunks(Send { is_chunk: Some(true), ..send }, chunks, Vec::new()),
-            None => Content::Sealed(send, Payload::encode(&metadata, &content)),
+            None => Content::Sealed(send, Payload::head_for(&metadata, &content), content),
         };
     }
 
     /// For another cluster, which has none of its chunks, and may have had its sequence ids for other messages.
     pub(super) fn start_anew(&mut self, sealer: &mut Sealer) {
         let (send, payloads) = match &mut self.content {
-            Content::Sealed(send, payload) => (send, std::slice::from_mut(payload)),
+            Content::Sealed(send, head, rest) => {
+                *rest = [&std::mem::take(head), &rest[..]].concat().into();
+                (send, std::slice::from_mut(rest))
+            }
             Content::Chunks(send, chunks, stored) => {
                 stored.clear();
                 (send, &mut chunks[..])
@@ -207,11 +224,11 @@ impl Batch {
         }
     }
 
-    /// Once it is sealed: the command, and the payloads that have no receipt.
-    pub(super) fn frames(&self) -> Option<(&Send, &[Bytes])> {
+    /// Once it is sealed: the command, a head that goes before each payload, and the payloads that have no receipt.
+    pub(super) fn frames(&self) -> Option<(&Send, &[u8], &[Bytes])> {
         match &self.content {
-            Content::Sealed(send, payload) => Some((send, std::slice::from_ref(payload))),
-            Content::Chunks(send, chunks, stored) => Some((send, &chunks[stored.len()..])),
+            Content::Sealed(send, head, rest) => Some((send, head, std::slice::from_ref(rest))),
+            Content::Chunks(send, chunks, stored) => Some((send, &[], &chunks[stored.len()..])),
             _ => None,
         }
     }

@@ -145,9 +145,12 @@ impl Driver {
         let Some(attached) = &self.attached else { return };
         for batch in self.in_flight.range_mut(first..) {
             batch.seal(&mut self.sealer);
-            let Some((send, payloads)) = batch.frames() else { continue };
+            let Some((send, head, payloads)) = batch.frames() else { continue };
             let send = commands::Send { producer_id: attached.id(), ..send.clone() }.into();
-            attached.connection().outbox().push(|sink| payloads.iter().for_each(|payload| sink.frame(&send, payload)));
+            attached
+                .connection()
+                .outbox()
+                .push(|sink| payloads.iter().for_each(|payload| sink.frame_in_two(&send, head, payload)));
         }
     }
 
@@ -181,13 +184,13 @@ impl Driver {
                 return true;
             }
             let Some(attached) = &mut self.attached else { return false };
-            let first = self.in_flight.front().and_then(Batch::frames).map(|(send, _)| send.sequence_id);
+            let first = self.in_flight.front().and_then(Batch::frames).map(|(send, ..)| send.sequence_id);
             tokio::select! {
                 biased;
                 word = attached.inbox().recv() => match word.map(|(command, _)| command) {
                     Some(Command::SendReceipt(receipt)) if Some(receipt.sequence_id) == first => self.confirm(receipt),
                     Some(Command::SendError(error)) if Some(error.sequence_id) == first && error.error().is_final_for_send() => {
-                        let has_more_answers = self.in_flight[0].frames().is_some_and(|(_, rest)| rest.len() > 1);
+                        let has_more_answers = self.in_flight[0].frames().is_some_and(|(.., rest)| rest.len() > 1);
                         let error = Error::refused(error.error(), &error.message);
                         self.finish_first(Err(if self.in_doubt > 0 { unknown(&error) } else { error }));
                         if has_more_answers {

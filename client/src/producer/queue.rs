@@ -85,6 +85,8 @@ impl Queues {
 pub(super) struct Queue {
     pub(super) topic: TopicName,
     pub(super) batches: VecDeque<Batch>,
+    /// Of the latest batch with several messages, and so probably of the next.
+    usual_bytes: usize,
     /// Wakes the driver.
     bell: Arc<Notify>,
     /// Lower ids may have been stored.
@@ -95,7 +97,7 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(topic: TopicName, bell: Arc<Notify>, next_sequence: u64) -> Self {
-        Self { topic, batches: VecDeque::new(), bell, next_sequence, failure: None }
+        Self { topic, batches: VecDeque::new(), usual_bytes: 0, bell, next_sequence, failure: None }
     }
 
     /// Brokers delay, route and deduplicate whole entries. So a possible repeat would take the rest of a batch with it.
@@ -128,8 +130,10 @@ impl Queue {
             return Err(failure.clone());
         }
         let next_sequence = message.sequence_id.map_or(0, |id| id + 1).max(self.next_sequence);
+        // One key's batch says nothing about another's.
+        let expected_bytes = if by_key { 0 } else { self.usual_bytes + self.usual_bytes / 8 };
         let receipt = if let Some(batch) = self.batch_for(&message, room, by_key) {
-            batch.add(&message, memory)
+            batch.add(&message, memory, expected_bytes)
         } else {
             let packing = match room.filter(|room| *room > 0 && self.may_batch(&message)) {
                 None => Packing::Alone,
@@ -153,6 +157,7 @@ impl Queue {
             if first.can_grow() && !is_idle && self.batches.len() <= growing_max {
                 break;
             }
+            self.usual_bytes = Some(first.grown_bytes()).filter(|bytes| *bytes > 0).unwrap_or(self.usual_bytes);
             in_flight.extend(self.batches.pop_front());
         }
     }

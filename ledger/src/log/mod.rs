@@ -193,6 +193,7 @@ impl ManagedLog {
         if self.core.follow_cluster() {
             // A doubt of the clock may have ended.
             self.notice_future_times();
+            self.repairer.retry_soon(Instant::now());
         }
         if self.core.failure().is_some() || self.core.kind() == LogKind::Volatile {
             return;

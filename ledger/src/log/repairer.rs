@@ -8,7 +8,7 @@ use geminga_bookie::records::{Move, RepairRequest, SegmentRecord};
 use geminga_metadata::{Error, Txn};
 use tokio::time::Instant;
 
-use super::core::{Event, LogCore, Pending, Segment, SegmentWritten, Wakeup, Watcher};
+use super::core::{LogCore, Pending, Segment, SegmentWritten, Wakeup, Watcher};
 use super::read::Headers;
 use super::retention::Reclaimer;
 use super::write::Writer;
@@ -21,8 +21,6 @@ const FAILURES_BEFORE_REPLACING: u32 = 3;
 
 #[derive(Default)]
 pub(crate) struct Repairer {
-    /// The pool's count of changes at the last look.
-    changes_seen: u64,
     has_job: bool,
     /// By segment: how often in a row it has failed, and when to try again.
     failures: BTreeMap<u64, (u32, Instant)>,
@@ -54,13 +52,12 @@ impl Repairer {
             || core.segments().watched_by(Watcher::Repairer, 0).any(Segment::has_stragglers)
     }
 
+    /// What has failed may succeed with the bookies that there are now.
+    pub(crate) fn retry_soon(&mut self, now: Instant) {
+        self.failures.values_mut().for_each(|(_, retry_at)| *retry_at = (*retry_at).min(now + RETRY_DELAY));
+    }
+
     pub(crate) fn drive(&mut self, core: &mut LogCore, writer: &mut Writer, now: Instant) {
-        let changes = core.context().bookies().changes();
-        if std::mem::replace(&mut self.changes_seen, changes) != changes {
-            self.failures.values_mut().for_each(|(_, retry_at)| *retry_at = (*retry_at).min(now + RETRY_DELAY));
-            core.notify(Event::CopiesChanged);
-            core.watch_all_segments();
-        }
         if self.has_job || core.is_deleted() {
             return;
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use geminga_wire::clock::Millis;
 use geminga_wire::memory::{Charge, Share};
 
 use crate::{EntryHeader, Stamp};
@@ -13,6 +14,9 @@ const PAGES_MAX: usize = 512;
 const PAGES_MIN: usize = 32;
 /// The same, for headers that nobody has asked for yet.
 const PASSING_PAGES_MIN: usize = 3;
+/// While memory is scarce, a page of those ends at this length once it spans this time. So slow logs keep little.
+const SHORT_PAGE_HEADERS: usize = 16;
+const SHORT_PAGE_SPAN: Millis = 1000;
 
 /// The header with this sequence number is not in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +26,6 @@ pub(crate) struct MissingHeader(pub(crate) u64);
 pub(crate) struct StampIndex {
     /// By first sequence number. No two overlap.
     pages: BTreeMap<u64, Page>,
-    /// For the pages before the last, as if they were full.
     charge: Option<Charge>,
     /// Stamps from the segments' records, in order. They take a search past entries that cannot be read.
     landmarks: Vec<Stamp>,
@@ -46,32 +49,43 @@ impl StampIndex {
     }
 
     fn pay(&mut self) {
-        let bytes = self.pages.len().saturating_sub(1) * PAGE_HEADERS * size_of::<EntryHeader>();
-        self.charge.iter_mut().for_each(|charge| charge.set(bytes));
+        let headers: usize = self.pages.values().map(|page| page.headers.capacity()).sum();
+        self.charge.iter_mut().for_each(|charge| charge.cover(headers * size_of::<EntryHeader>()));
     }
 
     /// For a header that a search needs.
     pub(crate) fn insert(&mut self, header: EntryHeader) {
-        self.add(header, PAGES_MIN);
+        self.add(header, false);
     }
 
     /// For one that came with its entry.
     pub(crate) fn insert_in_passing(&mut self, header: EntryHeader) {
-        self.add(header, PASSING_PAGES_MIN);
+        self.add(header, true);
     }
 
-    fn add(&mut self, header: EntryHeader, pages_min: usize) {
-        let sequence = header.stamp.sequence;
+    fn add(&mut self, header: EntryHeader, is_passing: bool) {
+        // They can be read again, so they leave the second half of the share to what cannot.
+        let is_cramped = |charge: &Charge| charge.share().free() < charge.share().limit() / 2;
+        let (sequence, mut capacity) = (header.stamp.sequence, 1);
         if let Some((first, page)) = self.pages.range_mut(..=sequence).next_back() {
-            let next = first + page.touch().len() as u64;
+            let (next, headers) = (first + page.touch().len() as u64, &mut page.headers);
             if sequence < next {
                 return;
-            } else if sequence == next && page.headers.len() < PAGE_HEADERS {
-                return page.headers.push(header);
+            } else if sequence == next && headers.len() < headers.capacity() {
+                return headers.push(header);
+            }
+            let is_slow = is_passing && header.stamp.time.saturating_sub(headers[0].stamp.time) >= SHORT_PAGE_SPAN;
+            let is_short = is_slow && self.charge.as_ref().is_some_and(is_cramped);
+            if sequence == next && headers.len() < if is_short { SHORT_PAGE_HEADERS } else { PAGE_HEADERS } {
+                headers.reserve_exact(headers.len());
+                headers.push(header);
+                return self.pay();
+            } else if sequence == next && !is_slow {
+                capacity = PAGE_HEADERS;
             }
         }
-        // They can be read again, so they leave the second half of the share to what cannot.
-        let is_cramped = self.charge.as_ref().is_some_and(|charge| charge.share().free() < charge.share().limit() / 2);
+        let (is_cramped, pages_min) =
+            (self.charge.as_ref().is_some_and(is_cramped), if is_passing { PASSING_PAGES_MIN } else { PAGES_MIN });
         if self.pages.len() >= PAGES_MAX {
             self.sweep();
         }
@@ -81,7 +95,9 @@ impl StampIndex {
         {
             self.pages.remove(&middle);
         }
-        self.pages.insert(sequence, Page { headers: vec![header], was_used: true.into() });
+        let mut headers = Vec::with_capacity(capacity);
+        headers.push(header);
+        self.pages.insert(sequence, Page { headers, was_used: true.into() });
         self.pay();
     }
 
@@ -184,6 +200,18 @@ pub(crate) mod tests {
         let mut indexes: Vec<_> = (0..40).map(|_| StampIndex::within(&share)).collect();
         all.iter().for_each(|header| indexes.iter_mut().for_each(|index| index.insert_in_passing(*header)));
         assert!(share.free() > 7 << 20, "{}", share.free());
+    }
+
+    #[test]
+    fn many_slow_logs_stay_within_the_share() {
+        let (share, all) = (Share::new(16 << 20), headers(&Vec::from_iter((0..1500).map(|n| (n * 100, 0)))));
+        let mut indexes: Vec<_> = (0..500).map(|_| StampIndex::within(&share)).collect();
+        for header in all {
+            indexes.iter_mut().for_each(|index| index.insert_in_passing(header));
+            assert!(share.free() > 4 << 20, "{}", share.free());
+        }
+        let held: usize = indexes.iter().flat_map(|index| index.pages.values()).map(|it| it.headers.capacity()).sum();
+        assert!(held * size_of::<EntryHeader>() < share.limit());
     }
 
     #[test]

@@ -111,10 +111,7 @@ async fn readers_of_two_halves_of_the_keys_each_get_their_own() {
     let producer = server.client().await.producer("t").create().await.unwrap();
     let mut slots = Vec::new();
     for key in (0..40).map(|number| format!("key-{number}")) {
-        slots.push(i32::from(keys::slot_of(&MessageMetadata {
-            partition_key: Some(key.clone()),
-            ..Default::default()
-        })));
+        slots.push(i32::from(keys::murmur3(key.as_bytes()) as u16));
         producer.send(OutgoingMessage::new("v").key(key)).await.unwrap().await.unwrap();
     }
     for (start, end) in [(0, 32767), (32768, 65535)] {

@@ -64,7 +64,18 @@ impl Etcd {
 
     /// With `--cert-file` among the flags, clients need TLS.
     pub async fn start(members: usize, flags: &str) -> Self {
-        let mut etcd = Self::prepare(members, flags);
+        // In memory where there is room for etcd's logs of 128 MB, since a slow sync would start an election.
+        let has_room = rustix::fs::statvfs("/dev/shm").is_ok_and(|disk| disk.f_bavail * disk.f_frsize > 4 << 30);
+        Self::start_in(if has_room { "/dev/shm".into() } else { paths::temporary_directory() }, members, flags).await
+    }
+
+    /// Three members with etcd's own settings, which sync to a disk.
+    pub async fn as_deployed() -> Self {
+        Self::start_in(paths::temporary_directory(), 3, "").await
+    }
+
+    async fn start_in(parent: PathBuf, members: usize, flags: &str) -> Self {
+        let mut etcd = Self::prepare(parent, members, flags);
         (0..members).for_each(|member| etcd.spawn(member));
         for member in 0..members {
             etcd.wait_until_healthy(member).await;
@@ -72,13 +83,10 @@ impl Etcd {
         etcd
     }
 
-    fn prepare(members: usize, flags: &str) -> Self {
+    fn prepare(parent: PathBuf, members: usize, flags: &str) -> Self {
         static STARTED: AtomicU8 = AtomicU8::new(1);
         let [.., high, low] = std::process::id().to_be_bytes();
         let host = format!("127.{}.{low}.{}", high.max(1), STARTED.fetch_add(1, Ordering::Relaxed));
-        // In memory where there is room for etcd's logs of 128 MB, since a slow sync would start an election.
-        let has_room = rustix::fs::statvfs("/dev/shm").is_ok_and(|disk| disk.f_bavail * disk.f_frsize > 4 << 30);
-        let parent = if has_room { "/dev/shm".into() } else { paths::temporary_directory() };
         let directory = tempfile::Builder::new().prefix("geminga-etcd").tempdir_in(parent).unwrap().keep();
         Self {
             host,

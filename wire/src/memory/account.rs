@@ -68,6 +68,13 @@ impl Account {
     }
 }
 
+impl Debit {
+    /// Moves up to that many of its bytes to a new piece.
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        Self { account: self.account.clone(), charge: self.charge.split_off(bytes) }
+    }
+}
+
 impl Drop for Debit {
     fn drop(&mut self) {
         self.account.0.held.fetch_sub(self.charge.bytes(), SeqCst);

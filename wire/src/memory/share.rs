@@ -143,9 +143,11 @@ impl Charge {
         self.set(bytes / STEP_BYTES * STEP_BYTES);
     }
 
-    /// Moves its bytes to a new charge.
-    pub(crate) fn split_off(&mut self) -> Self {
-        Self { share: self.share.clone(), bytes: std::mem::take(&mut self.bytes) }
+    /// Moves up to that many of its bytes to a new charge.
+    pub(crate) fn split_off(&mut self, bytes: usize) -> Self {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self { share: self.share.clone(), bytes }
     }
 }
 

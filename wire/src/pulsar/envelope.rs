@@ -1,8 +1,8 @@
 //! Pulsar's `BaseCommand`: a type number, and a body in the field of the same number.
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::BufMut;
 use prost::Message;
-use prost::encoding::{self, DecodeContext, WireType};
+use prost::encoding::{self, WireType};
 
 use super::commands;
 use crate::FrameError;
@@ -43,7 +43,7 @@ macro_rules! commands {
                 }
             }
 
-            fn decode_body(number: u32, body: Bytes) -> Result<Self, prost::DecodeError> {
+            fn decode_body(number: u32, body: &[u8]) -> Result<Self, prost::DecodeError> {
                 Ok(match number {
                     $($number => Self::$name(Message::decode(body)?),)*
                     $($answer_number => Self::$answer(Message::decode(body)?),)*
@@ -142,17 +142,18 @@ struct AnyRequest {
 }
 
 impl Command {
-    pub(super) fn decode(mut fields: Bytes) -> Result<Self, FrameError> {
+    pub(super) fn decode(mut fields: &[u8]) -> Result<Self, FrameError> {
         let (mut number, mut body) = (None, None);
-        while fields.has_remaining() {
+        while !fields.is_empty() {
             match encoding::decode_key(&mut fields).map_err(FrameError::malformed)? {
                 (TYPE_FIELD, WireType::Varint) => {
                     number = u32::try_from(encoding::decode_varint(&mut fields).map_err(FrameError::malformed)?).ok();
                 }
                 (field, wire_type) => {
-                    let mut value = Bytes::new();
-                    encoding::bytes::merge(wire_type, &mut value, &mut fields, DecodeContext::default())
-                        .map_err(FrameError::malformed)?;
+                    encoding::check_wire_type(WireType::LengthDelimited, wire_type).map_err(FrameError::malformed)?;
+                    let size = prost::decode_length_delimiter(&mut fields).map_err(FrameError::malformed)?;
+                    let value =
+                        fields.split_off(..size).ok_or_else(|| FrameError::malformed("a field is cut short"))?;
                     body = Some((field, value));
                 }
             }
@@ -161,7 +162,7 @@ impl Command {
         let body = match body {
             Some((field, body)) if field == number => body,
             // Ping and Pong.
-            None if matches!(number, 18 | 19) => Bytes::new(),
+            None if matches!(number, 18 | 19) => &[],
             _ => return Err(FrameError::malformed(format!("command {number} lacks its body"))),
         };
         Self::decode_body(number, body).map_err(FrameError::malformed)

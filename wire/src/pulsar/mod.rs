@@ -43,7 +43,9 @@ pub fn decode_request(frame: Bytes) -> Result<(Command, Bytes), FrameError> {
 pub fn decode(mut frame: Bytes) -> Result<(Command, Bytes), FrameError> {
     let size = frame.try_get_u32().ok().map(|size| size as usize).filter(|size| *size <= frame.len());
     let size = size.ok_or_else(|| FrameError::malformed("the command is longer than its frame"))?;
-    Ok((Command::decode(frame.split_to(size))?, frame))
+    let command = Command::decode(&frame[..size])?;
+    frame.advance(size);
+    Ok((command, frame))
 }
 
 /// Appends all of a frame that comes before its payload.
@@ -63,6 +65,13 @@ impl Sink {
     pub fn frame(&mut self, command: &Command, payload: &Bytes) {
         write_head(self.buffer(), command, payload.len());
         self.share(payload);
+    }
+
+    /// The same, for a payload that is `head` and then `content`.
+    pub fn frame_in_two(&mut self, command: &Command, head: &[u8], content: &Bytes) {
+        write_head(self.buffer(), command, head.len() + content.len());
+        self.buffer().extend_from_slice(head);
+        self.share(content);
     }
 }
 

@@ -38,6 +38,19 @@ impl Payload {
         Self::encode_with(metadata, &(), content)
     }
 
+    /// All of the payload that comes before `content`, which need not be copied then.
+    pub fn head_for(metadata: &MessageMetadata, content: &[u8]) -> Vec<u8> {
+        let size = metadata.encoded_len();
+        let mut head = Vec::with_capacity(METADATA_FROM + size);
+        head.put_slice(&CHECKSUM_MAGIC);
+        head.put_u32(0);
+        head.put_u32(size as u32);
+        metadata.encode_raw(&mut head);
+        let sum = checksum::crc32c_of_two(&head[CHECKED_FROM..], content);
+        head[CHECKSUM_MAGIC.len()..CHECKED_FROM].copy_from_slice(&sum.to_be_bytes());
+        head
+    }
+
     /// The payloads of a message's chunks, unless it fits one entry.
     pub fn encode_in_chunks(metadata: &MessageMetadata, content: &[u8], entry_bytes_max: usize) -> Option<Vec<Bytes>> {
         let uuid = metadata.chunked_id();
@@ -110,16 +123,12 @@ impl Payload {
 
     /// The metadata's encoded fields for which `is_kept` holds, given their tag and value.
     pub(super) fn fields(&self, is_kept: impl Fn(u32, &[u8]) -> bool) -> Result<Vec<u8>, PayloadError> {
-        let (mut rest, mut kept) = (&self.bytes[METADATA_FROM..self.content_from], Vec::new());
-        while !rest.is_empty() {
-            let field = rest;
-            let (tag, kind) = decode_key(&mut rest).map_err(|_| PayloadError::Malformed)?;
-            let value = rest;
-            skip_field(kind, tag, &mut rest, DecodeContext::default()).map_err(|_| PayloadError::Malformed)?;
-            if is_kept(tag, &value[..value.len() - rest.len()]) {
-                kept.extend_from_slice(&field[..field.len() - rest.len()]);
+        let mut kept = Vec::new();
+        for_each_field(&self.bytes, |tag, field, value| {
+            if is_kept(tag, value) {
+                kept.extend_from_slice(field);
             }
-        }
+        })?;
         Ok(kept)
     }
 
@@ -162,6 +171,24 @@ impl Payload {
     pub fn into_bytes(self) -> Bytes {
         self.bytes
     }
+}
+
+/// Calls `take` with each field of a payload's metadata: its tag, all of it as it is encoded, and what follows its key.
+pub(super) fn for_each_field<'a>(
+    payload: &'a [u8],
+    mut take: impl FnMut(u32, &'a [u8], &'a [u8]),
+) -> Result<(), PayloadError> {
+    let mut rest = payload.get(CHECKED_FROM..).unwrap_or_default();
+    let size = rest.try_get_u32().map_err(|_| PayloadError::Malformed)?;
+    rest = rest.get(..size as usize).ok_or(PayloadError::Malformed)?;
+    while !rest.is_empty() {
+        let field = rest;
+        let (tag, kind) = decode_key(&mut rest).map_err(|_| PayloadError::Malformed)?;
+        let value = rest;
+        skip_field(kind, tag, &mut rest, DecodeContext::default()).map_err(|_| PayloadError::Malformed)?;
+        take(tag, &field[..field.len() - rest.len()], &value[..value.len() - rest.len()]);
+    }
+    Ok(())
 }
 
 /// The content of a batch or of a whole message that is not encrypted, if it comes to no more than 64 MiB.

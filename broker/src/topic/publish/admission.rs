@@ -11,6 +11,7 @@ use geminga_wire::pulsar::commands::{AccessMode, Importer};
 use geminga_wire::pulsar::replica::replicated_cluster;
 
 use crate::base::BrokerError;
+use crate::topic::client::Admission;
 use crate::topic::{ClientHandle, JobError, Peer, Topic, migration};
 
 pub(crate) struct NewProducer {
@@ -185,6 +186,8 @@ impl Topic {
         let fenced = topic_epoch.map(|epoch| self.log.set_producer_epoch(epoch));
         let (last_sequence_id, remembering) = self.log.writer().last_sequence_id(&new.name);
         self.producers.by_name.insert(new.name.clone(), new.clone());
+        let (is_forwarder, is_importer) = (new.is_forwarder(), new.importer.is_some());
+        new.client.admission.get_or_init(|| Admission { name: new.name.clone(), is_forwarder, is_importer });
         // A client that numbers its messages from here must not reuse an id that may yet be committed.
         let (waiting, is_geminga) = (self.log.writer().waiting_sequence_id(&new.name), new.client.peer.is_geminga);
         Ok(Admitted {

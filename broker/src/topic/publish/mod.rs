@@ -20,7 +20,7 @@ use geminga_wire::units::format_duration;
 pub(crate) use self::admission::{Admitted, NewProducer};
 use crate::base::BrokerError;
 use crate::ownership::Ownership;
-use crate::topic::client::NO_REQUEST;
+use crate::topic::client::{Admission, NO_REQUEST};
 use crate::topic::limits::Limits;
 use crate::topic::transactions::{Claim, Refusal};
 use crate::topic::{ClientHandle, JobError, migration};
@@ -32,6 +32,7 @@ const MARKERS_MAX: usize = 4096;
 
 /// One send.
 pub(crate) struct PendingSend {
+    pub(crate) client: Arc<ClientHandle>,
     pub(crate) command: commands::Send,
     /// Or why the connection has refused it.
     pub(crate) entry: Result<NewEntry, (ServerError, String)>,
@@ -40,19 +41,28 @@ pub(crate) struct PendingSend {
 }
 
 impl PendingSend {
+    pub(crate) fn accepted_entry(&self) -> Option<&NewEntry> {
+        self.entry.as_ref().ok()
+    }
+
     /// In memory.
     pub(crate) fn cost(&self) -> usize {
         SEND_OVERHEAD_BYTES + self.entry.as_ref().map_or(0, |entry| entry.body.len())
     }
 }
 
-/// Consecutive sends of one producer.
+/// Consecutive sends on one connection.
 pub(crate) struct Publish {
-    pub(crate) client: Arc<ClientHandle>,
-    pub(crate) name: Arc<str>,
     pub(crate) sends: Vec<PendingSend>,
     /// Given back once they are answered.
     pub(crate) budget: Debit,
+}
+
+/// A send that waits to hear how its transaction stands, and its producer's later ones.
+struct Held {
+    claim: Claim,
+    /// Never empty.
+    sends: VecDeque<(PendingSend, Debit)>,
 }
 
 #[derive(Default)]
@@ -64,8 +74,8 @@ pub(super) struct Producers {
     answers: VecDeque<(u64, Answer)>,
     /// The sequence number of the last accepted entry, while any is unanswered.
     last_accepted: u64,
-    /// Those that wait to hear how a transaction stands, and their producers' later ones.
-    held: VecDeque<(Publish, Option<Claim>)>,
+    /// At most one for each producer.
+    held: Vec<Held>,
     /// Each with the cluster that it comes from.
     markers: Vec<(String, Marker)>,
     /// The topic is migrated, and the other cluster is ready for them.
@@ -131,135 +141,124 @@ impl Producers {
     }
 
     pub(super) fn publish(&mut self, publish: Publish, log: &mut ManagedLog, limits: &Limits, ownership: &Ownership) {
-        self.take_in_turn(publish, None, log, limits, ownership);
+        let Publish { sends, mut budget } = publish;
+        for send in sends {
+            let cost = send.cost();
+            if let Some(held) = self.held.iter_mut().find(|held| Arc::ptr_eq(&held.sends[0].0.client, &send.client)) {
+                held.sends.push_back((send, budget.split_off(cost)));
+            } else if let Some((send, claim)) = self.take(send, None, log, limits, ownership) {
+                self.held.push(Held { claim, sends: [(send, budget.split_off(cost))].into() });
+            }
+        }
+        self.answers.push_back((self.last_accepted, Answer::Budget(budget)));
     }
 
     #[inline]
     pub(super) fn retry_held(&mut self, log: &mut ManagedLog, limits: &Limits, ownership: &Ownership) {
-        if !self.held.is_empty() {
-            for (publish, claim) in std::mem::take(&mut self.held) {
-                self.take_in_turn(publish, claim, log, limits, ownership);
+        for Held { claim, mut sends } in std::mem::take(&mut self.held) {
+            let mut claim = Some(claim);
+            while let Some((send, budget)) = sends.pop_front() {
+                if let Some((send, claim)) = self.take(send, claim.take(), log, limits, ownership) {
+                    sends.push_front((send, budget));
+                    self.held.push(Held { claim, sends });
+                    break;
+                }
+                self.answers.push_back((self.last_accepted, Answer::Budget(budget)));
             }
         }
     }
 
-    /// `claim` is that of the first send, if it has had to wait.
-    fn take_in_turn(
+    /// Gives the send back if it has to wait, with the `claim` for its next try.
+    fn take(
         &mut self,
-        publish: Publish,
-        mut claim: Option<Claim>,
+        mut send: PendingSend,
+        claim: Option<Claim>,
         log: &mut ManagedLog,
         limits: &Limits,
         ownership: &Ownership,
-    ) {
-        if self.held.iter().any(|(earlier, _)| Arc::ptr_eq(&earlier.client, &publish.client)) {
-            return self.held.push_back((publish, claim));
-        }
-        let Publish { client, name, sends, budget } = publish;
-        let admitted = self.by_name.get(&name).filter(|admitted| Arc::ptr_eq(&admitted.client, &client));
-        let (is_admitted, is_importer) = (admitted.is_some(), admitted.is_some_and(|it| it.importer.is_some()));
-        let is_forwarder = admitted.is_some_and(|admitted| admitted.is_forwarder());
-        if let Some(to) = log.rules().ok().and_then(|rules| rules.migration()).filter(|_| is_admitted && !is_forwarder)
-        {
-            self.close_for(&client, Some(to).filter(|_| self.may_leave && migration::is_settled(log)));
-        }
+    ) -> Option<(PendingSend, Claim)> {
+        let is_forwarder = send.client.admission.get().filter(|_| !send.client.is_closed())?.is_forwarder;
         // What another cluster has taken is taken here too.
-        let limit = log.rules().ok().and_then(|rules| rules.applied().values.max_message_bytes);
-        let limit = limit.filter(|limit| *limit > 0 && !is_forwarder);
-        let mut sends = sends.into_iter();
-        while let Some(mut send) = sends.next().filter(|_| !client.is_closed() && is_admitted) {
-            let named = Claim::of(send.command.txnid_most_bits(), send.command.txnid_least_bits());
-            if let Some(mut claim) = claim.take().or(named).filter(|_| !is_forwarder) {
-                match join(&mut send, &mut claim, &client, &name, log) {
+        if !is_forwarder {
+            if let Some(to) = log.rules().ok().and_then(|rules| rules.migration()) {
+                self.close_for(&send.client, Some(to).filter(|_| self.may_leave && migration::is_settled(log)));
+                return None;
+            }
+            let named = || Claim::of(send.command.txnid_most_bits(), send.command.txnid_least_bits());
+            if let Some(mut claim) = claim.or_else(named) {
+                match join(&mut send, &mut claim, log) {
                     Ok(()) => {}
-                    Err(JobError::Wait) => {
-                        let sends = std::iter::once(send).chain(sends).collect();
-                        return self.held.push_back((Publish { client, name, sends, budget }, Some(claim)));
-                    }
+                    Err(JobError::Wait) => return Some((send, claim)),
                     Err(JobError::Failed(_)) => {
-                        self.close(&client, true);
-                        break;
+                        self.close(&send.client, true);
+                        return None;
                     }
                 }
             }
-            let PendingSend { command, mut entry, .. } = send;
-            if let Some(limit) = limit.filter(|limit| {
-                entry.as_ref().is_ok_and(|entry| entry.body.len() as u64 > *limit && entry.chunk.is_none())
-            }) {
-                Limit::MessageSize.count_refusal();
-                entry = Err((
-                    ServerError::NotAllowed,
-                    format!("the message is larger than the topic's limit of {limit} bytes"),
-                ));
+            if let Some(reason) = send.accepted_entry().and_then(|entry| reason_to_refuse(entry, log, limits)) {
+                send.entry = Err((ServerError::NotAllowed, reason));
             }
-            let too_late = entry.as_ref().ok().and_then(|entry| limits.delay_exceeded_by(entry));
-            if let Some(longest) = too_late.filter(|_| !is_forwarder).map(format_duration) {
-                entry = Err((ServerError::NotAllowed, format!("the delay is over the topic's limit of {longest}")));
-            }
+        }
+        self.append(send, log, ownership);
+        None
+    }
+
+    fn append(
+        &mut self,
+        PendingSend { client, command, entry, .. }: PendingSend,
+        log: &mut ManagedLog,
+        ownership: &Ownership,
+    ) {
+        let Some(&Admission { ref name, is_forwarder, is_importer }) = client.admission.get() else { return };
+        let breach = match &entry {
             // A quota takes or refuses a message whole.
-            let is_let_in = entry.as_ref().is_ok_and(|entry| log.writer().continues_message(entry));
-            let lack =
-                entry.as_ref().ok().filter(|_| !is_let_in && !is_forwarder).and_then(|it| log.lacks_room_for(it));
-            if let Some(breach) = lack {
-                entry = Err((ServerError::NotAllowed, format!("there is no room for the whole message: {breach}")));
-            }
-            let breach = match &entry {
-                _ if is_let_in => Ok(None),
-                Ok(entry) if log.writer().continues_transaction(entry) => Ok(log.writer().check_budget()),
-                _ if is_importer => Ok(log.writer().check_budget()),
-                _ => log.writer().check_quota(is_forwarder),
-            };
-            match (entry, breach) {
-                (Err((error, message)), _) => {
-                    self.answer_in_turn(&client, refusal(&client, &command, error, message));
-                    // Its client sends it again, which would count as a duplicate once a later send is stored.
-                    let deduplicates =
-                        || log.rules().is_ok_and(|rules| rules.applied().values.deduplication == Some(true));
-                    if is_forwarder || (error == ServerError::Checksum && (deduplicates() || command.is_chunk())) {
-                        self.close(&client, true);
-                    }
-                }
-                // As Pulsar does: the client learns why when it connects again.
-                (_, Ok(Some(breach))) => {
-                    metrics::counter!("geminga_quota_closed_producers_total").increment(1);
-                    tracing::info!(topic = %log.topic(), "closing a producer: {breach}");
-                    log.writer().note_refused(&name);
+            Ok(entry) if log.writer().continues_message(entry) => Ok(None),
+            Ok(entry) if log.writer().continues_transaction(entry) => Ok(log.writer().check_budget()),
+            _ if is_importer => Ok(log.writer().check_budget()),
+            _ => log.writer().check_quota(is_forwarder),
+        };
+        let mut entry = match (entry, breach) {
+            (Err((error, message)), _) => {
+                self.answer_in_turn(&client, refusal(&client, &command, error, message));
+                // Its client sends it again, which would count as a duplicate once a later send is stored.
+                let deduplicates = || log.rules().is_ok_and(|rules| rules.applied().values.deduplication == Some(true));
+                if is_forwarder || (error == ServerError::Checksum && (deduplicates() || command.is_chunk())) {
                     self.close(&client, true);
                 }
-                // While the backlog's age is being looked up, the producer has the benefit of the doubt.
-                (Ok(mut entry), Ok(None) | Err(Blocked::Wait | Blocked::Failed(_))) => {
-                    if let Some(chunk) = &mut entry.chunk {
-                        chunk.is_loose = log.is_volatile() || ownership.has_first_release();
-                    }
-                    let (first_id, ends_message) =
-                        (command.sequence_id as i64, entry.chunk.is_none_or(|it| it.is_last));
-                    let last_id = ends_message.then(|| first_id.max(command.highest_sequence_id() as i64));
-                    let claim = ProducerSequence { producer: &name, first_id, last_id };
-                    let appended = match is_forwarder {
-                        true => self.take_forwarded(log, entry, claim, is_importer),
-                        false => log.writer().append_once(entry, claim),
-                    };
-                    let answer = match appended {
-                        Appended::Stored(sequence) => {
-                            self.last_accepted = sequence;
-                            Answer::Receipt(client.clone(), command)
-                        }
-                        Appended::Duplicate => Answer::Duplicate(client.clone(), command),
-                        Appended::Broken => {
-                            let why = "an earlier chunk of the message is missing, or has been deleted".into();
-                            self.answer_in_turn(&client, refusal(&client, &command, ServerError::NotAllowed, why));
-                            continue;
-                        }
-                        Appended::SendAgain => {
-                            self.close(&client, true);
-                            break;
-                        }
-                    };
-                    self.answers.push_back((self.last_accepted, answer));
-                }
+                return;
             }
+            // As Pulsar does: the client learns why when it connects again.
+            (_, Ok(Some(breach))) => {
+                metrics::counter!("geminga_quota_closed_producers_total").increment(1);
+                tracing::info!(topic = %log.topic(), "closing a producer: {breach}");
+                log.writer().note_refused(name);
+                return self.close(&client, true);
+            }
+            // While the backlog's age is being looked up, the producer has the benefit of the doubt.
+            (Ok(entry), Ok(None) | Err(Blocked::Wait | Blocked::Failed(_))) => entry,
+        };
+        if let Some(chunk) = &mut entry.chunk {
+            chunk.is_loose = log.is_volatile() || ownership.has_first_release();
         }
-        self.answers.push_back((self.last_accepted, Answer::Budget(budget)));
+        let (first_id, ends_message) = (command.sequence_id as i64, entry.chunk.is_none_or(|it| it.is_last));
+        let last_id = ends_message.then(|| first_id.max(command.highest_sequence_id() as i64));
+        let claim = ProducerSequence { producer: name, first_id, last_id };
+        let appended = match is_forwarder {
+            true => self.take_forwarded(log, entry, claim, is_importer),
+            false => log.writer().append_once(entry, claim),
+        };
+        match appended {
+            Appended::Stored(sequence) => {
+                self.last_accepted = sequence;
+                self.answers.push_back((sequence, Answer::Receipt(client, command)));
+            }
+            Appended::Duplicate => self.answers.push_back((self.last_accepted, Answer::Duplicate(client, command))),
+            Appended::Broken => {
+                let why = "an earlier chunk of the message is missing, or has been deleted".into();
+                self.answer_in_turn(&client, refusal(&client, &command, ServerError::NotAllowed, why));
+            }
+            Appended::SendAgain => self.close(&client, true),
+        }
     }
 
     /// The markers that brokers send each other are answered as duplicates are.
@@ -342,14 +341,27 @@ impl Producers {
     }
 }
 
+/// Why the topic's limits turn a client's entry away, if they do.
+fn reason_to_refuse(entry: &NewEntry, log: &mut ManagedLog, limits: &Limits) -> Option<String> {
+    let size_max = log.rules().ok().and_then(|rules| rules.applied().values.max_message_bytes);
+    if let Some(limit) =
+        size_max.filter(|limit| *limit > 0 && entry.body.len() as u64 > *limit && entry.chunk.is_none())
+    {
+        Limit::MessageSize.count_refusal();
+        Some(format!("the message is larger than the topic's limit of {limit} bytes"))
+    } else if let Some(longest) = limits.delay_exceeded_by(entry) {
+        Some(format!("the delay is over the topic's limit of {}", format_duration(longest)))
+    } else if log.writer().continues_message(entry) {
+        None
+    } else {
+        log.lacks_room_for(entry).map(|breach| format!("there is no room for the whole message: {breach}"))
+    }
+}
+
 /// Makes the send a part of its transaction, or a refusal.
-fn join(
-    send: &mut PendingSend,
-    claim: &mut Claim,
-    client: &ClientHandle,
-    producer: &str,
-    log: &mut ManagedLog,
-) -> Result<(), JobError> {
+fn join(send: &mut PendingSend, claim: &mut Claim, log: &mut ManagedLog) -> Result<(), JobError> {
+    let client = &*send.client;
+    let producer = client.admission.get().map_or("", |admission| &admission.name);
     // The Go client never clears the id, so a producer's later plain sends carry that of its last transaction.
     let is_stale = !send.is_labelled && client.stale_transaction.load(Ordering::Relaxed) == claim.id().number;
     let Some(entry) = send.entry.as_mut().ok().filter(|_| !is_stale) else { return Ok(()) };

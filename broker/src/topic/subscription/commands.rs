@@ -106,7 +106,7 @@ impl Topic {
         }
         let mut subscription = Subscription::new(self.log.topic(), cursor, is_durable, self.services.context.memory());
         subscription.follow_limits(self.limits);
-        self.subscriptions.insert(name.into(), subscription);
+        self.subscriptions.insert(name.into(), subscription.into());
         Ok(cursor)
     }
 
@@ -117,7 +117,7 @@ impl Topic {
     }
 
     pub(in crate::topic) fn subscription(&mut self, name: &str) -> Result<&mut Subscription, BrokerError> {
-        self.subscriptions.get_mut(name).ok_or_else(|| BrokerError::NoSubscription(name.into()))
+        self.subscriptions.get_mut(name).map(Box::as_mut).ok_or_else(|| BrokerError::NoSubscription(name.into()))
     }
 
     /// The subscription, if `client` is still one of its consumers.
@@ -125,7 +125,7 @@ impl Topic {
         let found = self
             .subscriptions
             .get_mut(name)
-            .and_then(|subscription| subscription.consumer(client).is_some().then_some(subscription));
+            .and_then(|subscription| subscription.consumer(client).is_some().then_some(&mut **subscription));
         found.ok_or(BrokerError::NoConsumer(client.id))
     }
 

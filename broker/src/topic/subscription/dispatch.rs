@@ -51,7 +51,7 @@ fn metadata_of(entry: &Entry) -> MessageMetadata {
 impl Consumer {
     pub(super) fn wants(&self, entry: &Entry) -> bool {
         self.key_ranges.is_empty() || {
-            let slot = keys::slot_of(&metadata_of(entry)).into();
+            let slot = keys::slot_of(&entry.body).into();
             self.key_ranges.iter().any(|range| (range.start..=range.end).contains(&slot))
         }
     }
@@ -118,13 +118,16 @@ impl Subscription {
 
     /// Queues the delayed entries that are due, and reads those that soon will be.
     fn release_due(&mut self, log: &mut ManagedLog) {
+        if self.delays.next_due().or(self.deferred.earliest_due()).is_none() {
+            return;
+        }
         let now = if self.limits.delays.enabled { self.dispatched_at } else { Millis::MAX };
         // Later entries must not keep the next ones that are due out of memory.
         while (self.has_room_for_notes()
             || self.delays.next_due().is_none_or(|due| self.deferred.earliest_due() <= Some(due)))
             && let Some(entry) = self.deferred.read(log, self.cursor, now)
         {
-            let slot = self.router.as_ref().map_or(0, |_| keys::slot_of(&metadata_of(&entry)));
+            let slot = self.router.as_ref().map_or(0, |_| keys::slot_of(&entry.body));
             self.delays.insert(entry.sequence(), entry.header.due, slot, self.dispatched_at);
         }
         // None overtakes an earlier one that is still to be read.
@@ -169,10 +172,10 @@ impl Subscription {
             };
             return Some((self.returned.first().copied(), best));
         };
-        let offers = able.map(|index| (router.first_ready(self.consumers[index].id), index));
-        offers
-            .min_by_key(|(ready, _)| ready.unwrap_or(u64::MAX))
-            .filter(|(ready, _)| ready.is_some() || router.waiting_count() < PARKED_MAX)
+        let for_new = able.next()?;
+        let offers = router.first_ready_of_each().filter_map(|(id, first)| Some((Some(first), self.index_of(id)?)));
+        let oldest = offers.filter(|(_, index)| self.has_room(*index, waiters)).min();
+        oldest.or((router.waiting_count() < PARKED_MAX).then_some((None, for_new)))
     }
 
     /// `None` once nothing more can be done for now.
@@ -220,9 +223,7 @@ impl Subscription {
         } else if self.consumers[index].reads_compacted {
             log.view().note_served(self.cursor, None);
         }
-        let is_chunk = entry.header.is_loose_chunk() && self.is_shared();
-        let metadata = (is_chunk || self.router.is_some()).then(|| metadata_of(&entry));
-        let slot = metadata.as_ref().filter(|_| self.router.is_some()).map_or(0, keys::slot_of);
+        let slot = self.router.as_ref().map_or(0, |_| keys::slot_of(&entry.body));
         // One that fell due a moment ago takes its turn behind those that did so before it.
         let is_delayed = queued.is_none() && self.is_shared() && entry.header.due > 0 && !log.is_volatile();
         let is_early = is_delayed
@@ -234,7 +235,7 @@ impl Subscription {
                     .into_iter()
                     .chain(self.deferred.earliest_due())
                     .any(|due| due <= entry.header.due));
-        let chunk = metadata.filter(|_| is_chunk);
+        let chunk = (entry.header.is_loose_chunk() && self.is_shared()).then(|| Box::new(metadata_of(&entry)));
         match queued {
             Some(_) => self.dequeue(sequence),
             None => self.next = sequence + 1,

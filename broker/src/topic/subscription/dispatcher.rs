@@ -1,13 +1,12 @@
 //! Gives each of a topic's subscriptions its turn to dispatch.
 
-use std::collections::BTreeMap;
 use std::ops::Bound;
 
 use futures_util::stream::StreamExt;
 use geminga_ledger::ManagedLog;
 use geminga_wire::admin::Rate;
 
-use super::Subscription;
+use super::Subscriptions;
 use super::dispatch::WritableWaiters;
 use super::throttle::SharedRate;
 use crate::topic::meters::Count;
@@ -32,7 +31,7 @@ impl Dispatcher {
     /// Returns the last entry that no subscription with consumers will read again, if there is such a subscription.
     pub(in crate::topic) fn dispatch(
         &mut self,
-        subscriptions: &mut BTreeMap<String, Subscription>,
+        subscriptions: &mut Subscriptions,
         log: &mut ManagedLog,
         out: &mut Count,
     ) -> Option<u64> {
@@ -59,12 +58,7 @@ impl Dispatcher {
     }
 
     /// While they compete for a dispatch rate, or for room on a connection, those after the last one served come first.
-    fn serve_those_in_turn(
-        &mut self,
-        subscriptions: &mut BTreeMap<String, Subscription>,
-        log: &mut ManagedLog,
-        out: &mut Count,
-    ) {
+    fn serve_those_in_turn(&mut self, subscriptions: &mut Subscriptions, log: &mut ManagedLog, out: &mut Count) {
         let Some(last) = self.rate.last_served.clone() else { return };
         self.rate.last_served.take_if(|_| self.rate.bucket.is_none() && self.waiters.is_empty());
         for (name, subscription) in subscriptions.range_mut((Bound::Excluded(last), Bound::Unbounded)) {

@@ -179,6 +179,11 @@ impl KeyRouter {
         self.ready.get(&consumer)?.first().copied()
     }
 
+    /// The same for all consumers that have one.
+    pub(super) fn first_ready_of_each(&self) -> impl Iterator<Item = (ConsumerId, u64)> {
+        self.ready.iter().filter_map(|(consumer, ready)| Some((*consumer, *ready.first()?)))
+    }
+
     pub(super) fn hold(&mut self, slot: u16, consumer: ConsumerId) {
         let held = self.held.entry(slot).or_insert(Held { by: consumer, entries: 0, unfinished: 0 });
         held.by = consumer;
@@ -193,7 +198,11 @@ impl KeyRouter {
     }
 
     pub(super) fn release(&mut self, slot: u16) {
-        self.change_slot(slot, |held| held.entries -= 1);
+        match self.held.get_mut(&slot) {
+            Some(held) if held.entries > 1 => held.entries -= 1,
+            _ if self.waiting.is_empty() => drop(self.held.remove(&slot)),
+            _ => self.change_slot(slot, |held| held.entries -= 1),
+        }
     }
 
     fn change_slot(&mut self, slot: u16, change: impl FnOnce(&mut Held)) {

@@ -85,6 +85,9 @@ struct Lease {
     slot: u16,
 }
 
+/// By name. Boxed, since a tree makes room for eleven at a time, and most topics have one.
+pub(super) type Subscriptions = BTreeMap<String, Box<Subscription>>;
+
 pub(super) struct Subscription {
     cursor: CursorId,
     is_durable: bool,
@@ -293,6 +296,7 @@ impl Subscription {
         self.kept_until = None;
         self.consumers_so_far = id + 1;
         let is_filtered = !self.is_durable && !self.is_shared() && request.key_sharing.mode() == KeySharedMode::Sticky;
+        self.consumers.reserve_exact(self.consumers.is_empty().into());
         self.consumers.push(Consumer {
             key_ranges: if is_filtered { request.key_sharing.hash_ranges.clone() } else { Vec::new() },
             last_active: LastActive::default(),
@@ -449,10 +453,9 @@ impl Subscription {
     }
 
     fn end_lease(&mut self, sequence: u64) {
-        self.reduce_lease(sequence, 0);
-        if let Some((lease, router)) = self.leases.remove(&sequence).zip(self.router.as_mut()) {
-            router.release(lease.slot);
-        }
+        let Some(Lease { consumer, messages, slot }) = self.leases.remove(&sequence) else { return };
+        self.count_acked(consumer, messages);
+        self.router.iter_mut().for_each(|router| router.release(slot));
     }
 
     /// Only `left` of the entry's messages are unacknowledged.
@@ -460,6 +463,10 @@ impl Subscription {
         let Some(lease) = self.leases.get_mut(&sequence) else { return };
         let (consumer, acked) = (lease.consumer, lease.messages.saturating_sub(left));
         lease.messages -= acked;
+        self.count_acked(consumer, acked);
+    }
+
+    fn count_acked(&mut self, consumer: ConsumerId, acked: u32) {
         self.unacked_messages -= u64::from(acked);
         if let Some(index) = self.index_of(consumer) {
             self.consumers[index].unacked_messages -= u64::from(acked);

@@ -57,7 +57,7 @@ impl Event {
         match self {
             Self::Opened => &[Round, Reclaimer, Repairer, Offloader, Replicators, Meter],
             Self::RulesChanged => &[RoundNow, Reclaimer, Offloader, Replicators, Meter],
-            Self::ClusterChanged => &[Round, Reclaimer, Offloader],
+            Self::ClusterChanged => &[Round, Reclaimer, Repairer, Offloader],
             Self::RetentionInputChanged => &[Round],
             Self::RoundWanted => &[RoundNow],
             Self::HeadersLoaded => &[RoundAfterHeaders],

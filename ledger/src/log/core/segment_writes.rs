@@ -61,10 +61,6 @@ impl LogCore {
         ids.iter().for_each(|id| self.segments.forget(*id));
     }
 
-    pub(crate) fn watch_all_segments(&mut self) {
-        self.segments.watch_all();
-    }
-
     /// After it has looked. It need look at no others until they change, or the fence enters them.
     pub(crate) fn set_watched(&mut self, watcher: Watcher, ids: std::collections::BTreeSet<u64>) {
         self.segments.set_watched(watcher, ids);

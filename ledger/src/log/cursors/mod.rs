@@ -116,7 +116,8 @@ impl CursorEntry {
 }
 
 pub(crate) struct Cursors {
-    entries: BTreeMap<CursorId, CursorEntry>,
+    /// Boxed, since a tree makes room for eleven at a time, and most logs have one.
+    entries: BTreeMap<CursorId, Box<CursorEntry>>,
     next_id: CursorId,
     /// The compactor's, which every round asks for.
     compaction: Option<CursorId>,
@@ -142,11 +143,11 @@ impl Cursors {
 
     /// With those that are being deleted.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (CursorId, &CursorEntry)> {
-        self.entries.iter().map(|(id, entry)| (*id, entry))
+        self.entries.iter().map(|(id, entry)| (*id, &**entry))
     }
 
     pub(crate) fn entry(&self, id: CursorId) -> Option<&CursorEntry> {
-        self.entries.get(&id)
+        self.entries.get(&id).map(Box::as_ref)
     }
 
     pub(crate) fn get(&self, id: CursorId) -> Option<&Cursor> {
@@ -184,9 +185,11 @@ impl Cursors {
         let is_compacted = self.is_compacted(core);
         let is_connected =
             |entry: &&CursorEntry| entry.kind == CursorKind::Reader && entry.cursor.idle_since().is_none();
-        self.entries.values().filter(is_connected).map(move |entry| match entry.reads_view && is_compacted {
-            true => (entry.name(), entry.cursor.mark_after(entry.delivered), true),
-            false => (entry.name(), entry.cursor.mark(), false),
+        self.entries.values().map(Box::as_ref).filter(is_connected).map(move |entry| {
+            match entry.reads_view && is_compacted {
+                true => (entry.name(), entry.cursor.mark_after(entry.delivered), true),
+                false => (entry.name(), entry.cursor.mark(), false),
+            }
         })
     }
 
@@ -220,7 +223,7 @@ impl Cursors {
             offered_gaps: 0,
             gap_ticket: None,
         };
-        self.entries.insert(id, entry);
+        self.entries.insert(id, entry.into());
         id
     }
 
@@ -309,7 +312,7 @@ impl Cursors {
 
     /// For a deletion that no operator has ordered. The audit log gets `why`, and the backlog that is lost.
     pub(crate) fn unsubscribe(&mut self, core: &mut LogCore, id: CursorId, why: &str) {
-        if let Some(CursorEntry { name, cursor, flush: Some(flush), .. }) = self.entries.get_mut(&id) {
+        if let Some(CursorEntry { name, cursor, flush: Some(flush), .. }) = self.entries.get_mut(&id).map(Box::as_mut) {
             let lost = cursor.unacked_between(&cursor.mark(), &core.end());
             flush.deletion_record = Some(Box::new(geminga_wire::admin::AuditRecord {
                 time: core.now(),
