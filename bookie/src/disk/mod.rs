@@ -9,8 +9,18 @@ use std::sync::Arc;
 
 pub use blocks::Blocks;
 pub use os::{OsDisk, is_in_memory};
+use rustix::io::Errno;
 
 pub const BLOCK: usize = 4096;
+
+pub(crate) fn is_lack_of_descriptors(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
+
+/// A failed sync is never a passing lack of space: the kernel may have dropped the pages.
+pub(crate) fn failed_sync(error: io::Error) -> io::Error {
+    if is_lack_of_descriptors(&error) { error } else { io::Error::other(format!("a sync failed: {error}")) }
+}
 
 pub trait Disk: Send + Sync + 'static {
     /// Makes a file atomically and durably.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use geminga_wire::cluster::{DirectoryLock, LockError};
 use parking_lot::Mutex;
 
-use super::{BLOCK, Blocks, Disk, DiskFile, Space};
+use super::{BLOCK, Blocks, Disk, DiskFile, Space, failed_sync};
 
 const DRAFT_SUFFIX: &str = ".new";
 const RECOUNT_INTERVAL: Duration = Duration::from_millis(500);
@@ -102,14 +102,13 @@ impl Disk for OsDisk {
         let drafts = Vec::from_iter(files.iter().map(|(name, _)| self.draft_of(name)));
         let write = |(draft, (_, content)): (_, &(_, Blocks))| fs::write(draft, &**content);
         let sync_each = || drafts.iter().try_for_each(|draft| File::open(draft)?.sync_all());
-        let written = drafts.iter().zip(files).try_for_each(write);
-        // The error that `sync_all` gives may be any file's, so it must not pass for a lack of space.
-        let sync = || self.sync_all().map_or_else(sync_each, |synced| synced.map_err(io::Error::other));
-        if let Err(error) = written.and_then(|()| sync()) {
+        let sync = || self.sync_all().map_or_else(sync_each, |synced| synced.map_err(failed_sync));
+        let rename = |(draft, (name, _)): (_, &(String, _))| fs::rename(draft, self.directory.join(name));
+        let written = drafts.iter().zip(files).try_for_each(write).and_then(|()| sync());
+        if let Err(error) = written.and_then(|()| drafts.iter().zip(files).try_for_each(rename)) {
             drafts.iter().for_each(|draft| _ = fs::remove_file(draft));
             return Err(error);
         }
-        drafts.iter().zip(files).try_for_each(|(draft, (name, _))| fs::rename(draft, self.directory.join(name)))?;
         self.sync_directory()
     }
 

@@ -4,7 +4,7 @@ use std::io;
 
 use super::{Failure, Fsync, JOURNAL_BYTES, JOURNAL_BYTES_EACH, Segments, Store, volume};
 use crate::BookieError;
-use crate::disk::BLOCK;
+use crate::disk::{BLOCK, failed_sync};
 
 /// From this many files on, one sync of the whole disk is cheaper than one of each.
 const FILES_SYNCED_TOGETHER_MIN: usize = 64;
@@ -112,7 +112,7 @@ impl Store {
             }
         }
         if let Some(synced) = syncs_together.then(|| self.volume.disk.sync_all()).flatten() {
-            synced.map_err(volume::failed_sync)?;
+            synced.map_err(failed_sync)?;
             segments.iter().for_each(|segment| segment.count_as_synced());
         }
         segments.iter().try_for_each(|segment| unless_deleted(segment.sync()))

@@ -30,7 +30,6 @@ use geminga_wire::clock::Millis;
 use geminga_wire::units::{GIB, MIB};
 pub use identity::Identity;
 use parking_lot::{Condvar, Mutex};
-use rustix::io::Errno;
 
 use self::deletions::Deletions;
 use self::identity::IdentityFile;
@@ -41,7 +40,7 @@ pub(crate) use self::segment::NewSegment;
 use self::segment::Segment;
 use self::segment_table::SegmentTable;
 use self::volume::Volume;
-use crate::disk::{BLOCK, Disk};
+use crate::disk::{BLOCK, Disk, is_lack_of_descriptors};
 use crate::records::ANY_LOG;
 use crate::{BookieError, Copies, Entry, Fence, FileCopy, Found, Missing, Origin, ReadRange, SegmentKey, Usage};
 
@@ -267,7 +266,7 @@ impl Store {
         work().map_err(|error| match error.kind() {
             _ if is_lack_of_space(&error) => BookieError::Full,
             // A lack of descriptors passes too, and has touched no file.
-            _ if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) => failed(error),
+            _ if is_lack_of_descriptors(&error) => failed(error),
             io::ErrorKind::NotFound => BookieError::NoSegment,
             _ => {
                 if self.failure.set(Failure::Disk(error.to_string())).is_ok() {
@@ -326,7 +325,9 @@ impl Store {
     /// They share their syncs, and their outcome.
     pub(crate) fn create_all(&self, all: Vec<NewSegment>) -> Result<(), BookieError> {
         self.check_health()?;
-        if all.iter().any(|new| new.origin != Origin::Recovery) && self.space()?.1 == 0 {
+        // Like an append, the last may cross the reserve.
+        let bytes = all.len().saturating_sub(1) as u64 * slots::SLOTS_END;
+        if all.iter().any(|new| new.origin != Origin::Recovery) && self.space()?.1 <= bytes {
             return Err(BookieError::Full);
         }
         self.change(|| self.segment_table.create(all, self.may_lack_below))

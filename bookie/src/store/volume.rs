@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::Fsync;
 use crate::SegmentKey;
-use crate::disk::{Blocks, Disk, DiskFile};
+use crate::disk::{Blocks, Disk, DiskFile, failed_sync};
 
 const OPEN_FILES_MAX: usize = 512;
 const SPARE_BUFFERS_MAX: usize = 2;
@@ -104,9 +104,4 @@ impl Volume {
 
 pub(super) fn sync(file: &dyn DiskFile) -> io::Result<()> {
     file.sync().map_err(failed_sync)
-}
-
-/// A failed sync is never a passing lack of space: the kernel may have dropped the pages.
-pub(super) fn failed_sync(error: io::Error) -> io::Error {
-    io::Error::other(format!("a sync failed: {error}"))
 }

@@ -130,8 +130,9 @@ impl Queue {
             return Err(failure.clone());
         }
         let next_sequence = message.sequence_id.map_or(0, |id| id + 1).max(self.next_sequence);
-        // One key's batch says nothing about another's.
-        let expected_bytes = if by_key { 0 } else { self.usual_bytes + self.usual_bytes / 8 };
+        // The spare room is not charged, so only a few may have it. One key's batch says nothing about another's.
+        let is_guessed = !by_key && self.batches.len() <= EAGER_BATCHES;
+        let expected_bytes = if is_guessed { self.usual_bytes + self.usual_bytes / 8 } else { 0 };
         let receipt = if let Some(batch) = self.batch_for(&message, room, by_key) {
             batch.add(&message, memory, expected_bytes)
         } else {

@@ -107,6 +107,11 @@ impl<'a> CursorControl<'a> {
         Ok(())
     }
 
+    /// For an entry that a reader has been handed, and does not want.
+    pub fn pass_unwanted(&mut self, id: CursorId, header: &EntryHeader) {
+        self.cursors.acknowledge(self.core, id, header, &[]);
+    }
+
     /// For a seek into a batch: passes over the messages that have a 0 in `ack_set`.
     pub fn skip_part(&mut self, id: CursorId, header: &EntryHeader, ack_set: &[i64]) {
         let position = self.core.position_of(header.stamp.sequence);

@@ -14,7 +14,7 @@ const PAGES_MAX: usize = 512;
 const PAGES_MIN: usize = 32;
 /// The same, for headers that nobody has asked for yet.
 const PASSING_PAGES_MIN: usize = 3;
-/// While memory is scarce, a page of those ends at this length once it spans this time. So slow logs keep little.
+/// While memory is scarce, a page of new entries ends at this length once it spans this time. So slow logs keep little.
 const SHORT_PAGE_HEADERS: usize = 16;
 const SHORT_PAGE_SPAN: Millis = 1000;
 
@@ -55,15 +55,20 @@ impl StampIndex {
 
     /// For a header that a search needs.
     pub(crate) fn insert(&mut self, header: EntryHeader) {
-        self.add(header, false);
+        self.add(header, PAGES_MIN, false);
     }
 
     /// For one that came with its entry.
     pub(crate) fn insert_in_passing(&mut self, header: EntryHeader) {
-        self.add(header, true);
+        self.add(header, PASSING_PAGES_MIN, false);
     }
 
-    fn add(&mut self, header: EntryHeader, is_passing: bool) {
+    /// For one whose entry has just been committed.
+    pub(crate) fn insert_new(&mut self, header: EntryHeader) {
+        self.add(header, PASSING_PAGES_MIN, true);
+    }
+
+    fn add(&mut self, header: EntryHeader, pages_min: usize, is_new: bool) {
         // They can be read again, so they leave the second half of the share to what cannot.
         let is_cramped = |charge: &Charge| charge.share().free() < charge.share().limit() / 2;
         let (sequence, mut capacity) = (header.stamp.sequence, 1);
@@ -74,7 +79,7 @@ impl StampIndex {
             } else if sequence == next && headers.len() < headers.capacity() {
                 return headers.push(header);
             }
-            let is_slow = is_passing && header.stamp.time.saturating_sub(headers[0].stamp.time) >= SHORT_PAGE_SPAN;
+            let is_slow = is_new && header.stamp.time.saturating_sub(headers[0].stamp.time) >= SHORT_PAGE_SPAN;
             let is_short = is_slow && self.charge.as_ref().is_some_and(is_cramped);
             if sequence == next && headers.len() < if is_short { SHORT_PAGE_HEADERS } else { PAGE_HEADERS } {
                 headers.reserve_exact(headers.len());
@@ -84,8 +89,7 @@ impl StampIndex {
                 capacity = PAGE_HEADERS;
             }
         }
-        let (is_cramped, pages_min) =
-            (self.charge.as_ref().is_some_and(is_cramped), if is_passing { PASSING_PAGES_MIN } else { PAGES_MIN });
+        let is_cramped = self.charge.as_ref().is_some_and(is_cramped);
         if self.pages.len() >= PAGES_MAX {
             self.sweep();
         }
@@ -207,7 +211,7 @@ pub(crate) mod tests {
         let (share, all) = (Share::new(16 << 20), headers(&Vec::from_iter((0..1500).map(|n| (n * 100, 0)))));
         let mut indexes: Vec<_> = (0..500).map(|_| StampIndex::within(&share)).collect();
         for header in all {
-            indexes.iter_mut().for_each(|index| index.insert_in_passing(header));
+            indexes.iter_mut().for_each(|index| index.insert_new(header));
             assert!(share.free() > 4 << 20, "{}", share.free());
         }
         let held: usize = indexes.iter().flat_map(|index| index.pages.values()).map(|it| it.headers.capacity()).sum();

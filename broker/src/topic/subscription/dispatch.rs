@@ -217,8 +217,7 @@ impl Subscription {
         entry.leave_out_erased(&mut ack_set);
         if !self.consumers[index].wants(&entry) {
             self.next = sequence + 1;
-            // Its header has just been read. Were that gone, the reader would only hold the entry a little longer.
-            let _ = log.cursor_control().acknowledge_entry(self.cursor, position, &[], false);
+            log.cursor_control().pass_unwanted(self.cursor, &entry.header);
             return Some(());
         } else if self.consumers[index].reads_compacted {
             log.view().note_served(self.cursor, None);

@@ -57,6 +57,10 @@ impl Headers {
         self.index.insert(header);
     }
 
+    pub(super) fn note_new(&mut self, header: EntryHeader) {
+        self.index.insert_new(header);
+    }
+
     pub(super) fn note_in_passing(&mut self, header: EntryHeader) {
         self.index.insert_in_passing(header);
     }

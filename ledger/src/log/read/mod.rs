@@ -103,7 +103,7 @@ impl Reader {
         }
         // An order covers replicas and chunks that were on their way.
         let blanked = entries.map(|mut entry| {
-            self.headers.note_in_passing(entry.header);
+            self.headers.note_new(entry.header);
             if let Some(orders) = core.erasures().filter(|_| entry.header.is_replica || entry.header.is_chunk()) {
                 core.position_of(entry.sequence()).into_iter().for_each(|at| _ = entry.blank(at, &orders.recent));
             }
