@@ -150,7 +150,7 @@ async fn row<const N: usize>(
     }
 }
 
-#[tokio::main]
+#[tokio::main(flavor = "current_thread")]
 async fn main() {
     row("holes", 30_000, holes, [("µs of server CPU a message", None), ("KiB written for one more ack", None)]).await;
     row("segments", 2000, rolls, [("µs of server CPU a roll", None)]).await;

@@ -157,7 +157,7 @@ async fn on_etcd(topics: usize) {
     println!("etcd: {keys} keys, {used} MiB in use of {size}, {memory} MiB resident in a member");
 }
 
-#[tokio::main]
+#[tokio::main(flavor = "current_thread")]
 async fn main() {
     let asked = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
     let is_asked_for = |part: &str| asked.is_empty() || asked.iter().any(|it| it == part);
