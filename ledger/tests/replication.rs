@@ -442,3 +442,15 @@ async fn a_hung_bookie_does_not_hold_up_a_takeover() {
         new.assert_holds_through(21).await;
     }
 }
+
+/// A subscription that was given an empty one there would pass it again and again.
+#[tokio::test(start_paused = true)]
+async fn no_sealed_segment_has_the_entry_after_the_end() {
+    let cluster = Cluster::start(1, &[quorums(1, 1, 1), segment_size(1024)]).await;
+    let mut owner = cluster.open().await;
+    let id = owner.connect("s", true).await;
+    owner.publish_through(11).await;
+    let (before, last, _) = owner.get("the seal", |log| log.sealed_delays(id, 11)).await;
+    assert_eq!((before.sequence, last.sequence), (0, 11));
+    assert!(owner.log.sealed_delays(id, 12).is_none());
+}

@@ -128,6 +128,7 @@ impl Segments {
         self.back().filter(|segment| segment.record.last.is_none())
     }
 
+    /// Past the log's end, this is the last segment, which may be sealed and even empty.
     pub(crate) fn holding(&self, sequence: u64) -> Option<&SegmentRecord> {
         let index = self.partition_point(|segment| segment.record.before.sequence < sequence).checked_sub(1)?;
         Some(&self[index].record)
