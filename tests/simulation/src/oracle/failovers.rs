@@ -64,9 +64,18 @@ impl Oracle {
     /// Whether the subscription may lack the message here, because of what has happened in the other cluster.
     pub(super) fn is_settled_abroad(&self, log: u64, name: &str, number: u32) -> bool {
         let topic = self.logs[&log].topic;
+        // The other cluster hears of that, and may send both the message and its acknowledgement to the new log.
+        let was_acknowledged_before_deletion = || {
+            let mut deleted = self.logs.range(..log).map(|it| it.1).filter(|it| it.topic == topic && it.was_deleted);
+            deleted.any(|log| {
+                let mut places = log.subscriptions.get(name).into_iter().flat_map(|it| &it.acknowledged);
+                places.any(|place| log.committed.get(place) == Some(&number))
+            })
+        };
         self.failovers.get(&(topic, name.into())).is_some_and(|failover| {
             failover.acknowledged_abroad.contains(&number)
                 || (failover.has_cumulative_acks_abroad && self.messages[number as usize].draft.is_encrypted)
+                || was_acknowledged_before_deletion()
         })
     }
 
