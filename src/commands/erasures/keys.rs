@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use geminga_wire::admin::Erase;
 use tokio::io::AsyncReadExt;
+use unicode_properties::{GeneralCategory, UnicodeGeneralCategory};
 
 /// More than a request may have.
 const FILE_BYTES_MAX: u64 = 4 << 20;
@@ -20,16 +21,28 @@ pub struct Keys {
     keys_from: Option<PathBuf>,
 }
 
+fn is_invisible(letter: char) -> bool {
+    use GeneralCategory::{Control, Format, LineSeparator, ParagraphSeparator, SpaceSeparator};
+    letter != ' '
+        && matches!(letter.general_category(), Control | Format | LineSeparator | ParagraphSeparator | SpaceSeparator)
+}
+
+fn is_quote(letter: char) -> bool {
+    matches!(letter, '"' | '\'' | '`' | '„')
+        || matches!(letter.general_category(), GeneralCategory::InitialPunctuation | GeneralCategory::FinalPunctuation)
+}
+
 /// A key that differs by what nobody can see would match nothing, and still get a receipt.
 fn keys_in(text: &str) -> Result<Vec<String>> {
     let text = text.replace("\r\n", "\n");
     let lines = (1..).zip(text.split(['\n', '\r'])).filter(|(_, line)| !line.trim().is_empty());
     let key = |(number, line): (usize, &str)| {
-        let is_invisible = |letter: char| letter.is_control() || matches!(letter, '\u{feff}' | '\u{200b}');
         let flaw = match () {
             () if line.trim() != line => Some("begins or ends with a blank"),
             () if line.contains(is_invisible) => Some("has a tab or another invisible character"),
-            () if line.starts_with('"') && line.ends_with('"') => Some("is in quotes"),
+            () if line.starts_with(is_quote) && line.trim_end_matches([',', ';']).ends_with(is_quote) => {
+                Some("is in quotes")
+            }
             () => None,
         };
         ensure!(flaw.is_none(), "line {number} {}; remove that, or give this key with --key", flaw.unwrap_or_default());

@@ -97,10 +97,16 @@ async fn a_file_of_keys_is_read_as_people_save_it() {
         assert_eq!(server.json(command)["messages"], 2, "{saved:?}");
     }
     let too_many = String::from_iter((0..10_001).map(|number| format!("{number}\n")));
-    let flawed: [(&[u8], _); 5] = [
+    let flawed: [(&[u8], _); 11] = [
         (b"zo\xeb\n", "not UTF-8"),
         (b"a\nb c \n", "line 2 begins or ends with a blank"),
         (b"\"b c\"\n", "in quotes"),
+        (b"\"b c\",\n", "in quotes"),
+        (b"'b c'\n", "in quotes"),
+        ("“b c”\n".as_bytes(), "in quotes"),
+        ("\u{202a}b c\u{202c}\n".as_bytes(), "line 1 has a tab or another invisible"),
+        ("zoë\u{2028}b c\n".as_bytes(), "invisible"),
+        ("b\u{a0}c\n".as_bytes(), "invisible"),
         (b"\n", "no key"),
         (too_many.as_bytes(), "up to 10000 keys"),
     ];
