@@ -3,21 +3,27 @@
 //! A letter is acknowledged once its copy is stored. So a failure in between repeats it, and none is lost.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use geminga_wire::TopicName;
-use geminga_wire::admin::{DeliveryState, FoundMessage, LeftLetter, Replay, ReplayPage, Search, SearchPage};
+use geminga_wire::admin::{
+    AuditRecord, DeliveryState, FoundMessage, LeftLetter, Replay, ReplayPage, Search, SearchPage,
+};
 use geminga_wire::pulsar::keys::java_hash;
 use geminga_wire::pulsar::{KeyValue, MessageMetadata};
+use geminga_wire::{Backoff, StoredId, TopicName};
 use tokio::time::Instant;
 
 use crate::auth::{AccessControl, Caller, Permission, Resource};
 use crate::base::BrokerError;
 use crate::catalog::Catalog;
 use crate::connection::Visitor;
+use crate::erasure::between_erasures;
 use crate::routing::{TopicAdmin, TopicRouter, requests, search};
 use crate::schemas::SchemaRegistry;
 use crate::web::{Draft, Job, Outcome, Publisher};
 
+/// For acknowledging letters. It outlasts a handover of their topic.
+const PATIENCE: Duration = Duration::from_secs(10);
 const ORIGIN: &str = "REAL_TOPIC";
 const ORIGIN_ID: &str = "ORIGIN_MESSAGE_ID";
 /// What clients add to a dead letter or a retry. Without them, a message has all its tries again.
@@ -69,11 +75,32 @@ impl Replayer<'_> {
         replay: Replay,
         is_dry_run: bool,
     ) -> Result<ReplayPage, BrokerError> {
-        let Replay { mut filter, destination, after } = replay;
-        let destination = destination.map(|name| name.parse::<TopicName>()).transpose()?;
-        let subscription = filter.subscription.get_or_insert_with(|| Replay::SUBSCRIPTION.into()).clone();
         let _turn = self.publisher.await_turn(&topic.whole(), Replay::SUBSCRIPTION, Instant::now()).await;
         let _turn = _turn.map_err(|_| BrokerError::NotReady(format!("another replay of {topic} is under way")))?;
+        let mut page = ReplayPage::default();
+        let work = self.fill(&mut page, topic, replay, is_dry_run);
+        if is_dry_run {
+            return work.await.map(|()| page);
+        }
+        let outcome = between_erasures(self.catalog.context().metadata(), topic, work).await;
+        match (outcome, page.sent.values().sum::<u64>()) {
+            (Ok(()), _) => Ok(page),
+            (Err(error), 0) => Err(error),
+            (Err(error), sent) => {
+                Err(BrokerError::NotReady(format!("{sent} further letters were sent back, and then: {error}")))
+            }
+        }
+    }
+
+    async fn fill(
+        &self,
+        page: &mut ReplayPage,
+        topic: &TopicName,
+        Replay { mut filter, destination, after }: Replay,
+        is_dry_run: bool,
+    ) -> Result<(), BrokerError> {
+        let destination = destination.map(|name| name.parse::<TopicName>()).transpose()?;
+        let subscription = filter.subscription.get_or_insert_with(|| Replay::SUBSCRIPTION.into()).clone();
         let is_own = subscription == Replay::SUBSCRIPTION;
         // It would hold a backlog, so it is not made on a topic that turns out to have no letter to send.
         let mut is_missing = !search::has_subscription(self.router, topic, &subscription, true).await?;
@@ -87,7 +114,7 @@ impl Replayer<'_> {
         }
         let search = Search { filter, after, limit: Some(search::MESSAGES_MAX), ..Search::default() };
         let SearchPage { messages, next, progress, unsearched, .. } = search::find(self.router, topic, search).await?;
-        let mut page = ReplayPage { next, progress, unsearched, ..ReplayPage::default() };
+        *page = ReplayPage { next, progress, unsearched, ..ReplayPage::default() };
         let (mut checked, mut shares) = (BTreeMap::new(), BTreeMap::<TopicName, Vec<FoundMessage>>::new());
         for letter in messages {
             match self.address(topic, destination.as_ref(), &letter, &mut checked).await {
@@ -112,7 +139,7 @@ impl Replayer<'_> {
                 page.left.extend(left);
             }
         }
-        Ok(page)
+        Ok(())
     }
 
     /// Python's and C++'s clients give a letter their consumer's schema, and others none, whatever it was written with.
@@ -217,14 +244,34 @@ impl Replayer<'_> {
         if ids.is_empty() {
             return Ok(left);
         }
-        let (count, role) = (ids.len(), self.caller.role().map(String::from));
-        let consume = requests::Consume { subscription: subscription.into(), ids, sent_to: to.to_string(), role };
-        self.router.ask(&from, consume).await.map_err(|error| {
-            let error = BrokerError::from(error);
+        let count = ids.len() as u64;
+        let record = AuditRecord {
+            time: self.catalog.context().now(),
+            action: "letters_replayed".into(),
+            scope: from.path().into(),
+            role: self.caller.role().map(String::from),
+            detail: format!("to {to}, for the subscription {subscription:?}"),
+            messages: count,
+            ..AuditRecord::default()
+        };
+        let (recorded, consumed) =
+            tokio::join!(requests::store_record(self.router, &record), self.consume(&from, subscription, ids));
+        consumed.and(recorded).map_err(|error| {
             BrokerError::NotReady(format!(
                 "{count} letters were sent to {to}, and another replay may send them again: {error}"
             ))
         })?;
         Ok(left)
+    }
+
+    async fn consume(&self, topic: &TopicName, subscription: &str, ids: Vec<StoredId>) -> Result<(), BrokerError> {
+        let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::from_millis(20, 500));
+        let request = requests::Consume { subscription: subscription.into(), ids };
+        loop {
+            match self.router.ask(topic, request.clone()).await.map_err(BrokerError::from) {
+                Err(error) if error.status() > 500 && Instant::now() < deadline => backoff.wait().await,
+                outcome => return outcome,
+            }
+        }
     }
 }

@@ -24,6 +24,8 @@ pub(crate) const PARTITIONED: &str = "/partitioned/";
 const VOLATILE: &str = "/volatile/";
 /// Then a namespace. Its value is empty.
 const HEADCOUNTS: &str = "/headcounts/";
+/// Then a namespace, `erasure` or `replay`, and a lease. Its value is empty.
+const CLAIMS: &str = "/claims/";
 /// The settings that closed topics' deadlines were worked out from.
 pub(crate) const DEADLINE_SETTINGS: &str = "/deadline-settings";
 
@@ -32,6 +34,14 @@ pub(crate) const LAST_BACKUP: &str = "/last-backup";
 
 pub(crate) fn bundles_prefix(namespace: &NamespaceName) -> String {
     format!("{OWNERS}{namespace}/")
+}
+
+pub(crate) fn erasure_claims_prefix(namespace: &NamespaceName) -> String {
+    format!("{CLAIMS}{namespace}/erasure/")
+}
+
+pub(crate) fn replay_claims_prefix(namespace: &NamespaceName) -> String {
+    format!("{CLAIMS}{namespace}/replay/")
 }
 
 pub(crate) fn cluster_key(name: &str) -> String {

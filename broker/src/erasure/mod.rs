@@ -13,6 +13,7 @@ mod receipts;
 mod relay;
 mod relayed;
 mod sweep;
+mod turns;
 mod worker;
 
 use std::collections::BTreeSet;
@@ -33,6 +34,8 @@ pub(crate) use self::preview::preview;
 pub(crate) use self::receipts::Receipts;
 use self::relay::Relay;
 pub(crate) use self::relayed::{Answer, Step, take_step};
+pub(crate) use self::turns::between_erasures;
+use self::turns::between_replays;
 pub(crate) use self::worker::keep_erasing;
 use crate::base::BrokerError;
 use crate::catalog::{Catalog, format, name_a_partition};
@@ -138,11 +141,16 @@ impl Erasures {
         role: Option<&str>,
     ) -> Result<ErasureReceipt, BrokerError> {
         let (targets, keys) = (self.admit(scope, erase).await?, hashed(&self.config, &erase.keys)?);
-        let (began, now, unique) = (Instant::now(), self.context.now(), self.context.new_id().await?);
-        // It sorts by time, and two clusters are unlikely to choose the same.
-        let id = now << 20 | stable_hash(&[self.config.cluster_name.as_bytes(), &unique.to_le_bytes()]) >> 44;
-        let job = Job { targets, ..Job::new(scope, now) };
-        self.jobs.begin(id, &job, &keys, erase.message_ids.clone(), role).await?;
+        let namespace = scope.namespace().ok_or_else(|| BrokerError::invalid("name a namespace or a topic"))?;
+        let begin = async {
+            let (began, now, unique) = (Instant::now(), self.context.now(), self.context.new_id().await?);
+            // It sorts by time, and two clusters are unlikely to choose the same.
+            let id = now << 20 | stable_hash(&[self.config.cluster_name.as_bytes(), &unique.to_le_bytes()]) >> 44;
+            let job = Job { targets, ..Job::new(scope, now) };
+            self.jobs.begin(id, &job, &keys, erase.message_ids.clone(), role).await?;
+            Ok((began, id, job))
+        };
+        let (began, id, job) = between_replays(self.context.metadata(), namespace, begin).await?;
         let (terms, mut placed) = (Terms { time: None, ..job.terms(id) }, BTreeSet::new());
         let hide = async {
             let mut backoff = Backoff::from_millis(20, 1000);

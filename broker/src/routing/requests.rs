@@ -183,7 +183,7 @@ impl TopicRequest for Act {
     }
 }
 
-pub(super) async fn store_record(owner: &TopicRouter, record: &AuditRecord) -> Result<(), BrokerError> {
+pub(crate) async fn store_record(owner: &TopicRouter, record: &AuditRecord) -> Result<(), BrokerError> {
     let plan = || async { Ok::<_, BrokerError>((owner.catalog.with_record(Txn::default(), record), ())) };
     owner.context.metadata().update(WriteMode::Settle, 1, plan).await.map(drop)
 }

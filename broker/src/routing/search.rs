@@ -1,6 +1,6 @@
 //! A search of a topic, which goes through its partitions one after another.
 
-use geminga_wire::admin::{AuditRecord, Search, SearchPage};
+use geminga_wire::admin::{Search, SearchPage};
 use geminga_wire::{StoredId, TopicName};
 use serde::{Deserialize, Serialize};
 
@@ -25,27 +25,20 @@ impl TopicRequest for Find {
     }
 }
 
-/// Acknowledges dead letters that were sent back, and records that.
+/// Acknowledges dead letters that were sent back. It can be repeated.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Consume {
     pub(crate) subscription: String,
     pub(crate) ids: Vec<StoredId>,
-    pub(crate) sent_to: String,
-    pub(crate) role: Option<String>,
 }
 
 impl TopicRequest for Consume {
     type Response = ();
 
     async fn run(mut self, owner: &TopicRouter, name: &TopicName) -> Result<Self::Response, BrokerError> {
-        let (time, scope, messages) = (owner.context.now(), name.path().into(), self.ids.len() as u64);
-        let (action, role) = ("letters_replayed".into(), self.role.take());
-        let detail = format!("to {}, for the subscription {:?}", self.sent_to, self.subscription);
-        let record = AuditRecord { time, action, scope, role, detail, messages, ..AuditRecord::default() };
         self.ids.reverse();
         let consume = move |topic: &mut Topic| topic.consume(&self.subscription, &mut self.ids);
-        owner.topics.change_durably(name, Access::Change, consume).await?;
-        requests::store_record(owner, &record).await
+        owner.topics.change_durably(name, Access::Change, consume).await
     }
 }
 

@@ -142,3 +142,21 @@ async fn a_letter_gets_the_number_that_its_schema_has_at_home() {
     let copies = Value::from_iter(find(&server, "t").iter().map(|it| json!([it["schema_version"], it["value"]])));
     assert_eq!(copies, json!([[1, {"n": 7}], [0, {}], [0, {}], [1, null]]));
 }
+
+#[tokio::test]
+async fn a_replay_outlasts_unloads_of_its_letters_topic() {
+    let server = server().await;
+    server.run("topics create-partitioned-topic t -p 20");
+    server.run("topics create-subscription dlq -s geminga-replay");
+    let producer = server.client().await.producer("dlq").create().await.unwrap();
+    send_all(&producer, (0..200).map(|number| letter(number, 0, ORIGIN))).await;
+    let (admin, mut replay) =
+        (server.admin(), server.command("topics replay dlq").stdout(std::process::Stdio::null()).spawn().unwrap());
+    eventually("the first are back", async || server.metric("geminga_replayed_messages_total").await > 0.0).await;
+    for _ in 0..20 {
+        let _ = admin.unload_topic("dlq").await;
+    }
+    assert!(replay.wait().unwrap().success());
+    assert_eq!(found(&server, "dlq -s geminga-replay"), NOTHING);
+    assert_eq!(found(&server, "t").len(), 200);
+}

@@ -107,3 +107,21 @@ async fn a_bookie_that_is_retired_with_its_disk_is_named() {
     assert_eq!(receipt.state, ErasureState::Incomplete);
     assert_eq!(receipt.out_of_reach, [format!("the disk of bookie {away}, which was retired or replaced")]);
 }
+
+#[tokio::test]
+async fn a_replay_under_way_brings_no_erased_letter_back() {
+    let server = server().await;
+    server.run("topics create t");
+    // The letters that it has read then take two seconds to go.
+    server.run("topics set-publish-rate t --msg-publish-rate 100");
+    let letters = mixed(0..300, 0).map(|letter| letter.property("REAL_TOPIC", "persistent://public/default/t"));
+    send_all(&server.client().await.producer("dlq").create().await.unwrap(), letters).await;
+    let mut replay = server.command("topics replay dlq").stdout(std::process::Stdio::null()).spawn().unwrap();
+    eventually("the first are back", async || server.admin().stats("t").await.unwrap().msg_in_counter > 0).await;
+
+    let receipt = server.json(&format!("namespaces erase public/default --key {KEY} --wait-complete"));
+    assert!(replay.wait().unwrap().success());
+    assert_eq!(receipt["state"], "complete");
+    assert_eq!(server.readable("t").await, kept(0..300));
+    assert_gone(&[&home(&server)]);
+}
