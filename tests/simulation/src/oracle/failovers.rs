@@ -66,7 +66,8 @@ impl Oracle {
         let topic = self.logs[&log].topic;
         // The other cluster hears of that, and may send both the message and its acknowledgement to the new log.
         let was_acknowledged_before_deletion = || {
-            let mut deleted = self.logs.range(..log).map(|it| it.1).filter(|it| it.topic == topic && it.was_deleted);
+            let mut deleted =
+                self.logs.range(..log).map(|it| it.1).filter(|it| it.topic == topic && it.unnamed_at.is_some());
             deleted.any(|log| {
                 let mut places = log.subscriptions.get(name).into_iter().flat_map(|it| &it.acknowledged);
                 places.any(|place| log.committed.get(place) == Some(&number))
