@@ -80,13 +80,17 @@ impl StampIndex {
                 return headers.push(header);
             }
             let is_slow = is_new && header.stamp.time.saturating_sub(headers[0].stamp.time) >= SHORT_PAGE_SPAN;
-            let is_short = is_slow && self.charge.as_ref().is_some_and(is_cramped);
-            if sequence == next && headers.len() < if is_short { SHORT_PAGE_HEADERS } else { PAGE_HEADERS } {
+            let headers_max = match pages_min < PAGES_MIN && self.charge.as_ref().is_some_and(is_cramped) {
+                true if is_slow => SHORT_PAGE_HEADERS,
+                true => PAGE_HEADERS / 2,
+                false => PAGE_HEADERS,
+            };
+            if sequence == next && headers.len() < headers_max {
                 headers.reserve_exact(headers.len());
                 headers.push(header);
                 return self.pay();
             } else if sequence == next && !is_slow {
-                capacity = PAGE_HEADERS;
+                capacity = headers_max;
             }
         }
         let is_cramped = self.charge.as_ref().is_some_and(is_cramped);
