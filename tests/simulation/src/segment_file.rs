@@ -66,7 +66,8 @@ pub fn sound_entries(file: &[u8], is_damaged: impl Fn(Range<u64>) -> bool) -> Ve
             let (body, checksum) = (body_start..body_start + directory.get_u32_le() as usize, directory.get_u32_le());
             directory.advance(head_size.into());
             body_start = body.end;
-            if file.get(body.clone()).is_some_and(|body| checksum::crc32c(body) == checksum) {
+            // A marker has no body, so a file that is cut after the directory still has it.
+            if body.is_empty() || file.get(body.clone()).is_some_and(|body| checksum::crc32c(body) == checksum) {
                 entries.push(StoredEntry { id, body: body.start as u64..body.end as u64 });
             }
         }

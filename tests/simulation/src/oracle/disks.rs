@@ -25,6 +25,8 @@ pub(super) struct Disks {
     /// These two are by the drive's serial number and the segment's id.
     headers: BTreeMap<(u64, u64), Header>,
     deleted: BTreeSet<(u64, u64)>,
+    /// The ids of the bookies whose drives were destroyed.
+    pub(super) wiped: BTreeSet<String>,
 }
 
 impl Disks {
@@ -55,6 +57,7 @@ impl Oracle {
     }
 
     pub fn drive_destroyed(&mut self, drive: &Drive) {
+        self.disks.wiped.insert(drive.name.clone());
         self.disks.drives.retain(|_, known| known.serial != drive.serial);
     }
 

@@ -192,6 +192,16 @@ impl Oracle {
         let is_gone = |member: &&str| self.bookies.get(*member).is_some_and(|it| it.lifecycle().is_over());
         segment.has_unknown_end |=
             self.logs[&log].is_catching_up && earlier.last.is_none() && earlier.members().iter().any(is_gone);
+        // With the seal forgotten and a member's disk gone, nobody can tell that these were never committed.
+        let committed_through = earlier.before.sequence + segment.committed;
+        segment.may_lose |= self.logs[&log].is_catching_up
+            && earlier.last.is_none()
+            && earlier.members().iter().any(|member| self.disks.wiped.contains(*member))
+            && segment
+                .record
+                .losses
+                .first()
+                .is_some_and(|it| !it.is_uncounted && it.before.sequence >= committed_through);
         let record = &segment.record;
         let holds = earlier.before == record.before
             && earlier.state <= record.state
