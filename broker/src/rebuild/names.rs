@@ -94,13 +94,14 @@ async fn outdated_names(metadata: &Metadata, named: &BTreeMap<&TopicName, u64>) 
     let (mut outdated, mut surviving) = (Vec::new(), BTreeSet::new());
     for item in metadata.list_all(TOPICS).await?.items {
         let name: TopicName = item.key[TOPICS.len()..].parse()?;
-        match named.get(&name) == Some(&item.decode::<TopicRecord>()?.log) {
+        let TopicRecord { log } = item.decode()?;
+        match named.get(&name) == Some(&log) {
             true => drop(surviving.insert(name.whole())),
-            false => outdated.push((item.key, name)),
+            false => outdated.push((log, name)),
         }
     }
-    let removal = |(key, name): (String, TopicName)| {
-        let (txn, whole) = (Txn::default().delete(key), name.whole());
+    let removal = |(log, name): (u64, TopicName)| {
+        let (txn, whole) = (rebuild::unname(log, &name), name.whole());
         let txn = if whole == name { txn } else { txn.delete(annotations_key(&name)) };
         match surviving.contains(&whole) {
             true => txn,

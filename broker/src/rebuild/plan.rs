@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
-use geminga_ledger::cluster::rebuild::{self, Fate};
+use geminga_ledger::cluster::rebuild::{self, Fate, Recorded};
 use geminga_ledger::keys::{HOLDS, PENDING_DELETIONS, TOMBSTONES, TOPICS, topic_key};
 use geminga_ledger::records::{LogRef, TopicRecord};
 use geminga_ledger::restore::CatalogCopy;
@@ -100,7 +100,7 @@ impl Plan {
                 log,
                 fate,
                 rebuild::remains_of(context, log).await?,
-                rebuild::is_view(context, log).await?,
+                rebuild::recorded_as(context, log).await?,
             ))
         });
         let mut found: Vec<_> = stream::iter(Vec::from_iter(looks)).buffered(LOGS_AT_ONCE).try_collect().await?;
@@ -113,8 +113,13 @@ impl Plan {
         // The newest has the best claim to a name, unless the copy gives it to another.
         found.sort_by_key(|(log, ..)| std::cmp::Reverse((copied.contains_key(log), *log)));
         let (mut logs, mut names) = (BTreeMap::new(), Names::default());
-        for (log, fate, remains, _) in found.into_iter().filter(|(.., is_view)| !is_view) {
+        for (log, fate, remains, recorded) in found.into_iter().filter(|(.., recorded)| *recorded != Recorded::View) {
             let is_spent = !copied.contains_key(&log) && remains.segments == 0;
+            let fate = match fate {
+                // An earlier try has taken its name, and was cut short.
+                Fate::Deleted(name) if recorded == Recorded::Topic && !copied.contains_key(&log) => Fate::Topic(name),
+                fate => fate,
+            };
             let fate = match fate {
                 Fate::Topic(name) | Fate::Tombstone(name) if remains.is_deleted => Fate::Deleted(name),
                 Fate::Topic(name) if is_spent && (copy.lacks(&topic_key(&name)) || names.is_taken(&name)) => {

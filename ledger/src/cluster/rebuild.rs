@@ -69,9 +69,26 @@ pub async fn retire_unknown(context: &Context, id: &str) -> Result<(), Error> {
     Err(Error::Unavailable("its changes do not arrive".into()))
 }
 
-/// Whether the log is a compacted view, by its record.
-pub async fn is_view(context: &Context, log: u64) -> Result<bool, Error> {
-    Ok(context.metadata().read::<EpochRecord>(&epoch_key(log)).await?.is_some_and(|(epoch, _)| epoch.is_view))
+/// What a log is, by its own record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Recorded {
+    View,
+    Topic,
+    Other,
+}
+
+pub async fn recorded_as(context: &Context, log: u64) -> Result<Recorded, Error> {
+    Ok(match context.metadata().read::<EpochRecord>(&epoch_key(log)).await? {
+        Some((epoch, _)) if epoch.is_view => Recorded::View,
+        Some((epoch, _)) if epoch.is_named() => Recorded::Topic,
+        _ => Recorded::Other,
+    })
+}
+
+/// Takes a log's name from it, and keeps it listed until its fate is recorded.
+pub fn unname(log: u64, name: &TopicName) -> Txn {
+    let listing = LogRef { log, topic: name.to_string() };
+    Txn::default().delete(keys::topic_key(name)).put(keys::pending_deletion_key(log), &listing)
 }
 
 /// Records what becomes of a log. Its next owner asks the holders for the rest.
