@@ -67,6 +67,9 @@ pub struct Tombstone {
     /// None of them is older.
     #[prost(uint64, tag = 16)]
     pub oldest_at: Millis,
+    /// Its log had yet to store the outcome of some transaction.
+    #[prost(bool, tag = 17)]
+    pub has_transactions: bool,
 }
 
 /// Where a subject's policies, annotations and schemas are.

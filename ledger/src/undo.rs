@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures_util::TryFutureExt;
 use futures_util::future::try_join_all;
-use geminga_metadata::{ABSENT, Error, LeaseId, Metadata, Txn};
+use geminga_metadata::{ABSENT, Error, LeaseId, Metadata, Txn, WriteMode};
 use geminga_wire::clock::Millis;
 use geminga_wire::policy::Retention;
 use geminga_wire::{Backoff, Position, TopicName};
@@ -16,11 +16,13 @@ use crate::history::DeletionRecord;
 use crate::keys::{self, epoch_key};
 use crate::policy::Rules;
 use crate::records::{EpochRecord, LogRef, LogState, Mark, TopicRecord};
+use crate::transaction::TransactionRecord;
 use crate::transaction::checkpoint::undecided_in;
 use crate::{Amount, Chunk, Context, Entry, LedgerError, ManagedLog, NewEntry, QuotaBreach, Scan, erasure};
 
 const UNCOMMITTED_BYTES_MAX: u64 = 4 << 20;
 const READ_ATTEMPTS_MAX: usize = 8;
+const WRITE_ATTEMPTS_MAX: usize = 8;
 
 /// The logs that no topic names, with the names that they have had.
 pub async fn unnamed_logs(metadata: &Metadata) -> Result<Vec<LogRef>, Error> {
@@ -66,6 +68,23 @@ pub async fn undecided_under_tombstones(
         }
     }
     Ok(undecided)
+}
+
+/// Has the records of a deleted log's undecided transactions wait for it, under the name that it is about to get.
+pub async fn join_transactions_as(metadata: &Metadata, log: u64, name: &TopicName) -> Result<(), Error> {
+    for key in undecided_in(metadata, log).await?.into_iter().map(keys::transaction_key) {
+        let plan = || async {
+            let found = metadata.read::<TransactionRecord>(&key).await?;
+            // Even if it has the name: a new revision has its topics asked again.
+            let txn = found.map_or_else(Txn::default, |(mut record, revision)| {
+                record.participants.entry(name.to_string()).or_default();
+                Txn::default().replace(&key, revision, &record)
+            });
+            Ok::<_, Error>((txn, ()))
+        };
+        metadata.update(WriteMode::Commit, WRITE_ATTEMPTS_MAX, plan).await?;
+    }
+    Ok(())
 }
 
 /// What names the log, if it is a draft.

@@ -213,6 +213,10 @@ impl Undeleter {
     async fn name_log(&self, one: &Found, name: &TopicName, actor: &Actor) -> Result<Recovered, BrokerError> {
         let (metadata, tombstone) = (self.context.metadata(), &one.tombstone);
         let Tombstone { messages, bytes, .. } = *tombstone;
+        if tombstone.has_transactions {
+            drop(self.free_name(name).await?);
+            geminga_ledger::undo::join_transactions_as(metadata, tombstone.id, name).await?;
+        }
         let plan = || async {
             let revision = metadata.get(&tombstone.key()?).await?.ok_or_else(|| not_deleted(&one.subject))?.revision;
             let txn = tombstone.put_back(metadata, &Subject::Topic(name.clone()), self.free_name(name).await?).await?;

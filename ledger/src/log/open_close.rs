@@ -214,7 +214,9 @@ impl ManagedLog {
         };
         let mut txn = audit::queue(rules.guard(Txn::default()), rules, &record);
         if let Some(tombstone) = &tombstone {
-            let tombstone = self.with_amounts(tombstone.clone());
+            let has_transactions =
+                self.transactions.next_due(&self.core, self.now()).is_some() || !self.transactions.is_saved(&self.core);
+            let tombstone = self.with_amounts(Tombstone { has_transactions, ..tombstone.clone() });
             txn = txn.and(tombstone.keep(self.core.context().metadata(), self.core.guarded()).await?);
         }
         Ok(self.core.mark_deleted(permit, txn, role, tombstone.is_some()).await?)
