@@ -24,6 +24,7 @@ struct Answer {
     has_damage: bool,
     has_torn_tail: bool,
     reached: u64,
+    committed: u64,
     /// How many of its reads failed.
     failures: u32,
 }
@@ -47,6 +48,10 @@ pub(crate) struct Survey<'a> {
     intact: Vec<String>,
     /// How many entries the segment is known to have been sent.
     reached: u64,
+    /// And to have committed.
+    committed: u64,
+    /// Every holder has answered, and vouches for its file.
+    is_sound: bool,
 }
 
 impl<'a> Survey<'a> {
@@ -75,6 +80,8 @@ impl<'a> Survey<'a> {
             has_damage: false,
             intact: Vec::new(),
             reached: 0,
+            committed: 0,
+            is_sound: true,
         };
         let holders = record.holders();
         let answers = join_all(holders.iter().map(async |bookie| {
@@ -100,6 +107,8 @@ impl<'a> Survey<'a> {
             survey.is_held.iter_mut().zip(answer.is_held).for_each(|(by_any, by_this)| *by_any |= by_this);
             survey.has_damage |= is_member && answer.has_damage;
             survey.reached = survey.reached.max(answer.reached);
+            survey.committed = survey.committed.max(answer.committed);
+            survey.is_sound &= is_whole && !answer.has_damage && !answer.has_torn_tail;
         }
         Ok(survey)
     }
@@ -114,6 +123,19 @@ impl<'a> Survey<'a> {
         }
     }
 
+    /// Ends an open segment at an entry that nobody has, if no holder has lost anything and nothing shows it committed.
+    ///
+    /// A single copy could have been on a disk that no record names, so it takes an ack quorum of two.
+    pub(crate) fn without_uncommitted(mut self, known: Stamp) -> Self {
+        let committed = self.committed.max(self.record.first_live(known.sequence));
+        if let Some(hole) = self.is_held.iter().position(|is_held| !is_held)
+            && (self.is_sound && self.record.ack_quorum > 1 && self.first() + hole as u64 >= committed)
+        {
+            self.is_held.truncate(hole);
+        }
+        self
+    }
+
     fn first(&self) -> u64 {
         self.record.first_live(self.floor.sequence)
     }
@@ -126,7 +148,8 @@ impl<'a> Survey<'a> {
             match client.seal_off_for_salvage(key).await {
                 Err(BookieError::Failed(_)) => answer.failures += 1,
                 sealed_off => {
-                    answer.reached = sealed_off.map(|(committed, reach)| reach.max(committed.saturating_add(1)))?
+                    let (committed, reach) = sealed_off?;
+                    (answer.committed, answer.reached) = (committed, reach.max(committed.saturating_add(1)));
                 }
             }
         }

@@ -171,7 +171,7 @@ impl Takeover<'_> {
             sealed_at(record, record.before.later(fence.stamp))
         } else if evidence.has_moved(record) {
             let survey = Survey::take(self.core.context().bookies(), self.core.id(), record, fence.stamp).await?;
-            unchecked(survey.of_all_holders(self.accepts_loss)?.seal(self.acked).await?)
+            unchecked(survey.of_all_holders(self.accepts_loss)?.without_uncommitted(self.acked).seal(self.acked).await?)
         } else {
             return Ok(());
         };
