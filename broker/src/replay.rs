@@ -255,12 +255,11 @@ impl Replayer<'_> {
             ..AuditRecord::default()
         };
         let (recorded, consumed) =
-            tokio::join!(requests::store_record(self.router, &record), self.consume(&from, subscription, ids));
-        consumed.and(recorded).map_err(|error| {
-            BrokerError::NotReady(format!(
-                "{count} letters were sent to {to}, and another replay may send them again: {error}"
-            ))
-        })?;
+            tokio::join!(self.catalog.store_record(&record), self.consume(&from, subscription, ids));
+        let failure =
+            |rest, error| BrokerError::NotReady(format!("{count} letters were sent to {to}, {rest}: {error}"));
+        consumed.map_err(|error| failure("and another replay may send them again", error))?;
+        recorded.map_err(|error| failure("but the audit log may not say so", error))?;
         Ok(left)
     }
 

@@ -26,7 +26,7 @@ use geminga_ledger::keys::{HOLDS, NAMESPACE_POLICIES, POLICIES, TOPIC_POLICIES, 
 use geminga_ledger::offload::OffloadError;
 use geminga_ledger::policy::{CLUSTER_POLICIES, PolicyRecord, Rules, Subject, TenantLimitsRecord};
 use geminga_ledger::{Context, DeletionBar, audit, scope_and_name};
-use geminga_metadata::{Error, Item, Metadata, Mirror, Txn};
+use geminga_metadata::{Error, Item, Metadata, Mirror, Txn, WriteMode};
 use geminga_wire::NamespaceName;
 use geminga_wire::admin::{AuditRecord, Persistence};
 
@@ -181,6 +181,12 @@ impl Catalog {
 
     pub(crate) fn with_record(&self, txn: Txn, record: &AuditRecord) -> Txn {
         self.rules(&Subject::Cluster).iter().fold(txn, |txn, rules| audit::queue(txn, rules, record))
+    }
+
+    /// For a change that was not made in one transaction.
+    pub(crate) async fn store_record(&self, record: &AuditRecord) -> Result<(), BrokerError> {
+        let plan = || async { Ok::<_, BrokerError>((self.with_record(Txn::default(), record), ())) };
+        self.context().metadata().update(WriteMode::Settle, 1, plan).await.map(drop)
     }
 
     /// The name of the hold, if any, whose key starts with `scope`. From this broker's copy.

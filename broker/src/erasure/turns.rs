@@ -6,7 +6,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use geminga_ledger::erasure::JOBS;
+use geminga_ledger::erasure::{JOBS, takes_in};
 use geminga_ledger::policy::Subject;
 use geminga_metadata::{Error, LeaseId, Metadata, Txn};
 use geminga_wire::{Backoff, NamespaceName, TopicName};
@@ -79,15 +79,16 @@ pub(super) async fn between_replays<T>(
 /// Whether an erasure may be about to hide some of the topic's messages.
 async fn is_being_erased(metadata: &Metadata, topic: &TopicName) -> Result<bool, Error> {
     // First, since an erasure's claim ends only once its job is stored.
-    let mut is_concerned = !metadata.names(&erasure_claims_prefix(topic.namespace())).await?.is_empty();
-    let jobs = metadata.list_all(JOBS).await?.items;
-    for job in jobs.iter().filter_map(|item| item.decode::<Job>().ok()).filter(|job| !job.is_placed) {
-        is_concerned |= job.scope().is_ok_and(|scope| match scope {
-            Subject::Topic(name) => name.whole() == topic.whole(),
-            _ => scope.namespace() == Some(topic.namespace()),
-        });
+    if !metadata.names(&erasure_claims_prefix(topic.namespace())).await?.is_empty() {
+        return Ok(true);
     }
-    Ok(is_concerned)
+    // A replay of a partitioned topic reads every partition.
+    let is_concerned = |scope: Subject| {
+        takes_in(&scope, topic) || matches!(&scope, Subject::Topic(partition) if partition.whole() == *topic)
+    };
+    let jobs = metadata.list_all(JOBS).await?.items;
+    let mut unplaced = jobs.iter().filter_map(|item| item.decode::<Job>().ok()).filter(|job| !job.is_placed);
+    Ok(unplaced.any(|job| job.scope().is_ok_and(is_concerned)))
 }
 
 /// Runs `page`, which reads letters of `topic` and publishes them, while no erasure of that topic can begin or is hiding.

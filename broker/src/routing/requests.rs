@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use geminga_ledger::policy::{Rules, Subject, TenantLimitsRecord};
 use geminga_ledger::{OffloadOrder, keys};
-use geminga_metadata::{Txn, WriteMode};
 use geminga_wire::admin::console::Layout;
 use geminga_wire::admin::{
     AuditFilter, AuditPage, AuditRecord, AuditVerdict, Compaction, Explanation, Level, Loss, PolicyChange, Target,
@@ -177,15 +176,10 @@ impl TopicRequest for Act {
         let (time, messages, bytes) = (owner.context.now(), lost(|loss| loss.messages), lost(|loss| loss.bytes));
         if let Some(record) = record.filter(|record| messages > 0 || record.action == "subscription_deleted") {
             let record = AuditRecord { time, scope: name.path().into(), messages, bytes, ..record };
-            store_record(owner, &record).await?;
+            owner.catalog.store_record(&record).await?;
         }
         Ok(preview)
     }
-}
-
-pub(crate) async fn store_record(owner: &TopicRouter, record: &AuditRecord) -> Result<(), BrokerError> {
-    let plan = || async { Ok::<_, BrokerError>((owner.catalog.with_record(Txn::default(), record), ())) };
-    owner.context.metadata().update(WriteMode::Settle, 1, plan).await.map(drop)
 }
 
 /// With what a change at a level would do.
