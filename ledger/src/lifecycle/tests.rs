@@ -4,6 +4,7 @@ use geminga_wire::policy::Policy;
 use geminga_wire::units::DAY;
 
 use super::*;
+use crate::model::stamps::HeaderSource;
 use crate::model::stamps::tests::headers;
 
 /// Ten entries of 100 bytes, one a day from day 1.
@@ -19,7 +20,7 @@ fn topic(marks: &[usize]) -> Topic {
     let mut stamps = StampIndex::default();
     let mut all = vec![Stamp::default()];
     for header in headers(&(1..=10).map(|day| (day * DAY, 100)).collect::<Vec<_>>()) {
-        stamps.insert(header);
+        stamps.insert(header, HeaderSource::Search);
         all.push(header.stamp);
     }
     let cursors = marks.iter().map(|mark| Cursor::at(all[*mark])).collect();

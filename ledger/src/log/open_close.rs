@@ -214,8 +214,7 @@ impl ManagedLog {
         };
         let mut txn = audit::queue(rules.guard(Txn::default()), rules, &record);
         if let Some(tombstone) = &tombstone {
-            let has_transactions =
-                self.transactions.next_due(&self.core, self.now()).is_some() || !self.transactions.is_saved(&self.core);
+            let has_transactions = self.transactions.has_unfinished(&self.core);
             let tombstone = self.with_amounts(Tombstone { has_transactions, ..tombstone.clone() });
             txn = txn.and(tombstone.keep(self.core.context().metadata(), self.core.guarded()).await?);
         }

@@ -137,7 +137,7 @@ impl ManagedLog {
     /// before which none of that is due.
     pub fn sealed_delays(&self, id: CursorId, sequence: u64) -> Option<(Stamp, Stamp, Option<Millis>)> {
         let record = self.core.segments().holding(sequence)?;
-        let (last, cursor) = (record.last.filter(|last| sequence <= last.sequence)?, self.cursor(id)?);
+        let (last, cursor) = (record.last?, self.cursor(id)?);
         let is_whole = record.losses.is_empty() && last.sequence <= self.readable_end().sequence;
         Some((
             record.before,

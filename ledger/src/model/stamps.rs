@@ -22,6 +22,16 @@ const SHORT_PAGE_SPAN: Millis = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct MissingHeader(pub(crate) u64);
 
+/// Why a header is at hand. Only a search is known to need it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum HeaderSource {
+    Search,
+    /// Its entry was read.
+    Read,
+    /// Its entry has just been committed.
+    Commit,
+}
+
 #[derive(Default)]
 pub(crate) struct StampIndex {
     /// By first sequence number. No two overlap.
@@ -53,22 +63,7 @@ impl StampIndex {
         self.charge.iter_mut().for_each(|charge| charge.cover(headers * size_of::<EntryHeader>()));
     }
 
-    /// For a header that a search needs.
-    pub(crate) fn insert(&mut self, header: EntryHeader) {
-        self.add(header, PAGES_MIN, false);
-    }
-
-    /// For one that came with its entry.
-    pub(crate) fn insert_in_passing(&mut self, header: EntryHeader) {
-        self.add(header, PASSING_PAGES_MIN, false);
-    }
-
-    /// For one whose entry has just been committed.
-    pub(crate) fn insert_new(&mut self, header: EntryHeader) {
-        self.add(header, PASSING_PAGES_MIN, true);
-    }
-
-    fn add(&mut self, header: EntryHeader, pages_min: usize, is_new: bool) {
+    pub(crate) fn insert(&mut self, header: EntryHeader, source: HeaderSource) {
         // They can be read again, so they leave the second half of the share to what cannot.
         let is_cramped = |charge: &Charge| charge.share().free() < charge.share().limit() / 2;
         let (sequence, mut capacity) = (header.stamp.sequence, 1);
@@ -79,8 +74,9 @@ impl StampIndex {
             } else if sequence == next && headers.len() < headers.capacity() {
                 return headers.push(header);
             }
-            let is_slow = is_new && header.stamp.time.saturating_sub(headers[0].stamp.time) >= SHORT_PAGE_SPAN;
-            let headers_max = match pages_min < PAGES_MIN && self.charge.as_ref().is_some_and(is_cramped) {
+            let is_slow = source == HeaderSource::Commit
+                && header.stamp.time.saturating_sub(headers[0].stamp.time) >= SHORT_PAGE_SPAN;
+            let headers_max = match source != HeaderSource::Search && self.charge.as_ref().is_some_and(is_cramped) {
                 true if is_slow => SHORT_PAGE_HEADERS,
                 true => PAGE_HEADERS / 2,
                 false => PAGE_HEADERS,
@@ -97,6 +93,7 @@ impl StampIndex {
         if self.pages.len() >= PAGES_MAX {
             self.sweep();
         }
+        let pages_min = if source == HeaderSource::Search { PAGES_MIN } else { PASSING_PAGES_MIN };
         let pages_max = if is_cramped { self.pages.len().saturating_sub(1).max(pages_min) } else { PAGES_MAX };
         while self.pages.len() >= pages_max
             && let Some(middle) = self.pages.keys().nth(self.pages.len() / 2).copied()
@@ -206,7 +203,7 @@ pub(crate) mod tests {
     fn busy_logs_leave_much_of_the_share_to_others() {
         let (share, all) = (Share::new(16 << 20), headers(&[(0, 0); 20_000]));
         let mut indexes: Vec<_> = (0..40).map(|_| StampIndex::within(&share)).collect();
-        all.iter().for_each(|header| indexes.iter_mut().for_each(|index| index.insert_in_passing(*header)));
+        all.iter().for_each(|header| indexes.iter_mut().for_each(|index| index.insert(*header, HeaderSource::Read)));
         assert!(share.free() > 7 << 20, "{}", share.free());
     }
 
@@ -215,7 +212,7 @@ pub(crate) mod tests {
         let (share, all) = (Share::new(16 << 20), headers(&Vec::from_iter((0..1500).map(|n| (n * 100, 0)))));
         let mut indexes: Vec<_> = (0..500).map(|_| StampIndex::within(&share)).collect();
         for header in all {
-            indexes.iter_mut().for_each(|index| index.insert_new(header));
+            indexes.iter_mut().for_each(|index| index.insert(header, HeaderSource::Commit));
             assert!(share.free() > 4 << 20, "{}", share.free());
         }
         let held: usize = indexes.iter().flat_map(|index| index.pages.values()).map(|it| it.headers.capacity()).sum();
@@ -231,9 +228,10 @@ pub(crate) mod tests {
             let found = loop {
                 match index.last_where(low, all[all.len() - 1].stamp, |stamp| stamp.time < limit) {
                     Ok(found) => break found,
-                    Err(MissingHeader(sequence)) => {
-                        all[sequence as usize - 1..].iter().take(PAGE_HEADERS).for_each(|header| index.insert(*header))
-                    }
+                    Err(MissingHeader(sequence)) => all[sequence as usize - 1..]
+                        .iter()
+                        .take(PAGE_HEADERS)
+                        .for_each(|header| index.insert(*header, HeaderSource::Search)),
                 }
                 loads += 1;
                 assert!(loads < 30);

@@ -128,8 +128,12 @@ impl Segments {
         self.back().filter(|segment| segment.record.last.is_none())
     }
 
-    /// Past the log's end, this is the last segment, which may be sealed and even empty.
+    /// An open segment counts as holding all that may yet come.
     pub(crate) fn holding(&self, sequence: u64) -> Option<&SegmentRecord> {
+        self.last_begun_by(sequence).filter(|record| record.last.is_none_or(|last| sequence <= last.sequence))
+    }
+
+    fn last_begun_by(&self, sequence: u64) -> Option<&SegmentRecord> {
         let index = self.partition_point(|segment| segment.record.before.sequence < sequence).checked_sub(1)?;
         Some(&self[index].record)
     }
@@ -184,8 +188,9 @@ impl Segments {
         self.by_id(id).map(Segment::record)
     }
 
+    /// Past the log's end, it counts on in the last segment.
     pub(crate) fn position_of(&self, sequence: u64) -> Option<Position> {
-        self.holding(sequence)
+        self.last_begun_by(sequence)
             .map(|record| Position { segment: record.id, entry: sequence - record.before.sequence - 1 })
     }
 

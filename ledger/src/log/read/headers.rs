@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{RETRY_DELAY, read_range};
 use crate::log::core::{Event, LogCore, Pending};
-use crate::model::stamps::{MissingHeader, PAGE_HEADERS, StampIndex};
+use crate::model::stamps::{HeaderSource, MissingHeader, PAGE_HEADERS, StampIndex};
 use crate::{Blocked, Entry, EntryHeader, LedgerError, Stamp};
 
 const BYTES_MAX: usize = 4 << 20;
@@ -54,15 +54,15 @@ impl Headers {
     }
 
     pub(super) fn keep(&mut self, header: EntryHeader) {
-        self.index.insert(header);
+        self.index.insert(header, HeaderSource::Search);
     }
 
     pub(super) fn note_new(&mut self, header: EntryHeader) {
-        self.index.insert_new(header);
+        self.index.insert(header, HeaderSource::Commit);
     }
 
     pub(super) fn note_in_passing(&mut self, header: EntryHeader) {
-        self.index.insert_in_passing(header);
+        self.index.insert(header, HeaderSource::Read);
     }
 
     pub(super) fn forget_through(&mut self, sequence: u64) {
@@ -153,7 +153,7 @@ impl Headers {
             core.notify(Event::RetentionInputChanged);
         }
         match outcome {
-            Ok(entries) => entries.iter().for_each(|entry| self.index.insert(entry.header)),
+            Ok(entries) => entries.iter().for_each(|entry| self.index.insert(entry.header, HeaderSource::Search)),
             Err(_) if first <= core.fence().sequence => {}
             Err(error) => {
                 let until = Instant::now() + if is_cold { COLD_RETRY_DELAY } else { RETRY_DELAY };

@@ -270,6 +270,11 @@ impl Transactions {
             false => is_waiting.then_some(now + ASK_INTERVAL_WHEN_CLOSED),
         }
     }
+
+    /// Whether it would still need a coordinator's record of some transaction, if it were opened again.
+    pub(crate) fn has_unfinished(&self, core: &LogCore) -> bool {
+        self.next_due(core, core.now()).is_some() || !self.is_saved(core)
+    }
 }
 
 /// Returns whether `search` has them all.
