@@ -63,7 +63,6 @@ impl Attached {
     pub(crate) fn new(connection: Arc<Connection>, role: Role) -> Self {
         let (id, (sender, inbox)) = (connection.new_id(), mpsc::unbounded_channel());
         if let Some(routes) = &mut *connection.routes.lock() {
-            routes.inboxes.retain(|_, inbox| !inbox.is_closed());
             routes.inboxes.insert(id, sender);
         }
         Self { connection, id, inbox, role }
@@ -95,6 +94,7 @@ impl Attached {
 
 impl Drop for Attached {
     fn drop(&mut self) {
+        self.connection.routes.lock().as_mut().map(|routes| routes.inboxes.remove(&self.id));
         self.connection.outbox.send(self.farewell(self.connection.new_id()));
     }
 }
