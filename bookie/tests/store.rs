@@ -421,6 +421,30 @@ fn commits_keep_pace_with_checkpoints_and_stay_within_their_memory() {
 }
 
 #[test]
+fn runs_that_went_through_the_page_cache_are_read_trimmed_and_followed_like_others() {
+    let directory = tempfile::tempdir().unwrap();
+    let open = || {
+        Store::open(Arc::new(OsDisk::open(directory.path(), None).unwrap()), Identity::default(), Fsync::Always, None)
+    };
+    let (store, keys) = (open().unwrap(), Vec::from_iter((0..70).map(|segment| SegmentKey { log: 1, segment })));
+    keys.iter().for_each(|key| store.create(*key, Origin::Writer, Fence::default(), Default::default()).unwrap());
+    let sizes = [SMALL, LARGE, SMALL, SMALL];
+    for (id, size) in (0..).zip(sizes) {
+        keys.iter().for_each(|key| append(&store, *key, vec![entry(id, size)], false).unwrap());
+        store.checkpoint().unwrap();
+    }
+    store.trim(keys[0], fence_at(3)).unwrap();
+    store.empty_journal().unwrap();
+    drop(store);
+
+    let (store, all) = (open().unwrap(), Vec::from_iter((0..).zip(sizes).map(|(id, size)| entry(id, size))));
+    assert!(keys[1..].iter().all(|key| read_all(&store, *key, 1 << 20) == (all.clone(), Missing::Absent)));
+    let trimmed = std::fs::read(directory.path().join(format!("{}.segment", keys[0]))).unwrap();
+    let is_in_file = |entry: &Entry| trimmed.windows(entry.body.len()).any(|window| window == entry.body);
+    assert_eq!([0, 2, 3].map(|id| is_in_file(&all[id])), [false, false, true]);
+}
+
+#[test]
 fn a_large_segment_is_trimmed_and_deleted_beside_its_writer() {
     let directory = tempfile::tempdir().unwrap();
     let disk = Arc::new(OsDisk::open(directory.path(), None).unwrap());

@@ -1,6 +1,7 @@
 //! The seam for disks: one flat directory of files that are read and written in whole blocks.
 
 mod blocks;
+mod file_system;
 mod os;
 
 use std::io;
@@ -39,8 +40,13 @@ pub trait Disk: Send + Sync + 'static {
     /// Every file, with the disk space that it takes.
     fn list(&self) -> io::Result<Vec<(String, u64)>>;
     fn space(&self) -> io::Result<Space>;
-    /// Makes the changes to all files durable at once. `None` if each has to be synced by itself.
+    /// Makes the changes to all files durable at once, for one caller at a time. `None` if each has to be synced by itself.
     fn sync_all(&self) -> Option<io::Result<()>> {
+        None
+    }
+    /// Leaves a write in the page cache, so that many go to the device together. Only [`Disk::sync_all`] is sure to
+    /// report its failure, so this is `None` where that is.
+    fn write_cached(&self, _name: &str, _offset: u64, _buffer: &[u8]) -> Option<io::Result<()>> {
         None
     }
 }

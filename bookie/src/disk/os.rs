@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use geminga_wire::cluster::{DirectoryLock, LockError};
 use parking_lot::Mutex;
 
+use super::file_system::FileSystem;
 use super::{BLOCK, Blocks, Disk, DiskFile, Space, failed_sync};
 
 const DRAFT_SUFFIX: &str = ".new";
@@ -22,6 +23,8 @@ pub struct OsDisk {
     /// What the files took at the last count, plus everything written since.
     used: Arc<AtomicU64>,
     counted_at: Mutex<Option<Instant>>,
+    /// `None` unless it can be synced as a whole.
+    file_system: Option<FileSystem>,
     _lock: DirectoryLock,
 }
 
@@ -29,14 +32,16 @@ impl OsDisk {
     /// With a `limit`, the directory counts as full once its files take that much.
     pub fn open(directory: &Path, limit: Option<u64>) -> Result<Self, LockError> {
         let lock = DirectoryLock::acquire(directory)?;
+        let unusable = |reason| LockError::Unusable { directory: directory.into(), reason };
         let disk = Self {
             directory: directory.into(),
             limit,
             used: Arc::default(),
             counted_at: Mutex::default(),
+            file_system: FileSystem::of(directory).map_err(unusable)?,
             _lock: lock,
         };
-        disk.tidy().map_err(|reason| LockError::Unusable { directory: directory.into(), reason })?;
+        disk.tidy().map_err(unusable)?;
         Ok(disk)
     }
 
@@ -76,13 +81,6 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// Before Linux 5.8 it succeeds although a write has failed.
-#[cfg(target_os = "linux")]
-fn syncfs_reports_errors(release: &str) -> bool {
-    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
-    numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|version| version >= (5, 8))
-}
-
 impl Disk for OsDisk {
     fn install(&self, name: &str, content: &[u8]) -> io::Result<()> {
         let draft = self.draft_of(name);
@@ -102,7 +100,8 @@ impl Disk for OsDisk {
         let drafts = Vec::from_iter(files.iter().map(|(name, _)| self.draft_of(name)));
         let write = |(draft, (_, content)): (_, &(_, Blocks))| fs::write(draft, &**content);
         let sync_each = || drafts.iter().try_for_each(|draft| File::open(draft)?.sync_all());
-        let sync = || self.sync_all().map_or_else(sync_each, |synced| synced.map_err(failed_sync));
+        let file_system = FileSystem::of(&self.directory)?;
+        let sync = || file_system.map_or_else(sync_each, |whole| whole.sync().map_err(failed_sync));
         let rename = |(draft, (name, _)): (_, &(String, _))| fs::rename(draft, self.directory.join(name));
         let written = drafts.iter().zip(files).try_for_each(write).and_then(|()| sync());
         if let Err(error) = written.and_then(|()| drafts.iter().zip(files).try_for_each(rename)) {
@@ -144,16 +143,14 @@ impl Disk for OsDisk {
         Ok(files)
     }
 
-    #[cfg(target_os = "linux")]
     fn sync_all(&self) -> Option<io::Result<()>> {
-        if !syncfs_reports_errors(&rustix::system::uname().release().to_string_lossy()) {
-            return None;
-        }
-        // ext4 and XFS. Others, such as those that work through FUSE, may not pass it on.
-        matches!(rustix::fs::statfs(&self.directory).ok()?.f_type as u32, 0xef53 | 0x5846_5342).then(|| {
-            rustix::fs::syncfs(File::open(&self.directory)?)?;
-            // Without a journal, ext4 writes its last blocks after it has flushed the device's cache.
-            self.sync_directory()
+        self.file_system.as_ref().map(FileSystem::sync)
+    }
+
+    fn write_cached(&self, name: &str, offset: u64, buffer: &[u8]) -> Option<io::Result<()>> {
+        self.file_system.is_some().then(|| {
+            self.used.fetch_add(buffer.len() as u64, Ordering::Relaxed);
+            File::options().write(true).open(self.directory.join(name))?.write_all_at(buffer, offset)
         })
     }
 
@@ -240,13 +237,4 @@ pub fn is_in_memory(path: &Path) -> bool {
 #[cfg(not(target_os = "linux"))]
 pub fn is_in_memory(_: &Path) -> bool {
     false
-}
-
-#[cfg(all(test, target_os = "linux"))]
-mod tests {
-    #[test]
-    fn syncfs_is_trusted_only_where_it_reports_errors() {
-        let releases = ["4.18.0-553.el8_10.x86_64", "5.4.0-150-generic", "5.8.0", "5.10.0-28-amd64", "6.1-rc1", "odd"];
-        assert_eq!(releases.map(super::syncfs_reports_errors), [false, false, true, true, true, false]);
-    }
 }

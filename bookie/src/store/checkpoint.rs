@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::segment::SyncedBy;
 use super::{Failure, Fsync, JOURNAL_BYTES, JOURNAL_BYTES_EACH, Segments, Store, volume};
 use crate::BookieError;
 use crate::disk::{BLOCK, failed_sync};
@@ -98,10 +99,11 @@ impl Store {
             outcome => outcome,
         };
         let syncs_together = self.volume.fsync == Fsync::Always && segments.len() >= FILES_SYNCED_TOGETHER_MIN;
+        let synced_by = if syncs_together { SyncedBy::Disk } else { SyncedBy::File };
         let (segments, mut written) = (Vec::from_iter(segments.values()), 0);
         for (index, segment) in segments.iter().enumerate() {
             written += segment.journaled_bytes() + BLOCK as u64;
-            unless_deleted(segment.write_journaled(self.step_bytes().max(RUN_BYTES_MIN) as usize))?;
+            unless_deleted(segment.write_journaled(self.step_bytes().max(RUN_BYTES_MIN) as usize, synced_by))?;
             if !syncs_together {
                 unless_deleted(segment.sync())?;
             }

@@ -47,7 +47,7 @@ use crate::{BookieError, Copies, Entry, Fence, FileCopy, Found, Missing, Origin,
 const FORMAT_VERSION: u32 = 1;
 /// A checkpoint is due at this size, or at this much for each segment that it has to write, if memory allows.
 const JOURNAL_BYTES: u64 = 32 * MIB;
-const JOURNAL_BYTES_EACH: u64 = 32 << 10;
+const JOURNAL_BYTES_EACH: u64 = 16 << 10;
 const FILES_PER_DESCRIPTION: usize = 1024;
 
 fn check_version(version: u32) -> io::Result<()> {

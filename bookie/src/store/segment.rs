@@ -23,6 +23,18 @@ use crate::{Entry, Fence, Missing, Origin, ReadRange, SegmentKey};
 const TORN_TAILS_MAX: usize = 64;
 /// What a slot has room for beside that many.
 const LABEL_BYTES_MAX: usize = 2400;
+/// Up to this size, a copy into the page cache costs less than a wait for the device.
+const CACHED_RUN_BYTES_MAX: usize = 64 << 10;
+
+/// What makes a write durable.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum SyncedBy {
+    Itself,
+    /// A later sync of its file.
+    File,
+    /// A later sync of the whole disk, if the disk has such a thing, and else of its file.
+    Disk,
+}
 
 #[derive(Clone, Message)]
 pub(super) struct Header {
@@ -285,15 +297,16 @@ impl Segment {
 
     /// Writes the journaled entries and `new` ones to the file, and syncs them if receipts wait for that.
     pub(super) fn write(&self, new: Vec<Entry>, committed: u64) -> io::Result<()> {
-        self.write_runs(new, committed, usize::MAX, self.volume.fsync == Fsync::Always)
+        let synced_by = if self.volume.fsync == Fsync::Always { SyncedBy::Itself } else { SyncedBy::File };
+        self.write_runs(new, committed, usize::MAX, synced_by)
     }
 
     /// For a checkpoint, which sees to the sync.
-    pub(super) fn write_journaled(&self, run_bytes: usize) -> io::Result<()> {
-        self.write_runs(Vec::new(), 0, run_bytes, false)
+    pub(super) fn write_journaled(&self, run_bytes: usize, synced_by: SyncedBy) -> io::Result<()> {
+        self.write_runs(Vec::new(), 0, run_bytes, synced_by)
     }
 
-    fn write_runs(&self, new: Vec<Entry>, committed: u64, run_bytes: usize, syncs: bool) -> io::Result<()> {
+    fn write_runs(&self, new: Vec<Entry>, committed: u64, run_bytes: usize, synced_by: SyncedBy) -> io::Result<()> {
         let mut writer = self.writer.lock();
         if writer.is_deleted {
             return Err(io::ErrorKind::NotFound.into());
@@ -315,9 +328,9 @@ impl Segment {
             if self.volume.fsync == Fsync::Always {
                 self.sync_runs(&mut writer)?;
             }
-            let run = self.write_run(next, writer.end, committed, syncs)?;
+            let run = self.write_run(next, writer.end, committed, synced_by)?;
             writer.end = run.end();
-            writer.has_unsynced_runs = !syncs && self.volume.fsync != Fsync::Never;
+            writer.has_unsynced_runs = synced_by != SyncedBy::Itself && self.volume.fsync != Fsync::Never;
             self.state.lock().runs.push(run);
             rest = later;
         }
@@ -327,19 +340,25 @@ impl Segment {
         Ok(())
     }
 
-    fn write_run(&self, entries: &[Entry], offset: u64, committed: u64, syncs: bool) -> io::Result<Run> {
-        let file = self.file()?;
-        let written = self.volume.with_buffer(|blocks| {
+    fn write_run(&self, entries: &[Entry], offset: u64, committed: u64, synced_by: SyncedBy) -> io::Result<Run> {
+        self.volume.with_buffer(|blocks| {
             let run = Run::encode(entries, offset, committed, self.salt, blocks);
-            file.write_at(offset, blocks).map(|()| run)
-        });
-        if written.is_err() {
-            file.truncate(offset)?;
-        }
-        if syncs || written.is_err() {
-            self.volume.sync_for_receipt(&*file)?;
-        }
-        written
+            let may_cache = synced_by == SyncedBy::Disk && blocks.len() <= CACHED_RUN_BYTES_MAX;
+            let cache = || self.volume.disk.write_cached(&volume::file_name(self.key), offset, blocks);
+            let cached = may_cache.then(cache).flatten();
+            if let Some(Ok(())) = cached {
+                return Ok(run);
+            }
+            let file = self.file()?;
+            let written = cached.unwrap_or_else(|| file.write_at(offset, blocks));
+            if written.is_err() {
+                file.truncate(offset)?;
+            }
+            if synced_by == SyncedBy::Itself || written.is_err() {
+                self.volume.sync_for_receipt(&*file)?;
+            }
+            written.map(|()| run)
+        })
     }
 
     fn sync_runs(&self, writer: &mut Writer) -> io::Result<()> {
@@ -423,7 +442,7 @@ impl Segment {
 
     /// Makes `entries` durable in a run of their own, and only then zeroes `spans`, which have their earlier bodies.
     pub(super) fn replace(&self, entries: Vec<Entry>, spans: &[Range<u64>]) -> io::Result<()> {
-        self.write_runs(entries, 0, usize::MAX, false)?;
+        self.write_runs(entries, 0, usize::MAX, SyncedBy::File)?;
         let mut writer = self.writer.lock();
         if writer.is_deleted {
             return Ok(());
