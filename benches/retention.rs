@@ -16,11 +16,14 @@ const WATCHED_TOPICS: usize = 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const IDLE_TOPICS: usize = 100_000;
 const IDLE_SPAN: Duration = Duration::from_secs(20);
+const HIDING_DEADLINE_MS: u64 = 1000;
+const FREEING_DEADLINE_MS: u64 = 30_000;
 
-fn report(what: &str, mut delays: Vec<u64>) {
+fn report(what: &str, mut delays: Vec<u64>, deadline_ms: u64) {
     delays.sort_unstable();
     let [p50, p99, max] = [50, 99, 100].map(|percent| delays[(delays.len() - 1) * percent / 100]);
-    println!("removable to {what}: p50 {p50} ms, p99 {p99} ms, max {max} ms, of {} entries", delays.len());
+    let (verdict, count) = (if max <= deadline_ms { "met   " } else { "MISSED" }, delays.len());
+    println!("{verdict} removable to {what}: p50 {p50}, p99 {p99} and max {max} ms, of {count}; at most {deadline_ms}");
 }
 
 /// Every topic gets a message a second, which is kept for `kept_ms`. Some are polled, so each delay is an upper bound.
@@ -55,8 +58,8 @@ async fn keep_active(server: &Server, kept_ms: u64, seconds: u64) {
     let cores = (server.cpu_time() - cpu).as_secs_f64() / began.elapsed().as_secs_f64();
     println!("{ACTIVE_TOPICS} active topics: {cores:.2} cores, {} MiB resident", server.resident_bytes() >> 20);
     let (hidden, freed): (Vec<_>, Vec<_>) = delays.into_iter().unzip();
-    report("hidden", hidden.concat());
-    report("freed", freed.concat());
+    report("hidden", hidden.concat(), HIDING_DEADLINE_MS);
+    report("freed", freed.concat(), FREEING_DEADLINE_MS);
 }
 
 async fn active() {
@@ -148,7 +151,7 @@ async fn on_etcd(topics: usize) {
         let deletions = server.admin().deletions(&format!("public/due/t{number}")).await.unwrap();
         delays.push(deletions[0].hidden_at - sent_at - TTL_MS);
     }
-    report("hidden, in closed topics", delays);
+    report("hidden, in closed topics", delays, HIDING_DEADLINE_MS);
     let [size, used] =
         [metric("etcd_mvcc_db_total_size_in_bytes").await, metric("etcd_mvcc_db_total_size_in_use_in_bytes").await];
     let (keys, memory) =

@@ -184,6 +184,25 @@ def neighbours() -> Figures:
         return figures | {"reads_for_ten": (server.bytes_read() - before) / (count // 6 * 1024)}
 
 
+def discarding() -> Figures:
+    """Latency while another program deletes files. That matters where the file system discards what it frees."""
+    tail = "both --rate 2000 --disable-batching -d 8s --warmup 1s"
+    with started() as server, ThreadPoolExecutor() as pool:
+        files, block = [server.folder / f"other-{number}" for number in range(16)], os.urandom(8 * MIB)
+        for path in files:
+            with path.open("wb") as file:
+                file.writelines([block] * 32)
+        os.sync()
+        time.sleep(5)
+        figures = {"alone_p99_ms": perf(server, tail).p99_ms}
+        beside = pool.submit(perf, server, tail)
+        time.sleep(1)
+        for path in files:
+            path.unlink()
+            time.sleep(0.4)
+        return figures | {"beside_p99_ms": beside.result().p99_ms}
+
+
 def grown(name: str, small: int, run: Callable[[Server, int], float]) -> Figures:
     figures: Figures = {}
     for label, count in (("small", small), ("large", 10 * small)):
@@ -226,7 +245,9 @@ def restart() -> Figures:
         return {"seconds": time.monotonic() - began}
 
 
-SCENARIOS = {run.__name__: run for run in (sdk, transports, sharing, deleting, level, neighbours, growth, restart)}
+SCENARIOS = {
+    run.__name__: run for run in (sdk, transports, sharing, deleting, level, neighbours, discarding, growth, restart)
+}
 # An earlier build runs these too, with its own client.
 COMPARISONS = {run.__name__.replace("_", "-"): run for run in (sdk_cpu, first_sends, many_topics)}
 

@@ -34,6 +34,10 @@ impl Server {
         self.read_proc("io").iter().map(|io| number_after(io, "wchar:")).sum()
     }
 
+    pub fn peak_resident_bytes(&self) -> u64 {
+        self.read_proc("status").iter().map(|status| number_after(status, "VmHWM:")).sum::<u64>() << 10
+    }
+
     pub fn resident_bytes(&self) -> u64 {
         self.read_proc("status").iter().map(|status| number_after(status, "VmRSS:")).sum::<u64>() << 10
     }
