@@ -3,6 +3,7 @@
 mod blocks;
 mod file_system;
 mod os;
+mod read_pacing;
 
 use std::io;
 use std::ops::Range;

@@ -11,6 +11,7 @@ use geminga_wire::cluster::{DirectoryLock, LockError};
 use parking_lot::Mutex;
 
 use super::file_system::FileSystem;
+use super::read_pacing::ReadPacing;
 use super::{BLOCK, Blocks, Disk, DiskFile, Space, failed_sync};
 
 const DRAFT_SUFFIX: &str = ".new";
@@ -23,6 +24,7 @@ pub struct OsDisk {
     /// What the files took at the last count, plus everything written since.
     used: Arc<AtomicU64>,
     counted_at: Mutex<Option<Instant>>,
+    pacing: Arc<ReadPacing>,
     /// `None` unless it can be synced as a whole.
     file_system: Option<FileSystem>,
     _lock: DirectoryLock,
@@ -38,6 +40,7 @@ impl OsDisk {
             limit,
             used: Arc::default(),
             counted_at: Mutex::default(),
+            pacing: Arc::default(),
             file_system: FileSystem::of(directory).map_err(unusable)?,
             _lock: lock,
         };
@@ -117,14 +120,14 @@ impl Disk for OsDisk {
         // Filling the page cache costs ten times the CPU of a direct write. File systems without direct I/O refuse.
         #[cfg(target_os = "linux")]
         let _ = rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT);
-        Ok(Some(Arc::new(OsFile { file, path, used: self.used.clone() })))
+        Ok(Some(Arc::new(OsFile { file, path, used: self.used.clone(), pacing: self.pacing.clone() })))
     }
 
     fn open_cached(&self, name: &str) -> io::Result<Option<Arc<dyn DiskFile>>> {
         let path = self.directory.join(name);
         let file = unless_missing(File::options().read(true).write(true).open(&path))?;
         // It is overwritten in place, so its writes take no more of the limit.
-        Ok(file.map(|file| Arc::new(OsFile { file, path, used: Arc::default() }) as _))
+        Ok(file.map(|file| Arc::new(OsFile { file, path, used: Arc::default(), pacing: Arc::default() }) as _))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -169,6 +172,7 @@ struct OsFile {
     file: File,
     path: PathBuf,
     used: Arc<AtomicU64>,
+    pacing: Arc<ReadPacing>,
 }
 
 impl DiskFile for OsFile {
@@ -179,7 +183,8 @@ impl DiskFile for OsFile {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
         let mut done = 0;
         while done < buffer.len() {
-            match self.file.read_at(&mut buffer[done..], offset + done as u64) {
+            let end = buffer.len().min(done.saturating_add(self.pacing.read_bytes_max(Instant::now())));
+            match self.file.read_at(&mut buffer[done..end], offset + done as u64) {
                 Ok(count) if count == 0 || count % BLOCK != 0 => return Ok(done + count),
                 Ok(count) => done += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -191,6 +196,7 @@ impl DiskFile for OsFile {
 
     fn write_at(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {
         self.used.fetch_add(buffer.len() as u64, Ordering::Relaxed);
+        self.pacing.note_write(buffer.len(), Instant::now());
         self.file.write_all_at(buffer, offset)
     }
 
