@@ -35,6 +35,8 @@ pub(super) struct KeyRouter {
     unsorted_from: Option<u64>,
     ready: BTreeMap<ConsumerId, BTreeSet<u64>>,
     blocked: BTreeMap<u16, BTreeSet<u64>>,
+    /// What those two held before slots changed hands. Freeing it takes time too, and so goes in the same steps.
+    outdated: Vec<Box<dyn Iterator<Item = u64> + Send + Sync>>,
 }
 
 impl KeyRouter {
@@ -112,14 +114,15 @@ impl KeyRouter {
     }
 
     fn sort_waiting(&mut self) {
-        self.ready = BTreeMap::new();
-        self.blocked = BTreeMap::new();
+        let (ready, blocked) = (std::mem::take(&mut self.ready), std::mem::take(&mut self.blocked));
+        self.outdated.push(Box::new(ready.into_values().chain(blocked.into_values()).flatten()));
         self.unsorted_from = Some(0);
         self.sort_some();
     }
 
     /// Goes on sorting, the oldest first.
     pub(super) fn sort_some(&mut self) {
+        self.outdated.retain_mut(|rest| rest.nth(SORTED_AT_ONCE).is_some());
         let Some(first) = self.unsorted_from else { return };
         let mut unsorted = self.waiting.range(first..).map(|(sequence, slot)| (*sequence, *slot));
         let some = Vec::from_iter(unsorted.by_ref().take(SORTED_AT_ONCE));
