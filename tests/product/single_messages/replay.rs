@@ -152,9 +152,14 @@ async fn a_replay_outlasts_unloads_of_its_letters_topic() {
     send_all(&producer, (0..200).map(|number| letter(number, 0, ORIGIN))).await;
     let (admin, mut replay) =
         (server.admin(), server.command("topics replay dlq").stdout(std::process::Stdio::null()).spawn().unwrap());
-    eventually("the first are back", async || server.metric("geminga_replayed_messages_total").await > 0.0).await;
-    for _ in 0..20 {
-        let _ = admin.unload_topic("dlq").await;
+    // Letters are acknowledged just after they are counted. Unloads without a pause would use up the replay's patience.
+    let (count, mut sent) = (async || server.metric("geminga_replayed_messages_total").await, 0.0);
+    while sent < 200.0 {
+        eventually("more are back", async || count().await > sent).await;
+        sent = count().await;
+        for _ in 0..3 {
+            let _ = admin.unload_topic("dlq").await;
+        }
     }
     assert!(replay.wait().unwrap().success());
     assert_eq!(found(&server, "dlq -s geminga-replay"), NOTHING);
