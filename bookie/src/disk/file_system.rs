@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Its sync reports every write that has failed since it was opened, or last synced. So it is opened before them.
 pub(super) struct FileSystem {
@@ -24,12 +24,20 @@ impl FileSystem {
         Ok(None)
     }
 
-    pub(super) fn sync(&self) -> io::Result<()> {
+    /// It then takes the files in `cached` out of the page cache, since reads pass that by, and fresh pages are dear.
+    pub(super) fn sync<'a>(&self, cached: impl IntoIterator<Item = &'a PathBuf>) -> io::Result<()> {
         #[cfg(target_os = "linux")]
         rustix::fs::syncfs(&self.directory)?;
         // Without a journal, ext4 writes its last blocks after it has flushed the device's cache.
-        self.directory.sync_all()
+        self.directory.sync_all()?;
+        cached.into_iter().flat_map(File::open).for_each(forget_pages);
+        Ok(())
     }
+}
+
+fn forget_pages(_file: File) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(_file, 0, None, rustix::fs::Advice::DontNeed);
 }
 
 /// Before Linux 5.8 it succeeds although a write has failed.

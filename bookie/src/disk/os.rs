@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::Range;
@@ -27,6 +28,8 @@ pub struct OsDisk {
     pacing: Arc<ReadPacing>,
     /// `None` unless it can be synced as a whole.
     file_system: Option<FileSystem>,
+    /// The files with writes in the page cache that wait for that.
+    cached: Mutex<BTreeSet<PathBuf>>,
     _lock: DirectoryLock,
 }
 
@@ -42,6 +45,7 @@ impl OsDisk {
             counted_at: Mutex::default(),
             pacing: Arc::default(),
             file_system: FileSystem::of(directory).map_err(unusable)?,
+            cached: Mutex::default(),
             _lock: lock,
         };
         disk.tidy().map_err(unusable)?;
@@ -104,7 +108,7 @@ impl Disk for OsDisk {
         let write = |(draft, (_, content)): (_, &(_, Blocks))| fs::write(draft, &**content);
         let sync_each = || drafts.iter().try_for_each(|draft| File::open(draft)?.sync_all());
         let file_system = FileSystem::of(&self.directory)?;
-        let sync = || file_system.map_or_else(sync_each, |whole| whole.sync().map_err(failed_sync));
+        let sync = || file_system.map_or_else(sync_each, |whole| whole.sync(&drafts).map_err(failed_sync));
         let rename = |(draft, (name, _)): (_, &(String, _))| fs::rename(draft, self.directory.join(name));
         let written = drafts.iter().zip(files).try_for_each(write).and_then(|()| sync());
         if let Err(error) = written.and_then(|()| drafts.iter().zip(files).try_for_each(rename)) {
@@ -147,13 +151,17 @@ impl Disk for OsDisk {
     }
 
     fn sync_all(&self) -> Option<io::Result<()>> {
-        self.file_system.as_ref().map(FileSystem::sync)
+        let cached = std::mem::take(&mut *self.cached.lock());
+        self.file_system.as_ref().map(|whole| whole.sync(&cached))
     }
 
     fn write_cached(&self, name: &str, offset: u64, buffer: &[u8]) -> Option<io::Result<()>> {
         self.file_system.is_some().then(|| {
             self.used.fetch_add(buffer.len() as u64, Ordering::Relaxed);
-            File::options().write(true).open(self.directory.join(name))?.write_all_at(buffer, offset)
+            let path = self.directory.join(name);
+            let file = File::options().write(true).open(&path)?;
+            self.cached.lock().insert(path);
+            file.write_all_at(buffer, offset)
         })
     }
 

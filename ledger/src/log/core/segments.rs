@@ -154,6 +154,8 @@ impl Segments {
 
     pub(super) fn add(&mut self, segment: Segment) {
         self.watchlist.add(segment.record.id);
+        // Many logs have just one, and it is large.
+        self.all.reserve_exact(self.all.is_empty().into());
         self.all.push_back(segment);
     }
 
