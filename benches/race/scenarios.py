@@ -91,8 +91,12 @@ def first_sends(system: str) -> Figures:
         return {"p99_ms": perf(server, "produce --topics 10000 -n 10000 --rate 1000000 -d 10m").p99_ms}
 
 
-def keep_topics_busy(server: Server, count: int) -> tuple[float, float]:
-    """Messages a second, and the server's CPU for each."""
+def keep_topics_busy(server: Server, count: int) -> Figures:
+    """The whole machine's CPU includes the client, and the kernel's threads that write the page cache back."""
+
+    def cpu_seconds() -> tuple[float, float]:
+        user, nice, system, _, _, interrupts, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+        return server.cpu_seconds(), (user + nice + system + interrupts + softirq) / os.sysconf("SC_CLK_TCK")
 
     def messages() -> float:
         with urllib.request.urlopen(f"{ADMIN_URL}/metrics", timeout=30) as page:
@@ -104,17 +108,17 @@ def keep_topics_busy(server: Server, count: int) -> tuple[float, float]:
         # Leaves out the subscribing and the first sends at its start, and the unsubscribing at its end.
         while not load.done() and messages() < 32 * count:
             time.sleep(1)
-        before, stored, began = server.cpu_seconds(), messages(), time.monotonic()
+        before, stored, began = cpu_seconds(), messages(), time.monotonic()
         time.sleep(15)
-        cpu, taken, seconds = server.cpu_seconds() - before, messages() - stored, time.monotonic() - began
+        after, taken, seconds = cpu_seconds(), messages() - stored, time.monotonic() - began
         load.result()
-        return taken / seconds, cpu * 1e6 / taken
+        own, whole = ((now - then) * 1e6 / taken for now, then in zip(after, before))
+        return {"per_s": taken / seconds, "cpu_us": own, "machine_cpu_us": whole}
 
 
 def many_topics(system: str) -> Figures:
     with started(system=system) as server:
-        per_second, cpu = keep_topics_busy(server, 10_000)
-        return {"per_s": per_second, "cpu_us": cpu, "memory_mib": server.memory_mib()}
+        return keep_topics_busy(server, 10_000) | {"memory_mib": server.memory_mib()}
 
 
 def transports() -> Figures:
@@ -213,7 +217,7 @@ def grown(name: str, small: int, run: Callable[[Server, int], float]) -> Figures
 
 def growth() -> Figures:
     def with_topics(server: Server, count: int) -> float:
-        return keep_topics_busy(server, count)[1]
+        return keep_topics_busy(server, count)["cpu_us"]
 
     def with_segments(server: Server, count: int) -> float:
         command("namespaces set-rollover public/default --segment-size 1M")
