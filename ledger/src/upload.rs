@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::stream::{self, StreamExt, TryStreamExt};
 use geminga_bookie::erasure::Filter;
 use geminga_bookie::records::{Label, LogSummary, Part, SegmentRecord, epoch_key};
 use geminga_bookie::{ReadRange, SegmentKey};
@@ -17,6 +18,8 @@ const PART_BYTES_MAX: usize = 16 << 20;
 /// Bounds a segment's record.
 const PARTS_MAX: u64 = 1024;
 const READ_BYTES: usize = 1 << 20;
+/// With one, a distant store's round trips would take most of an upload's time.
+const READS_BACK_AT_ONCE: usize = 4;
 
 pub(crate) struct SegmentObjects {
     context: Arc<Context>,
@@ -157,19 +160,20 @@ impl SegmentObjects {
     }
 
     async fn read_back(&self, name: &str, mut content: &[Bytes]) -> Result<(), OffloadError> {
-        let mut offset = 0;
+        let (mut offset, mut checks) = (0, Vec::new());
         while !content.is_empty() {
             let (mut count, mut bytes) = (0, 0);
             while count < content.len() && bytes < READ_BYTES {
                 (count, bytes) = (count + 1, bytes + content[count].len());
             }
-            let mut found = self.context.store().get(name, offset..offset + bytes as u64).await?;
-            if content[..count].iter().any(|sent| found.split_to(sent.len()) != sent) {
-                return Err(OffloadError::Damaged(name.into()));
-            }
+            checks.push(async move {
+                let mut found = self.context.store().get(name, offset..offset + bytes as u64).await?;
+                let is_same = content[..count].iter().all(|sent| found.split_to(sent.len()) == sent);
+                if is_same { Ok(()) } else { Err(OffloadError::Damaged(name.into())) }
+            });
             (content, offset) = (&content[count..], offset + bytes as u64);
         }
-        Ok(())
+        stream::iter(checks).buffered(READS_BACK_AT_ONCE).try_collect().await
     }
 
     /// Whether the store still has every part, in its full size.

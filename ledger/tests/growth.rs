@@ -92,6 +92,7 @@ async fn one_cursor_reads_a_distant_store_at_300_mib_a_simulated_second() {
     cluster.config.offload.objects = Some(Arc::new(distant::Distant::default()));
     let (mut owner, mut random) = (cluster.open().await, fastrand::Rng::with_seed(1));
     let sizes = Vec::from_iter((0..ENTRIES).map(|_| random.usize(1..64 << 10)));
+    let published_at = Instant::now();
     for (sequence, size) in (1..).zip(&sizes) {
         owner.log.writer().append(NewEntry {
             body: vec![sequence as u8; *size].into(),
@@ -104,6 +105,8 @@ async fn one_cursor_reads_a_distant_store_at_300_mib_a_simulated_second() {
     }
     owner = cluster.open().await;
     owner.until("all is cold", |log| log.cold_bytes() == log.committed().bytes).await;
+    // One read back at a time would take 16 s.
+    assert!(published_at.elapsed().as_secs() < 8, "{:?}", published_at.elapsed());
     let (reader, mut began, mut most_used) = (owner.connect("reader", false).await, Instant::now(), 0);
     for (sequence, size) in (1..).zip(&sizes) {
         let fetch = |log: &mut ManagedLog| match log.reader().fetch(reader, ReadLane::New, sequence) {
