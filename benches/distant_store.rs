@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -24,6 +25,9 @@ const READ_BYTES_PER_SECOND: f64 = (80 << 20) as f64;
 const TARGET_MIB_PER_SECOND: f64 = 300.0;
 const READS: usize = 3;
 
+/// Only once the backlog is offloaded, which saves time.
+static IS_DISTANT: AtomicBool = AtomicBool::new(false);
+
 type Objects = State<Arc<Mutex<BTreeMap<String, Bytes>>>>;
 
 async fn put_object(objects: Objects, Path(name): Path<String>, content: Bytes) -> impl IntoResponse {
@@ -35,7 +39,9 @@ async fn get_object(objects: Objects, Path(name): Path<String>, headers: HeaderM
     let Some(content) = objects.lock().get(&name).cloned() else { return StatusCode::NOT_FOUND.into_response() };
     let (first, last) = headers[RANGE].to_str().unwrap().trim_start_matches("bytes=").split_once('-').unwrap();
     let (first, last) = (first.parse::<usize>().unwrap(), last.parse::<usize>().unwrap().min(content.len() - 1));
-    sleep(DISTANCE + Duration::from_secs_f64((last - first) as f64 / READ_BYTES_PER_SECOND)).await;
+    if IS_DISTANT.load(Ordering::Relaxed) {
+        sleep(DISTANCE + Duration::from_secs_f64((last - first) as f64 / READ_BYTES_PER_SECOND)).await;
+    }
     let range = format!("bytes {first}-{last}/{}", content.len());
     let headers = [(CONTENT_RANGE, &*range), (ETAG, "\"1\""), (LAST_MODIFIED, "Thu, 01 Jan 2026 00:00:00 GMT")];
     (StatusCode::PARTIAL_CONTENT, headers, content.slice(first..=last)).into_response()
@@ -94,6 +100,7 @@ async fn main() {
     server.run("topics offload t --size-threshold 0");
     eventually("the bookie has dropped it", async || segments_under(&server.data()).is_empty()).await;
 
+    IS_DISTANT.store(true, Ordering::Relaxed);
     let (mut rates, mut peak) = (Vec::new(), 0);
     for read in 0..READS {
         server.stop_and_restart().await;
