@@ -175,6 +175,17 @@ pub trait Backend: Send + Sync + 'static {
     fn get(&self, key: &str) -> BoxFuture<'static, Result<Option<Item>, Error>>;
     /// Up to `limit` keys that start with `prefix` and sort after `after`.
     fn list(&self, prefix: &str, after: &str, limit: u32) -> BoxFuture<'static, Result<Page, Error>>;
+    /// The same, of the keys that sort before `end`. etcd goes through the whole range, whatever the limit.
+    fn list_before(&self, prefix: &str, after: &str, end: &str, limit: u32) -> BoxFuture<'static, Result<Page, Error>> {
+        let (page, end) = (self.list(prefix, after, limit), end.to_owned());
+        Box::pin(async move {
+            let mut page = page.await?;
+            page.has_more &= page.items.last().is_some_and(|last| last.key < end);
+            page.items.retain(|item| item.key < end);
+            page.leased.retain(|key| *key < end);
+            Ok(page)
+        })
+    }
     fn commit(&self, txn: Txn) -> BoxFuture<'static, Result<Revision, Error>>;
     /// The changes under `prefix` that are later than `after`.
     fn watch(&self, prefix: &str, after: Revision) -> Watch;

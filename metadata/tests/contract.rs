@@ -156,6 +156,15 @@ async fn listing_pages_through_one_prefix(store: Metadata) {
     assert_eq!(page.items.iter().map(|item| &item.key).collect::<Vec<_>>(), ["/p/0005", "/p/0006"]);
     assert!(page.has_more);
     assert_eq!(store.names("/p/").await.unwrap(), names);
+    for (after, end, limit, count, has_more) in [
+        ("/p/0004", "/p/0008", 2, 2, true),
+        ("/p/0004", "/p/0008", 9, 3, false),
+        ("/p/0004", "/p/0002", 9, 0, false),
+        ("/p/0697", "/q", 9, 2, false),
+    ] {
+        let page = store.list_before("/p/", after, end, limit).await.unwrap();
+        assert_eq!((page.items.len(), page.has_more), (count, has_more), "from {after} to {end}");
+    }
 }
 
 async fn deleting_a_prefix_spares_its_neighbours(store: Metadata) {

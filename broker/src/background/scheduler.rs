@@ -45,7 +45,7 @@ pub(super) fn log_in(key: &str) -> Option<u64> {
 #[derive(Default)]
 struct Pass {
     after: String,
-    /// The last key that was due when it began. Later ones wait, so that it ends.
+    /// The keys before this were due when it began. Later ones wait, so that it ends.
     horizon: String,
 }
 
@@ -168,20 +168,20 @@ impl Scheduler {
         if pass.after.is_empty() {
             pass.horizon = due_key(self.context.now() + LEAD_TIME, u64::MAX);
             // The first look is at one key, since mostly nothing is due.
-            if metadata.list(DUE, "", 1).await?.items.iter().all(|item| item.key > pass.horizon) {
+            if metadata.list_before(DUE, "", &pass.horizon, 1).await?.items.is_empty() {
                 return Ok(false);
             }
         }
-        let page = metadata.list(DUE, &pass.after, config.queue_page.min(config.topics_per_round as u32)).await?;
-        let due: Vec<_> = page.items.iter().take_while(|item| item.key <= pass.horizon).collect();
-        join_all(due.iter().map(|item| async {
+        let limit = config.queue_page.min(config.topics_per_round as u32);
+        let page = metadata.list_before(DUE, &pass.after, &pass.horizon, limit).await?;
+        join_all(page.items.iter().map(|item| async {
             if self.wake_topic(item).await {
                 // The guard spares a key that the topic has written anew meanwhile. One that stays is served again.
                 let _ = metadata.commit(Txn::default().guard(&item.key, item.revision).delete(&item.key)).await;
             }
         }))
         .await;
-        let last = due.last().filter(|_| page.has_more && due.len() == page.items.len());
+        let last = page.items.last().filter(|_| page.has_more);
         pass.after = last.map(|last| last.key.clone()).unwrap_or_default();
         Ok(last.is_some())
     }

@@ -160,7 +160,7 @@ pub async fn forget_expired(metadata: &Metadata, now: Millis) -> Result<(), Erro
     let (horizon, mut after) = (format!("{EXPIRING}{now:020}"), String::new());
     loop {
         let mut txn = Txn::default();
-        for item in metadata.list(EXPIRING, &after, 64).await?.items.into_iter().take_while(|item| item.key < horizon) {
+        for item in metadata.list_before(EXPIRING, &after, &horizon, 64).await?.items {
             match item.decode::<String>() {
                 Ok(history) => txn = txn.delete(history),
                 Err(error) => tracing::warn!(%error, "a deleted topic's history cannot be found, and stays"),

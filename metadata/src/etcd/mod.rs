@@ -83,6 +83,13 @@ struct Etcd {
     _compactor: Task,
 }
 
+impl Etcd {
+    fn range(&self, prefix: &str, after: &str, limit: u32) -> Range {
+        let key = self.keyspace.first(prefix).max(self.keyspace.key(&format!("{after}\0")));
+        Range { key, end: self.keyspace.end(prefix), limit: limit.max(1).into(), ..Range::default() }
+    }
+}
+
 impl Backend for Etcd {
     fn get(&self, key: &str) -> BoxFuture<'static, Result<Option<Item>, Error>> {
         let (reader, range) = (self.reader.clone(), Range { key: self.keyspace.key(key), ..Range::default() });
@@ -92,8 +99,12 @@ impl Backend for Etcd {
     }
 
     fn list(&self, prefix: &str, after: &str, limit: u32) -> BoxFuture<'static, Result<Page, Error>> {
-        let key = self.keyspace.first(prefix).max(self.keyspace.key(&format!("{after}\0")));
-        let range = Range { key, end: self.keyspace.end(prefix), limit: limit.max(1).into(), ..Range::default() };
+        Box::pin(self.reader.clone().page(self.range(prefix, after, limit)))
+    }
+
+    fn list_before(&self, prefix: &str, after: &str, end: &str, limit: u32) -> BoxFuture<'static, Result<Page, Error>> {
+        let mut range = self.range(prefix, after, limit);
+        range.end = range.end.min(self.keyspace.key(end));
         Box::pin(self.reader.clone().page(range))
     }
 
