@@ -13,6 +13,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::serve::ListenerExt;
 use bytes::Bytes;
+use geminga_test_support::cost::verdict;
 use geminga_test_support::harness::{MIB, Server, eventually, own_host, scratch, segments_under};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
@@ -111,6 +112,6 @@ async fn main() {
     }
     rates.sort_by(f64::total_cmp);
     let rate = rates[READS / 2];
-    let verdict = if rate >= TARGET_MIB_PER_SECOND { "met   " } else { "MISSED" };
+    let verdict = verdict(rate >= TARGET_MIB_PER_SECOND);
     println!("{verdict} a cold read from 50 ms away: {rate:.0} MiB/s in {peak} MiB; at least {TARGET_MIB_PER_SECOND}");
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use geminga_client::OutgoingMessage;
 use geminga_client::admin::{Erase, ErasureState, Scope};
+use geminga_test_support::cost::verdict;
 use geminga_test_support::harness::{MIB, Server, forget_pages, numbered, segments_under};
 
 const MESSAGE_BYTES: usize = 1024;
@@ -109,6 +110,6 @@ async fn main() -> ExitCode {
         ("a neighbour's p99 at most doubles", one.slowdown <= 2.0),
         ("1,000 keys cost one pass", many.read_bytes < one.read_bytes * 1.1),
     ];
-    targets.iter().for_each(|(target, is_met)| println!("{}: {target}", if *is_met { "met" } else { "MISSED" }));
+    targets.iter().for_each(|(target, is_met)| println!("{} {target}", verdict(*is_met)));
     ExitCode::from(u8::from(targets.iter().any(|(_, is_met)| !is_met)))
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use geminga_client::{Consumer, OutgoingMessage, SubscriptionType};
+use geminga_test_support::cost::verdict;
 use geminga_test_support::harness::{MIB, Server, eventually, next, number_of, numbered};
 
 const GROWTH_MAX: f64 = 1.5;
@@ -145,7 +146,7 @@ async fn row<const N: usize>(
     let (few, many) = (run(small).await, run(10 * small).await);
     for (((what, limit), few), many) in figures.into_iter().zip(few).zip(many) {
         let limit = limit.unwrap_or(GROWTH_MAX * few);
-        let verdict = if many <= limit { "met   " } else { "MISSED" };
+        let verdict = verdict(many <= limit);
         println!("{verdict} {name}, {small} and {}: {few:.2} and {many:.2} {what}; at most {limit:.2}", 10 * small);
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use futures_util::stream::{self, StreamExt};
 use geminga_client::Client;
+use geminga_test_support::cost::verdict;
 use geminga_test_support::etcd::Etcd;
 use geminga_test_support::harness::{Server, numbered};
 use geminga_wire::clock::{Clock, SystemClock};
@@ -22,7 +23,7 @@ const FREEING_DEADLINE_MS: u64 = 30_000;
 fn report(what: &str, mut delays: Vec<u64>, deadline_ms: u64) {
     delays.sort_unstable();
     let [p50, p99, max] = [50, 99, 100].map(|percent| delays[(delays.len() - 1) * percent / 100]);
-    let (verdict, count) = (if max <= deadline_ms { "met   " } else { "MISSED" }, delays.len());
+    let (verdict, count) = (verdict(max <= deadline_ms), delays.len());
     println!("{verdict} removable to {what}: p50 {p50}, p99 {p99} and max {max} ms, of {count}; at most {deadline_ms}");
 }
 

@@ -19,13 +19,9 @@ from results import Figures, Results
 
 def noting_theft(run: Callable[[], Figures]) -> Figures:
     """Adds the share of the machine's time that its host gave to others, which shows first in latencies."""
-
-    def ticks() -> list[int]:
-        return list(map(int, Path("/proc/stat").read_text().split()[1:9]))
-
-    before, figures = ticks(), run()
-    spent = [now - then for now, then in zip(ticks(), before)]
-    return figures | {"stolen_percent": 100 * spent[-1] / sum(spent)}
+    before, figures = servers.machine_seconds(), run()
+    busy, idle, stolen = (now - then for now, then in zip(servers.machine_seconds(), before))
+    return figures | {"stolen_percent": 100 * stolen / (busy + idle + stolen)}
 
 
 def take_turns(name: str, runners: dict[str, Callable[[], Figures]], count: int, results: Results) -> None:

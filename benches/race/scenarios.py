@@ -95,8 +95,7 @@ def keep_topics_busy(server: Server, count: int) -> Figures:
     """The whole machine's CPU includes the client, and the kernel's threads that write the page cache back."""
 
     def cpu_seconds() -> tuple[float, float]:
-        user, nice, system, _, _, interrupts, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
-        return server.cpu_seconds(), (user + nice + system + interrupts + softirq) / os.sysconf("SC_CLK_TCK")
+        return server.cpu_seconds(), servers.machine_seconds()[0]
 
     def messages() -> float:
         with urllib.request.urlopen(f"{ADMIN_URL}/metrics", timeout=30) as page:

@@ -83,6 +83,13 @@ class Setup:
     """Or pulsar5, which needs a JDK of version 21 or later in /usr/lib/jvm."""
 
 
+def machine_seconds() -> tuple[float, float, float]:
+    """How long its cores have been busy, idle, and given to others by its host."""
+    seconds = [int(ticks) / os.sysconf("SC_CLK_TCK") for ticks in Path("/proc/stat").read_text().split()[1:9]]
+    user, nice, system, idle, waiting, interrupts, softirq, stolen = seconds
+    return user + nice + system + interrupts + softirq, idle + waiting, stolen
+
+
 @dataclass
 class Server:
     folder: Path

@@ -31,14 +31,23 @@ impl Server {
 
     /// To files and to sockets.
     pub fn bytes_written(&self) -> u64 {
-        self.read_proc("io").iter().map(|io| number_after(io, "wchar:")).sum()
+        self.total("io", "wchar:")
     }
 
     pub fn peak_resident_bytes(&self) -> u64 {
-        self.read_proc("status").iter().map(|status| number_after(status, "VmHWM:")).sum::<u64>() << 10
+        self.total("status", "VmHWM:") << 10
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        self.read_proc("status").iter().map(|status| number_after(status, "VmRSS:")).sum::<u64>() << 10
+        self.total("status", "VmRSS:") << 10
     }
+
+    fn total(&self, file: &str, label: &str) -> u64 {
+        self.read_proc(file).iter().map(|report| number_after(report, label)).sum()
+    }
+}
+
+/// Begins the line on which a benchmark reports a target.
+pub fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met   " } else { "MISSED" }
 }

@@ -2,7 +2,7 @@
 
 pub mod balancer;
 mod control;
-mod cost;
+pub mod cost;
 pub mod etcd;
 pub mod harness;
 mod memory_disk;
