@@ -129,6 +129,8 @@ async fn a_bookie_is_decommissioned_and_a_rebalance_fills_it_again() {
     server.run("namespaces create public/wide");
     server.run("namespaces set-persistence public/wide -e 3 -w 3 -a 3");
     assert!(server.refusal("bookies decommission bookie-0").contains("public/wide needs 3 bookies"));
+    server.run("namespaces set-persistence public/wide -e 3 -w 3 -a 2");
+    assert!(server.refusal("bookies decommission bookie-0").contains("public/wide needs 3 other bookies"));
     server.run("namespaces delete public/wide");
 
     assert!(server.run("bookies decommission bookie-0").contains("holds nothing any more"));

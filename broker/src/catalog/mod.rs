@@ -227,13 +227,12 @@ impl Catalog {
         })
     }
 
-    /// Of each namespace, and of each topic that has policies of its own. The audit log's records can wait in metadata.
+    /// Of each namespace, and of each topic that has policies of its own.
     pub(crate) fn persistence_in_force(&self) -> Vec<(Subject, Persistence)> {
         self.policies.with(|copy| {
             let namespaces = copy
                 .under(NAMESPACE_POLICIES)
                 .filter_map(|item| item.key[NAMESPACE_POLICIES.len()..].parse().ok())
-                .filter(|name: &NamespaceName| !name.is_system())
                 .map(Subject::Namespace);
             let topics = copy
                 .under(TOPIC_POLICIES)

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use geminga_bookie::records::{BookieLifecycle, BookieRecord, KNOWN_BOOKIES};
 use geminga_metadata::{Error, Txn};
+use geminga_wire::NamespaceName;
 use geminga_wire::admin::{BookieAction, StopVerdict};
 use geminga_wire::policy::Persistence;
 use geminga_wire::units::counted;
@@ -79,14 +80,27 @@ async fn without(context: &Context, id: &str) -> Result<(BookieInfo, BookieView,
     Ok((info, bookie_view, impact))
 }
 
-/// Why a policy that can be met `now` could not be met `then`.
+fn is_audit_log(subject: &Subject) -> bool {
+    subject.namespace().is_some_and(NamespaceName::is_system)
+}
+
+/// Why a policy that can be met `now` could not be met `then`. The audit log's records can wait in metadata.
 fn unwritable(now: &BookieView, then: &BookieView, in_force: &[(Subject, Persistence)]) -> Option<String> {
-    let (subject, quorum) = in_force.iter().find(|(_, it)| now.place(it, 0).is_ok() && then.place(it, 0).is_err())?;
+    let mut urgent = in_force.iter().filter(|(subject, _)| !is_audit_log(subject));
+    let (subject, quorum) = urgent.find(|(_, it)| now.place(it, 0).is_ok() && then.place(it, 0).is_err())?;
     let writable = then.0.values().filter(|info| info.takes_copies()).count();
     Some(format!(
         "{subject} needs {}, and could not be written with {writable}",
         counted(quorum.ack_quorum.into(), "bookie")
     ))
+}
+
+/// Why new segments would go on naming a bookie that leaves `others` behind, so that it could never be emptied.
+fn irreplaceable(now: &BookieView, others: usize, in_force: &[(Subject, Persistence)]) -> Option<String> {
+    let (subject, quorum) =
+        in_force.iter().find(|(_, it)| others < it.write_quorum as usize && now.place(it, 0).is_ok())?;
+    let whose = if is_audit_log(subject) { "the audit log".into() } else { subject.to_string() };
+    Some(format!("{whose} needs {}, and the cluster has {others}", counted(quorum.write_quorum.into(), "other bookie")))
 }
 
 /// `in_force` has each persistence that new segments may be given, with whose it is.
@@ -146,10 +160,15 @@ pub async fn act(
             let needed = counted(copies as u64, "other bookie");
             return refuse(format!("its segments need {needed}, and the cluster has {others}; add one first"));
         }
-        BookieAction::Decommission => match unwritable(&context.bookies().bookie_view(), &bookie_view, in_force) {
-            Some(reason) => return refuse(format!("{reason}; add one first, or lower its persistence")),
-            None => BookieLifecycle::Leaving,
-        },
+        BookieAction::Decommission => {
+            let now = context.bookies().bookie_view();
+            if let Some(reason) = unwritable(&now, &bookie_view, in_force) {
+                return refuse(format!("{reason}; add one first, or lower its persistence"));
+            } else if let Some(reason) = irreplaceable(&now, others, in_force) {
+                return refuse(format!("{reason}; add one first"));
+            }
+            BookieLifecycle::Leaving
+        }
         BookieAction::Recommission => BookieLifecycle::Serving,
         _ if info.answers() => {
             return refuse(format!("bookie {id} is running; decommission it, or stop it first"));
