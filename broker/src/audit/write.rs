@@ -32,8 +32,9 @@ impl AuditLog {
     pub(crate) async fn catch_up(&self) -> Result<(), BrokerError> {
         let (metadata, due_before) =
             (self.context.metadata(), hours_before(self.context.now().saturating_sub(HOUR_MARGIN)));
-        let (hourly, queued) = tokio::try_join!(metadata.list(AUDIT_HOURLY, "", 1), metadata.list(AUDIT_QUEUE, "", 1))?;
-        let has_work = hourly.items.iter().any(|item| item.key < due_before) || !queued.items.is_empty();
+        let hourly = metadata.list_before(AUDIT_HOURLY, "", &due_before, 1);
+        let (hourly, queued) = tokio::try_join!(hourly, metadata.list(AUDIT_QUEUE, "", 1))?;
+        let has_work = !hourly.items.is_empty() || !queued.items.is_empty();
         if !has_work || !matches!(self.topics.locate(&audit_topic(), false).await?, Location::Here(_)) {
             return Ok(());
         }
@@ -45,9 +46,8 @@ impl AuditLog {
 
     /// Returns whether more may be due.
     async fn queue_hourly(&self, due_before: &str) -> Result<bool, BrokerError> {
-        let page = self.context.metadata().list(AUDIT_HOURLY, "", RECORDS_PER_WRITE / 2).await?;
-        let due = &page.items[..page.items.partition_point(|item| *item.key < *due_before)];
-        let mut groups = Vec::from_iter(due.chunk_by(|a, b| hourly_group(&a.key) == hourly_group(&b.key)));
+        let page = self.context.metadata().list_before(AUDIT_HOURLY, "", due_before, RECORDS_PER_WRITE / 2).await?;
+        let mut groups = Vec::from_iter(page.items.chunk_by(|a, b| hourly_group(&a.key) == hourly_group(&b.key)));
         // The last may go on in the next page.
         if page.has_more && groups.len() > 1 {
             groups.pop();

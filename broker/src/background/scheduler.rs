@@ -167,10 +167,6 @@ impl Scheduler {
         let (metadata, config) = (self.context.metadata(), &self.config);
         if pass.after.is_empty() {
             pass.horizon = due_key(self.context.now() + LEAD_TIME, u64::MAX);
-            // The first look is at one key, since mostly nothing is due.
-            if metadata.list_before(DUE, "", &pass.horizon, 1).await?.items.is_empty() {
-                return Ok(false);
-            }
         }
         let limit = config.queue_page.min(config.topics_per_round as u32);
         let page = metadata.list_before(DUE, &pass.after, &pass.horizon, limit).await?;

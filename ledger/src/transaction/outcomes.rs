@@ -67,9 +67,8 @@ pub(super) async fn find(metadata: &Metadata, number: u64) -> Result<Option<Tran
 pub async fn forget_expired(metadata: &Metadata, now: Millis) -> Result<(), Error> {
     let horizon = format!("{OUTCOME_EXPIRIES}{now:020}");
     loop {
-        let (items, mut txn) =
-            (metadata.list(OUTCOME_EXPIRIES, "", PAGES_PER_WRITE as u32).await?.items, Txn::default());
-        for item in items.into_iter().take_while(|item| item.key < horizon) {
+        let mut txn = Txn::default();
+        for item in metadata.list_before(OUTCOME_EXPIRIES, "", &horizon, PAGES_PER_WRITE as u32).await?.items {
             let page = item.decode::<String>().ok().filter(|key| key.starts_with(TRANSACTION_OUTCOMES));
             txn = page.into_iter().fold(txn.delete(item.key), Txn::delete);
         }
