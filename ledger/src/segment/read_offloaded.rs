@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use geminga_bookie::records::{Part, SegmentRecord};
 use geminga_bookie::{ReadRange, SegmentKey};
 
@@ -10,8 +11,12 @@ use crate::{Context, Entry};
 
 /// Bodies lie between the headers of two blocks, so a read of headers alone is kept short.
 const HEADS_READ_BYTES: u64 = 256 << 10;
+/// A read this large that enters a part is probably one of many, so the next parts' directories are fetched beside it.
+const LONG_READ_BYTES: u32 = 1 << 20;
+const DIRECTORIES_AHEAD: usize = 2;
 
-async fn directory_of(store: &Store, key: SegmentKey, name: &str, part: &Part) -> Result<Arc<Directory>, OffloadError> {
+async fn directory_of(store: &Store, key: SegmentKey, part: &Part) -> Result<Arc<Directory>, OffloadError> {
+    let name = &name::path_of(key, &name::leaf_of(part));
     if let Some(known) = store.known_directory(name) {
         return Ok(known);
     }
@@ -29,7 +34,7 @@ pub(crate) async fn read(
     record: &SegmentRecord,
     range: ReadRange,
 ) -> Result<Vec<Entry>, OffloadError> {
-    let error = match read_part(context.store(), log, record, range).await {
+    let error = match read_segment(context.store(), log, record, range).await {
         Ok(entries) => return Ok(entries),
         // It may be that the whole store is missing.
         Err(missing @ OffloadError::Missing(_)) => check_store(context).await.err().unwrap_or(missing),
@@ -39,7 +44,7 @@ pub(crate) async fn read(
     Err(error)
 }
 
-async fn read_part(
+async fn read_segment(
     store: &Store,
     log: u64,
     record: &SegmentRecord,
@@ -48,10 +53,31 @@ async fn read_part(
     let (key, parts) = (SegmentKey { log, segment: record.id }, record.parts());
     let (first, last) = (record.sequence_of(range.first), record.sequence_of(range.last));
     let index = parts.partition_point(|part| part.before.sequence < first).checked_sub(1);
-    let part = &parts[index.ok_or(OffloadError::Uncovered)?];
+    let (part, later) = index.and_then(|index| parts[index..].split_first()).ok_or(OffloadError::Uncovered)?;
+    let looks_ahead = !range.heads_only && range.bytes_max >= LONG_READ_BYTES && first == part.before.sequence + 1;
+    let look_ahead = async {
+        let next = later.iter().take(if looks_ahead { DIRECTORIES_AHEAD } else { 0 });
+        // Whoever needs one of them meets its failure again.
+        join_all(next.map(|part| directory_of(store, key, part))).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        entries = read_part(store, key, part, (first, last), range) => entries,
+        never = look_ahead => never,
+    }
+}
+
+async fn read_part(
+    store: &Store,
+    key: SegmentKey,
+    part: &Part,
+    (first, last): (u64, u64),
+    range: ReadRange,
+) -> Result<Vec<Entry>, OffloadError> {
     let name = name::path_of(key, &name::leaf_of(part));
     let damaged = || OffloadError::Damaged(name.clone());
-    let directory = directory_of(store, key, &name, part).await?;
+    let directory = directory_of(store, key, part).await?;
 
     let bytes_max = if range.heads_only { HEADS_READ_BYTES } else { range.bytes_max.into() };
     let mut blocks = directory.placed_blocks().skip_while(|(sequences, ..)| sequences.end <= first);
