@@ -1,12 +1,17 @@
 //! One sync for all the files of a file system, where that can be trusted.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
+
 /// Its sync reports every write that has failed since it was opened, or last synced. So it is opened before them.
 pub(super) struct FileSystem {
     directory: File,
+    /// The files with writes in the page cache that wait for a sync.
+    cached: Mutex<BTreeSet<PathBuf>>,
 }
 
 impl FileSystem {
@@ -16,7 +21,7 @@ impl FileSystem {
         // ext4 and XFS. Others, such as those that work through FUSE, may not pass the sync on.
         let is_trusted = matches!(rustix::fs::fstatfs(&directory)?.f_type as u32, 0xef53 | 0x5846_5342)
             && syncfs_reports_errors(&rustix::system::uname().release().to_string_lossy());
-        Ok(is_trusted.then_some(Self { directory }))
+        Ok(is_trusted.then_some(Self { directory, cached: Mutex::default() }))
     }
 
     #[cfg(not(target_os = "linux"))]
@@ -24,8 +29,13 @@ impl FileSystem {
         Ok(None)
     }
 
-    /// It then takes the files in `cached` out of the page cache, since reads pass that by, and fresh pages are dear.
-    pub(super) fn sync<'a>(&self, cached: impl IntoIterator<Item = &'a PathBuf>) -> io::Result<()> {
+    /// The next sync takes them out of the page cache, since reads pass that by, and fresh pages are dear.
+    pub(super) fn note_cached(&self, files: impl IntoIterator<Item = PathBuf>) {
+        self.cached.lock().extend(files);
+    }
+
+    pub(super) fn sync(&self) -> io::Result<()> {
+        let cached = std::mem::take(&mut *self.cached.lock());
         #[cfg(target_os = "linux")]
         rustix::fs::syncfs(&self.directory)?;
         // Without a journal, ext4 writes its last blocks after it has flushed the device's cache.

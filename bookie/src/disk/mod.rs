@@ -46,9 +46,9 @@ pub trait Disk: Send + Sync + 'static {
         None
     }
     /// Leaves a write in the page cache, so that many go to the device together. Only [`Disk::sync_all`] is sure to
-    /// report its failure, so this is `None` where that is.
-    fn write_cached(&self, _name: &str, _offset: u64, _buffer: &[u8]) -> Option<io::Result<()>> {
-        None
+    /// report a later failure, so a disk without that refuses. After `false`, the caller has to write it the usual way.
+    fn write_cached(&self, _name: &str, _offset: u64, _buffer: &[u8]) -> bool {
+        false
     }
 }
 

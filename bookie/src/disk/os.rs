@@ -1,4 +1,3 @@
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::Range;
@@ -28,8 +27,6 @@ pub struct OsDisk {
     pacing: Arc<ReadPacing>,
     /// `None` unless it can be synced as a whole.
     file_system: Option<FileSystem>,
-    /// The files with writes in the page cache that wait for that.
-    cached: Mutex<BTreeSet<PathBuf>>,
     _lock: DirectoryLock,
 }
 
@@ -45,7 +42,6 @@ impl OsDisk {
             counted_at: Mutex::default(),
             pacing: Arc::default(),
             file_system: FileSystem::of(directory).map_err(unusable)?,
-            cached: Mutex::default(),
             _lock: lock,
         };
         disk.tidy().map_err(unusable)?;
@@ -108,7 +104,8 @@ impl Disk for OsDisk {
         let write = |(draft, (_, content)): (_, &(_, Blocks))| fs::write(draft, &**content);
         let sync_each = || drafts.iter().try_for_each(|draft| File::open(draft)?.sync_all());
         let file_system = FileSystem::of(&self.directory)?;
-        let sync = || file_system.map_or_else(sync_each, |whole| whole.sync(&drafts).map_err(failed_sync));
+        file_system.iter().for_each(|whole| whole.note_cached(drafts.clone()));
+        let sync = || file_system.map_or_else(sync_each, |whole| whole.sync().map_err(failed_sync));
         let rename = |(draft, (name, _)): (_, &(String, _))| fs::rename(draft, self.directory.join(name));
         let written = drafts.iter().zip(files).try_for_each(write).and_then(|()| sync());
         if let Err(error) = written.and_then(|()| drafts.iter().zip(files).try_for_each(rename)) {
@@ -151,18 +148,16 @@ impl Disk for OsDisk {
     }
 
     fn sync_all(&self) -> Option<io::Result<()>> {
-        let cached = std::mem::take(&mut *self.cached.lock());
-        self.file_system.as_ref().map(|whole| whole.sync(&cached))
+        self.file_system.as_ref().map(FileSystem::sync)
     }
 
-    fn write_cached(&self, name: &str, offset: u64, buffer: &[u8]) -> Option<io::Result<()>> {
-        self.file_system.is_some().then(|| {
-            self.used.fetch_add(buffer.len() as u64, Ordering::Relaxed);
-            let path = self.directory.join(name);
-            let file = File::options().write(true).open(&path)?;
-            self.cached.lock().insert(path);
-            file.write_all_at(buffer, offset)
-        })
+    fn write_cached(&self, name: &str, offset: u64, buffer: &[u8]) -> bool {
+        let Some(whole) = &self.file_system else { return false };
+        self.used.fetch_add(buffer.len() as u64, Ordering::Relaxed);
+        let path = self.directory.join(name);
+        let written = File::options().write(true).open(&path).and_then(|file| file.write_all_at(buffer, offset));
+        whole.note_cached([path]);
+        written.is_ok()
     }
 
     fn space(&self) -> io::Result<Space> {

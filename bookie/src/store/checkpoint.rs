@@ -98,13 +98,15 @@ impl Store {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             outcome => outcome,
         };
-        let syncs_together = self.volume.fsync == Fsync::Always && segments.len() >= FILES_SYNCED_TOGETHER_MIN;
-        let synced_by = if syncs_together { SyncedBy::Disk } else { SyncedBy::File };
+        let synced_by = match (self.volume.fsync, segments.len()) {
+            (Fsync::Always, FILES_SYNCED_TOGETHER_MIN..) => SyncedBy::Disk,
+            _ => SyncedBy::File,
+        };
         let (segments, mut written) = (Vec::from_iter(segments.values()), 0);
         for (index, segment) in segments.iter().enumerate() {
             written += segment.journaled_bytes() + BLOCK as u64;
             unless_deleted(segment.write_journaled(self.step_bytes().max(RUN_BYTES_MIN) as usize, synced_by))?;
-            if !syncs_together {
+            if synced_by == SyncedBy::File {
                 unless_deleted(segment.sync())?;
             }
             // A commit holds the lock for as long as it syncs, and is not worth waiting for.
@@ -113,7 +115,9 @@ impl Store {
                 self.checkpointed.notify_all();
             }
         }
-        if let Some(synced) = syncs_together.then(|| self.volume.disk.sync_all()).flatten() {
+        if synced_by == SyncedBy::Disk
+            && let Some(synced) = self.volume.disk.sync_all()
+        {
             synced.map_err(failed_sync)?;
             segments.iter().for_each(|segment| segment.count_as_synced());
         }

@@ -81,27 +81,26 @@ impl Journal {
             |append: &Append| append.entries.iter().map(|entry| ENTRY_HEADER_BYTES + entry.size()).sum::<usize>();
         let size: usize = appends.clone().map(|append| APPEND_HEADER_BYTES + entry_bytes(append)).sum();
         let file = self.active_file();
-        let written = volume.with_buffer(|blocks| {
-            blocks.reuse(size.div_ceil(SHARE_BYTES) * BLOCK);
-            let mut shares = Shares { blocks, at: 0 };
-            for append in appends {
-                shares.put([append.key.log, append.key.segment, append.committed].map(u64::to_le_bytes).as_flattened());
-                shares.put(&(append.entries.len() as u32).to_le_bytes());
-                for entry in &append.entries {
-                    shares.put(&entry.id.to_le_bytes());
-                    shares.put(&(entry.head.len() as u16).to_le_bytes());
-                    shares.put(&(entry.body.len() as u32).to_le_bytes());
-                    shares.put(&entry.head);
-                    shares.put(&entry.body);
-                }
+        let mut blocks = volume.buffer();
+        blocks.reuse(size.div_ceil(SHARE_BYTES) * BLOCK);
+        let mut shares = Shares { blocks: &mut blocks, at: 0 };
+        for append in appends {
+            shares.put([append.key.log, append.key.segment, append.committed].map(u64::to_le_bytes).as_flattened());
+            shares.put(&(append.entries.len() as u32).to_le_bytes());
+            for entry in &append.entries {
+                shares.put(&entry.id.to_le_bytes());
+                shares.put(&(entry.head.len() as u16).to_le_bytes());
+                shares.put(&(entry.body.len() as u32).to_le_bytes());
+                shares.put(&entry.head);
+                shares.put(&entry.body);
             }
-            let end = shares.at;
-            blocks[end..].fill(0);
-            let label =
-                Label { generation: self.generation, first_block: self.size as usize / BLOCK, commit_size: size };
-            blocks.chunks_mut(BLOCK).for_each(|block| label.stamp(block));
-            file.write_at(self.size, blocks).map(|()| blocks.len() as u64)
-        });
+        }
+        let end = shares.at;
+        blocks[end..].fill(0);
+        let label = Label { generation: self.generation, first_block: self.size as usize / BLOCK, commit_size: size };
+        blocks.chunks_mut(BLOCK).for_each(|block| label.stamp(block));
+        let written = file.write_at(self.size, &blocks).map(|()| blocks.len() as u64);
+        drop(blocks);
         self.has_remains = true;
         if written.is_err() {
             file.truncate(self.size)?;

@@ -20,8 +20,6 @@ use crate::records::Label;
 use crate::{BookieError, Entry, SegmentKey};
 
 const STEP_BYTES: u64 = 1 << 20;
-/// A journal's sync waits for the read that is under way.
-const READ_BYTES: u64 = 256 << 10;
 /// A run is moved whole if it would otherwise keep more than this fraction of its size as zeros.
 const WASTE_RATIO: u64 = 32;
 
@@ -127,7 +125,7 @@ impl Rewrite {
         let (mut window, mut read) = (Window::new(&*file), bodies.start - run.offset);
         for (index, (head, listing)) in wanted.iter().enumerate() {
             let ends = wanted[index..].iter().map(|(_, it)| it.body.end);
-            let reach = || ends.take_while(|end| *end <= listing.body.start + READ_BYTES).last().unwrap_or(0);
+            let reach = || ends.take_while(|end| *end <= listing.body.start + STEP_BYTES).last().unwrap_or(0);
             let body = window.get(&listing.body, reach)?;
             read += body.len() as u64;
             if !listing.matches(&body) {

@@ -341,24 +341,22 @@ impl Segment {
     }
 
     fn write_run(&self, entries: &[Entry], offset: u64, committed: u64, synced_by: SyncedBy) -> io::Result<Run> {
-        self.volume.with_buffer(|blocks| {
-            let run = Run::encode(entries, offset, committed, self.salt, blocks);
-            let may_cache = synced_by == SyncedBy::Disk && blocks.len() <= CACHED_RUN_BYTES_MAX;
-            let cache = || self.volume.disk.write_cached(&volume::file_name(self.key), offset, blocks);
-            let cached = may_cache.then(cache).flatten();
-            if let Some(Ok(())) = cached {
-                return Ok(run);
-            }
-            let file = self.file()?;
-            let written = cached.unwrap_or_else(|| file.write_at(offset, blocks));
-            if written.is_err() {
-                file.truncate(offset)?;
-            }
-            if synced_by == SyncedBy::Itself || written.is_err() {
-                self.volume.sync_for_receipt(&*file)?;
-            }
-            written.map(|()| run)
-        })
+        let mut blocks = self.volume.buffer();
+        let run = Run::encode(entries, offset, committed, self.salt, &mut blocks);
+        let may_cache = synced_by == SyncedBy::Disk && blocks.len() <= CACHED_RUN_BYTES_MAX;
+        if may_cache && self.volume.disk.write_cached(&volume::file_name(self.key), offset, &blocks) {
+            return Ok(run);
+        }
+        let file = self.file()?;
+        let written = file.write_at(offset, &blocks);
+        drop(blocks);
+        if written.is_err() {
+            file.truncate(offset)?;
+        }
+        if synced_by == SyncedBy::Itself || written.is_err() {
+            self.volume.sync_for_receipt(&*file)?;
+        }
+        written.map(|()| run)
     }
 
     fn sync_runs(&self, writer: &mut Writer) -> io::Result<()> {

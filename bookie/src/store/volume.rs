@@ -1,5 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::ops::DerefMut;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -86,14 +87,14 @@ impl Volume {
         if self.fsync == Fsync::Always { sync(file) } else { Ok(()) }
     }
 
-    pub(super) fn with_buffer<T>(&self, work: impl FnOnce(&mut Blocks) -> T) -> T {
-        let mut blocks = self.spare_buffers.lock().pop().unwrap_or_default();
-        let output = work(&mut blocks);
-        let mut spare = self.spare_buffers.lock();
-        if spare.len() < SPARE_BUFFERS_MAX {
-            spare.push(blocks);
-        }
-        output
+    /// It is kept for a later write once it is dropped.
+    pub(super) fn buffer(&self) -> impl DerefMut<Target = Blocks> {
+        scopeguard::guard(self.spare_buffers.lock().pop().unwrap_or_default(), |blocks| {
+            let mut spare = self.spare_buffers.lock();
+            if spare.len() < SPARE_BUFFERS_MAX {
+                spare.push(blocks);
+            }
+        })
     }
 
     pub(super) fn release_buffers(&self) {

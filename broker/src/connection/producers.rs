@@ -92,6 +92,7 @@ fn entry_of(payload: Bytes) -> Result<(NewEntry, bool), (ServerError, String)> {
         })?,
         is_batch: metadata.num_messages_in_batch.is_some(),
         due: metadata.deliver_at_time.and_then(|time| time.try_into().ok()),
+        appended_at: None,
         is_replica: false,
         source: None,
         is_restricted: !metadata.replicate_to.is_empty(),

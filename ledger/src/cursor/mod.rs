@@ -9,6 +9,7 @@ mod view;
 use crate::model::amount::markers_between;
 use crate::model::outcome::Span;
 use std::collections::BTreeMap;
+use std::collections::btree_map::OccupiedEntry;
 use std::ops::Range;
 
 use geminga_wire::Position;
@@ -283,6 +284,8 @@ impl Cursor {
     }
 
     fn span_at(&self, sequence: u64) -> Option<&Span> {
+        // Dispatch asks about new entries, which need no search.
+        self.spans.last_key_value().filter(|(_, last)| last.through.sequence >= sequence)?;
         self.spans.range(..=sequence).next_back().map(|(_, span)| span).filter(|span| span.through.sequence >= sequence)
     }
 
@@ -395,6 +398,8 @@ impl Cursor {
 
     fn forget_through_mark(&mut self) {
         let next = self.mark.sequence + 1;
+        // Mostly it has passed one, and a split costs far more than that.
+        self.spans.first_entry().filter(|first| *first.key() < next).map(OccupiedEntry::remove);
         if self.spans.first_key_value().is_some_and(|(first, _)| *first < next) {
             self.spans = self.spans.split_off(&next);
         }
@@ -452,10 +457,15 @@ impl Cursor {
         if sequence == self.mark.sequence + 1 {
             return self.ack_through(header.stamp);
         }
-        let through = self.spans.remove(&(sequence + 1)).map_or(header.stamp, |next| next.through);
-        match self.spans.range_mut(..sequence).next_back().filter(|(_, span)| span.through.sequence + 1 == sequence) {
+        let mut around = self.spans.range_mut(..=sequence + 1).rev().peekable();
+        let next = around.next_if(|(first, _)| **first == sequence + 1).map(|(_, next)| next.through);
+        let through = next.unwrap_or(header.stamp);
+        match around.next().filter(|(_, span)| span.through.sequence + 1 == sequence) {
             Some((_, previous)) => previous.through = through,
             None => drop(self.spans.insert(sequence, Span { before: header.before(), through })),
+        }
+        if next.is_some() {
+            self.spans.remove(&(sequence + 1));
         }
     }
 

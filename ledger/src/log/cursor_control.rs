@@ -84,27 +84,33 @@ impl<'a> CursorControl<'a> {
 
     /// Acknowledges the entry at `position`, or with a non-empty `ack_set` the messages that have a 0 in it.
     ///
-    /// An entry that does not exist, or no longer does, is passed over.
+    /// An entry that does not exist, or no longer does, is passed over. Returns the sequence number of one that it
+    /// has acknowledged without an `ack_set`.
     pub fn acknowledge_entry(
         &mut self,
         id: CursorId,
         position: Position,
         ack_set: &[i64],
         is_cumulative: bool,
-    ) -> Result<(), Blocked> {
+    ) -> Result<Option<u64>, Blocked> {
         let is_open = |cursor: &Cursor, sequence: u64| {
             if is_cumulative { cursor.mark().sequence < sequence } else { !cursor.is_acked(sequence) }
         };
         let sequence = self.core.sequence_of(position).filter(|at| *at <= self.core.readable_end().sequence);
         let Some(sequence) = sequence.filter(|at| self.cursors.get(id).is_some_and(|cursor| is_open(cursor, *at)))
         else {
-            return Ok(());
+            return Ok(None);
         };
-        let header = self.reader().header(sequence)?;
-        let earlier = if is_cumulative { Some(self.reader().stamp(sequence - 1)?) } else { None };
+        let headers = self.reader.headers_mut();
+        let earlier = is_cumulative.then(|| headers.stamp(self.core, sequence - 1)).transpose()?;
+        // It is large, and mostly has left the CPU's cache, so it is not copied.
+        let header = match headers.index().header(sequence) {
+            Ok(header) => header,
+            Err(missing) => return Err(headers.load(self.core, missing)),
+        };
         earlier.into_iter().for_each(|earlier| self.cursors.acknowledge_through(self.core, id, earlier));
-        self.cursors.acknowledge(self.core, id, &header, ack_set);
-        Ok(())
+        self.cursors.acknowledge(self.core, id, header, ack_set);
+        Ok(ack_set.is_empty().then_some(sequence))
     }
 
     /// For an entry that a reader has been handed, and does not want.

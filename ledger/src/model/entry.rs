@@ -26,6 +26,8 @@ pub struct NewEntry {
     /// By its producer's clock.
     pub publish_time: Millis,
     pub due: Option<Millis>,
+    /// For its stamp, if [`LogWriter::time`](crate::LogWriter::time) has just been asked for several.
+    pub appended_at: Option<Millis>,
     /// It comes from another cluster.
     pub is_replica: bool,
     pub source: Option<EntrySource>,

@@ -9,7 +9,7 @@ use geminga_wire::memory::{Charge, Share};
 use crate::{EntryHeader, Stamp};
 
 pub(crate) const PAGE_HEADERS: usize = 512;
-const PAGES_MAX: usize = 512;
+const PAGES_MAX: usize = 256;
 /// What a log may keep however scarce memory is: enough for a few searches at once.
 const PAGES_MIN: usize = 32;
 /// The same, for headers that nobody has asked for yet.

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use geminga_ledger::policy::Migration;
 use geminga_ledger::{Appended, Blocked, ManagedLog, NewEntry, ProducerSequence};
 use geminga_wire::Limit;
+use geminga_wire::clock::Millis;
 use geminga_wire::memory::Debit;
 use geminga_wire::pulsar::commands::{self, CloseProducer, ResourceType, SendError, SendReceipt, ServerError};
 use geminga_wire::pulsar::markers::Marker;
@@ -141,12 +142,12 @@ impl Producers {
     }
 
     pub(super) fn publish(&mut self, publish: Publish, log: &mut ManagedLog, limits: &Limits, ownership: &Ownership) {
-        let Publish { sends, mut budget } = publish;
+        let (Publish { sends, mut budget }, now) = (publish, log.writer().time());
         for send in sends {
             let cost = send.cost();
             if let Some(held) = self.held.iter_mut().find(|held| Arc::ptr_eq(&held.sends[0].0.client, &send.client)) {
                 held.sends.push_back((send, budget.split_off(cost)));
-            } else if let Some((send, claim)) = self.take(send, None, log, limits, ownership) {
+            } else if let Some((send, claim)) = self.take(send, None, now, log, limits, ownership) {
                 self.held.push(Held { claim, sends: [(send, budget.split_off(cost))].into() });
             }
         }
@@ -156,9 +157,9 @@ impl Producers {
     #[inline]
     pub(super) fn retry_held(&mut self, log: &mut ManagedLog, limits: &Limits, ownership: &Ownership) {
         for Held { claim, mut sends } in std::mem::take(&mut self.held) {
-            let mut claim = Some(claim);
+            let (mut claim, now) = (Some(claim), log.writer().time());
             while let Some((send, budget)) = sends.pop_front() {
-                if let Some((send, claim)) = self.take(send, claim.take(), log, limits, ownership) {
+                if let Some((send, claim)) = self.take(send, claim.take(), now, log, limits, ownership) {
                     sends.push_front((send, budget));
                     self.held.push(Held { claim, sends });
                     break;
@@ -173,6 +174,7 @@ impl Producers {
         &mut self,
         mut send: PendingSend,
         claim: Option<Claim>,
+        now: Millis,
         log: &mut ManagedLog,
         limits: &Limits,
         ownership: &Ownership,
@@ -199,6 +201,7 @@ impl Producers {
                 send.entry = Err((ServerError::NotAllowed, reason));
             }
         }
+        send.entry.iter_mut().for_each(|entry| entry.appended_at = Some(now));
         self.append(send, log, ownership);
         None
     }

@@ -250,15 +250,22 @@ impl Topic {
             if let Some((position, subscription)) = id.position().zip(self.subscriptions.get_mut(name))
                 && !subscription.acknowledge_in_view(position, &id.ack_set, is_cumulative, &mut self.log)
             {
-                match self.log.cursor_control().acknowledge_entry(cursor, position, &id.ack_set, is_cumulative) {
-                    Err(Blocked::Failed(error)) => {
-                        subscription.consumer(client).into_iter().for_each(|it| it.ack_failure = Some(error.clone()))
-                    }
-                    outcome => outcome?,
-                }
+                let whole =
+                    match self.log.cursor_control().acknowledge_entry(cursor, position, &id.ack_set, is_cumulative) {
+                        Err(Blocked::Failed(error)) => {
+                            subscription
+                                .consumer(client)
+                                .into_iter()
+                                .for_each(|it| it.ack_failure = Some(error.clone()));
+                            None
+                        }
+                        outcome => outcome?,
+                    };
                 subscription.note_acks_beyond_view(&mut self.log);
-                match self.log.sequence_of(position).zip(self.log.cursor(cursor)) {
-                    Some((sequence, cursor)) if cursor.is_acked(sequence) => subscription.forget(sequence),
+                match whole.or_else(|| self.log.sequence_of(position)).zip(self.log.cursor(cursor)) {
+                    Some((sequence, cursor)) if whole.is_some() || cursor.is_acked(sequence) => {
+                        subscription.forget(sequence)
+                    }
                     Some((sequence, cursor)) => subscription
                         .reduce_lease(sequence, cursor.ack_set(sequence).iter().map(|it| it.count_ones()).sum()),
                     None => {}

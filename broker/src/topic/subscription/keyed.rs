@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use geminga_wire::pulsar::commands::{IntRange, KeySharedMeta, KeySharedMode};
+use rustc_hash::FxHashMap;
 
 use super::ConsumerId;
 use crate::base::BrokerError;
@@ -28,7 +29,7 @@ pub(super) struct KeyRouter {
     keeps_order: bool,
     /// By last slot: the first slot, and whose they are.
     ranges: BTreeMap<u32, (u32, ConsumerId)>,
-    held: BTreeMap<u16, Held>,
+    held: FxHashMap<u16, Held>,
     /// Each waiting entry's slot.
     waiting: BTreeMap<u64, u16>,
     /// Each before this one is also in one of the next two.
@@ -167,6 +168,11 @@ impl KeyRouter {
         } else if self.blocked.get_mut(&slot).is_some_and(|blocked| blocked.remove(&sequence) && blocked.is_empty()) {
             self.blocked.remove(&slot);
         }
+    }
+
+    /// Gives back the memory of a burst that is over.
+    pub(super) fn shrink(&mut self) {
+        self.held.shrink_to(2 * self.held.len());
     }
 
     pub(super) fn waiting_count(&self) -> usize {

@@ -9,6 +9,7 @@ mod dispatcher;
 mod failover;
 mod keepers;
 mod keyed;
+mod leases;
 mod stats;
 mod throttle;
 mod transactional;
@@ -35,6 +36,7 @@ pub(super) use self::dispatcher::Dispatcher;
 use self::failover::Handover;
 use self::keepers::Keepers;
 use self::keyed::KeyRouter;
+use self::leases::{Lease, Leases};
 pub(crate) use self::transactional::TransactionalAck;
 use self::transfers::Transfer;
 use crate::base::BrokerError;
@@ -78,13 +80,6 @@ struct LastActive {
     flow_at: Millis,
 }
 
-/// An entry that a consumer of a Shared or Key_Shared subscription holds.
-struct Lease {
-    consumer: ConsumerId,
-    messages: u32,
-    slot: u16,
-}
-
 /// By name. Boxed, since a tree makes room for eleven at a time, and most topics have one.
 pub(super) type Subscriptions = BTreeMap<String, Box<Subscription>>;
 
@@ -104,7 +99,7 @@ pub(super) struct Subscription {
     /// Where dispatch goes on, unless the cursor has passed it. 0 when it starts over.
     next: u64,
     turn: usize,
-    leases: BTreeMap<u64, Lease>,
+    leases: Leases,
     /// Entries that were given back or have fallen due. They go out before any new one.
     returned: BTreeSet<u64>,
     /// Entries that were passed over because open transactions have acknowledged them, each with its slot.
@@ -170,7 +165,7 @@ impl Subscription {
             active: None,
             next: 0,
             turn: 0,
-            leases: BTreeMap::new(),
+            leases: Leases::default(),
             returned: BTreeSet::new(),
             withheld: BTreeMap::new(),
             router: None,
@@ -214,6 +209,8 @@ impl Subscription {
     /// At each of the topic's ticks.
     pub(super) fn sample(&mut self) {
         self.out_samples = [self.out_samples[1], self.out];
+        self.leases.shrink();
+        self.router.iter_mut().for_each(KeyRouter::shrink);
     }
 
     pub(super) fn has_consumers(&self) -> bool {
@@ -234,7 +231,7 @@ impl Subscription {
     fn holder_of(&self, position: Position, sequence: Option<u64>) -> Option<&Consumer> {
         let is_sent = |sequence: u64| sequence < self.next && !self.returned.contains(&sequence);
         let holder = match self.view_pass.as_ref().and_then(|pass| pass.is_outstanding(position)) {
-            _ if self.is_shared() => self.leases.get(&sequence?).map(|lease| lease.consumer),
+            _ if self.is_shared() => self.leases.get(sequence?).map(|lease| lease.consumer),
             Some(is_outstanding) => self.active.filter(|_| is_outstanding),
             None => self.active.filter(|_| sequence.is_some_and(is_sent)),
         };
@@ -402,10 +399,8 @@ impl Subscription {
         if sequences.is_none() {
             self.returned.extend(self.keepers.take_waiting(id));
         }
-        let own = self.leases.iter().filter(|(_, lease)| lease.consumer == id).map(|(sequence, _)| *sequence);
-        for sequence in sequences.unwrap_or_else(|| own.collect()) {
-            if let Some(slot) = self.leases.get(&sequence).filter(|lease| lease.consumer == id).map(|lease| lease.slot)
-            {
+        for sequence in sequences.unwrap_or_else(|| self.leases.held_by(id)) {
+            if let Some(slot) = self.leases.get(sequence).filter(|lease| lease.consumer == id).map(|lease| lease.slot) {
                 self.end_lease(sequence);
                 self.queue_again(sequence, slot);
                 returned.push(sequence);
@@ -420,7 +415,7 @@ impl Subscription {
         } else if outcome == Outcome::Committed {
             return;
         }
-        let slot = self.withheld.remove(&sequence).or(self.leases.get(&sequence).map(|lease| lease.slot));
+        let slot = self.withheld.remove(&sequence).or(self.leases.get(sequence).map(|lease| lease.slot));
         // Otherwise it has yet to be read, or waits already.
         if let Some(slot) = slot.or((!self.is_shared() && sequence < self.next).then_some(0)) {
             self.end_lease(sequence);
@@ -453,14 +448,17 @@ impl Subscription {
     }
 
     fn end_lease(&mut self, sequence: u64) {
-        let Some(Lease { consumer, messages, slot }) = self.leases.remove(&sequence) else { return };
+        self.leases.remove(sequence).into_iter().for_each(|lease| self.release(lease));
+    }
+
+    fn release(&mut self, Lease { consumer, messages, slot }: Lease) {
         self.count_acked(consumer, messages);
         self.router.iter_mut().for_each(|router| router.release(slot));
     }
 
     /// Only `left` of the entry's messages are unacknowledged.
     fn reduce_lease(&mut self, sequence: u64, left: u32) {
-        let Some(lease) = self.leases.get_mut(&sequence) else { return };
+        let Some(lease) = self.leases.get_mut(sequence) else { return };
         let (consumer, acked) = (lease.consumer, lease.messages.saturating_sub(left));
         lease.messages -= acked;
         self.count_acked(consumer, acked);
@@ -487,8 +485,11 @@ impl Subscription {
 
     fn forget_through(&mut self, mark: u64) {
         self.delays.forget_through(mark);
-        let oldest = |this: &Self| [this.leases.keys().next().copied(), this.first_queued()];
-        while let Some(passed) = oldest(self).into_iter().flatten().find(|first| *first <= mark) {
+        for (passed, lease) in self.leases.take_through(mark) {
+            self.release(lease);
+            self.forget(passed);
+        }
+        while let Some(passed) = self.first_queued().filter(|first| *first <= mark) {
             self.forget(passed);
         }
     }

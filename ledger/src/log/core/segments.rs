@@ -134,8 +134,16 @@ impl Segments {
     }
 
     fn last_begun_by(&self, sequence: u64) -> Option<&SegmentRecord> {
-        let index = self.partition_point(|segment| segment.record.before.sequence < sequence).checked_sub(1)?;
+        let index = self.count_while(|record| record.before.sequence < sequence).checked_sub(1)?;
         Some(&self[index].record)
+    }
+
+    /// Every send, delivery and acknowledgement asks, and mostly about the newest.
+    fn count_while(&self, test: impl Fn(&SegmentRecord) -> bool) -> usize {
+        match self.back() {
+            Some(newest) if test(&newest.record) => self.len(),
+            _ => self.partition_point(|segment| test(&segment.record)),
+        }
     }
 
     fn index_of(&self, id: u64) -> Option<usize> {
@@ -198,12 +206,12 @@ impl Segments {
 
     /// How many entries lie before `position`, in a log of `end` entries. All reclaimed ones count.
     pub(crate) fn count_before(&self, position: Position, end: u64) -> u64 {
-        match self.get(self.partition_point(|segment| segment.record.id < position.segment)).map(Segment::record) {
-            Some(record) if record.id == position.segment => {
+        let later = self.count_while(|record| record.id <= position.segment);
+        match later.checked_sub(1).map(|index| &self[index].record).filter(|record| record.id == position.segment) {
+            Some(record) => {
                 record.before.sequence.saturating_add(position.entry).min(record.last.map_or(end, |last| last.sequence))
             }
-            Some(later) => later.before.sequence,
-            None => end,
+            None => self.get(later).map_or(end, |later| later.record.before.sequence),
         }
     }
 }

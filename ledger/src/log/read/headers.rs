@@ -53,16 +53,8 @@ impl Headers {
         &self.index
     }
 
-    pub(super) fn keep(&mut self, header: EntryHeader) {
-        self.index.insert(header, HeaderSource::Search);
-    }
-
-    pub(super) fn note_new(&mut self, header: EntryHeader) {
-        self.index.insert(header, HeaderSource::Commit);
-    }
-
-    pub(super) fn note_in_passing(&mut self, header: EntryHeader) {
-        self.index.insert(header, HeaderSource::Read);
+    pub(super) fn insert(&mut self, header: EntryHeader, source: HeaderSource) {
+        self.index.insert(header, source);
     }
 
     pub(super) fn forget_through(&mut self, sequence: u64) {

@@ -29,6 +29,7 @@ pub(crate) use self::search::reaches_fence;
 use super::core::{CursorId, LogCore, LogKind, Pending, Readable};
 use super::cursors::Cursors;
 use crate::context::cache::Tail;
+use crate::model::stamps::HeaderSource;
 use crate::{Blocked, Entry, LedgerError, Stamp, segment};
 
 pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -98,12 +99,12 @@ impl Reader {
     /// They must follow on from the last.
     pub(crate) fn add_committed(&mut self, core: &LogCore, entries: impl Iterator<Item = Entry>) {
         if core.kind() == LogKind::Volatile {
-            self.tail.extend(entries.inspect(|entry| self.headers.keep(entry.header)));
+            self.tail.extend(entries.inspect(|entry| self.headers.insert(entry.header, HeaderSource::Search)));
             return;
         }
         // An order covers replicas and chunks that were on their way.
         let blanked = entries.map(|mut entry| {
-            self.headers.note_new(entry.header);
+            self.headers.insert(entry.header, HeaderSource::Commit);
             if let Some(orders) = core.erasures().filter(|_| entry.header.is_replica || entry.header.is_chunk()) {
                 core.position_of(entry.sequence()).into_iter().for_each(|at| _ = entry.blank(at, &orders.recent));
             }

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::{Headers, RETRY_DELAY, read_range};
 use crate::context::cache::Tail;
 use crate::log::core::{CursorId, LogCore, Pending};
+use crate::model::stamps::HeaderSource;
 use crate::{Entry, LedgerError, Stamp};
 
 const READ_BYTES_MIN: usize = 256 << 10;
@@ -361,7 +362,7 @@ impl ReadAhead {
         self.reading.remove(&first);
         match outcome {
             Ok(entries) => {
-                entries.iter().for_each(|entry| headers.note_in_passing(entry.header));
+                entries.iter().for_each(|entry| headers.insert(entry.header, HeaderSource::Read));
                 self.insert(entries, charge);
                 if !is_needed_now {
                     self.read_for(core, tail, headers, who);

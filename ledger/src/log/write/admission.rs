@@ -86,12 +86,17 @@ impl<'a> LogWriter<'a> {
     ///
     /// The caller bounds how much it has uncommitted.
     pub fn append(&mut self, new: NewEntry) -> u64 {
-        let header = EntryHeader::after(&self.tip(), &new, self.core.clock().stamp());
+        let header = EntryHeader::after(&self.tip(), &new, new.appended_at.unwrap_or_else(|| self.time()));
         self.writer.push(self.core, self.reader, header, new)
     }
 
+    /// What an entry is stamped with now.
+    pub fn time(&self) -> Millis {
+        self.core.clock().stamp()
+    }
+
     pub(crate) fn append_marker(&mut self, transaction: u64, outcome: Outcome) -> u64 {
-        let header = EntryHeader::marker_after(&self.tip(), transaction, outcome, self.core.clock().stamp());
+        let header = EntryHeader::marker_after(&self.tip(), transaction, outcome, self.time());
         self.writer.push(self.core, self.reader, header, NewEntry::default())
     }
 
