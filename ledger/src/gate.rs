@@ -94,6 +94,11 @@ impl<'a> Gate<'a> {
         permit_if(self.is_confirmed() && !*self.awaits_revoked.borrow())
     }
 
+    /// Moving a cursor past an expired entry hides nothing from a revoked broker, which goes by the same TTL.
+    pub(crate) fn may_expire(&self) -> bool {
+        self.is_confirmed()
+    }
+
     /// The holders have erased up to there, so this only records what has happened.
     pub(crate) fn restore_fence(&self) -> Permit<MoveFence> {
         Permit(PhantomData)

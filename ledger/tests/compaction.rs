@@ -241,6 +241,22 @@ async fn a_delayed_entry_has_its_ttl_from_its_due_time() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_expired_entry_stops_no_consumer_while_a_revoked_broker_is_waited_for() {
+    let cluster = Cluster::start(1, &[KEEP_NONE, Policy::MessageTtl(3000)]).await;
+    let broker = cluster.broker().await;
+    let mut owner = cluster.open_on(broker.clone()).await.unwrap();
+    let id = owner.connect("s", true).await;
+    owner.publish_through(1).await;
+    broker.set_awaits_revoked(true);
+    owner.run_for(4 * SECOND).await;
+    owner.publish_through(2).await;
+    assert!(matches!(owner.log.reader().fetch(id, ReadLane::New, 1), Fetched::Passed));
+    assert!(matches!(owner.log.reader().fetch(id, ReadLane::New, 2), Fetched::Entry(..)));
+    owner.run_for(SECOND).await;
+    assert_eq!((owner.log.fence().sequence, owner.log.cursor(id).unwrap().expired_messages()), (0, 1));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_lost_segment_ends_no_lower_than_what_the_view_has_seen_of_it() {
     let cluster = Cluster::start(1, &[KEEP_ALL]).await;
     let mut owner = cluster.open().await;

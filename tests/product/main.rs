@@ -36,3 +36,4 @@ mod single_messages;
 mod stored;
 mod transactions;
 mod web;
+mod world;

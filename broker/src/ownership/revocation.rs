@@ -69,7 +69,7 @@ impl Revoker {
             }
             sleep_until(began + if was_connected { REDIAL_INTERVAL } else { LOOK_INTERVAL }).await;
         }
-        // The watch is dropped once the lease has gone, and the notice has yet to be taken down then.
+        // The watch is dropped once the lease has gone, and the notice has yet to be shortened then.
         geminga_wire::spawn(async move {
             if let Err(error) = self.revoke(&id, lease).await {
                 tracing::debug!(broker = id, %error, "its lease is left to end by itself");
@@ -86,11 +86,13 @@ impl Revoker {
         }
         let notice = metadata.grant(NOTICE_TIME).await?;
         let key = format!("{REVOKED}{id}/{}", self.ownership.id);
-        metadata.commit(Txn::default().put_leased(key, &(), notice)).await?;
+        metadata.commit(Txn::default().put_leased(&key, &(), notice)).await?;
         metadata.revoke(lease).await?;
         metrics::counter!("geminga_revoked_leases_total").increment(1);
         tracing::warn!(broker = id, "a broker refuses connections, so its lease is revoked");
-        sleep(LEASE).await;
+        // So that the notice ends on time even if this broker stops.
+        let remainder = metadata.grant(LEASE).await?;
+        metadata.commit(Txn::default().put_leased(key, &(), remainder)).await?;
         metadata.revoke(notice).await
     }
 }

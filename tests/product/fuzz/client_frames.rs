@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
-use geminga_broker::{Addresses, Broker, BrokerConfig, serve_clients};
+use geminga_ledger::LedgerConfig;
 use geminga_ledger::keys::POLICIES;
 use geminga_ledger::policy::{Rules, Subject};
-use geminga_ledger::{Context, LedgerConfig};
 use geminga_metadata::{Engine, Metadata, Mirror};
 use geminga_wire::admin::{Policy, PolicyChange, Rate};
 use geminga_wire::clock::SystemClock;
@@ -16,11 +15,10 @@ use geminga_wire::pulsar::commands::*;
 use geminga_wire::pulsar::{
     self, Command, Compression, MessageIdData, MessageMetadata, Payload, SingleMessageMetadata, push_to_batch,
 };
-use geminga_wire::transport::TcpDialer;
 use geminga_wire::{FrameReader, Outbox, Sink, Task};
 
 use super::choices::Choices;
-use super::world::{Port, let_others_run, simulate, start_bookie, stream_of};
+use crate::world::{Port, let_others_run, simulate, start_broker, stream_of};
 
 const TOPICS: [&str; 4] = ["t", "t", "t", "non-persistent://public/default/t"];
 const AVRO: &str = r#"{"type":"record","name":"R","fields":[{"name":"a","type":["null","R"],"default":null}]}"#;
@@ -258,36 +256,9 @@ pub fn run(input: &[u8]) {
     let choose = &mut Choices::new(input);
     simulate(async {
         let metadata = Metadata::served_by(Arc::new(Engine::in_memory()));
-        let (bookie, config) = (start_bookie(&metadata).await, LedgerConfig::default());
-        let (connector, memory) = (Arc::new(move |_: &str, _: &str| bookie.clone() as _), config.memory.clone());
-        let context = Context::start(metadata.clone(), connector, Arc::new(SystemClock), config).await.unwrap();
-        let config = BrokerConfig {
-            http_hosts: Vec::new(),
-            allowed_origins: Vec::new(),
-            is_single_address: false,
-            id: "broker".into(),
-            cluster_name: "fuzz".into(),
-            addresses: Addresses::default(),
-            is_standalone: true,
-            default_copies: 1,
-            message_bytes_max: 1 << 16,
-            connections_max: 100,
-            keep_alive: Duration::from_secs(30),
-            topics_per_round: 1,
-            queue_page: 1,
-            runner: geminga_wire::cluster::Runner::Inline,
-            balances_load: false,
-            http_dialer: Arc::new(TcpDialer::default()),
-            plain_dialer: Arc::new(TcpDialer::default()),
-            secrets: geminga_broker::system_secret,
-            authenticator: Arc::default(),
-            is_tls_only: false,
-            backups: None,
-            metrics_topics: 0,
-            transactions: Default::default(),
-        };
-        let (broker, (port, listener)) = (Broker::start(context, config).await.unwrap(), Port::open());
-        let _server = Task::spawn(serve_clients(broker.clone(), listener));
+        let config = LedgerConfig::default();
+        let memory = config.memory.clone();
+        let (broker, port, _server) = start_broker(&metadata, Arc::new(SystemClock), config).await;
         set_policies(&metadata, choose).await;
 
         let (mut clients, sub_type) = ([None, None], choose.below(4) as i32);

@@ -10,13 +10,14 @@ use geminga_bookie::records::{Ensemble, SegmentRecord, SegmentState, segment_key
 use geminga_bookie::store::Append;
 use geminga_bookie::{BookieClient, BookieProtocol, Entry, Fence, Origin, ReadRange, SegmentKey};
 use geminga_metadata::{Engine, Metadata, MetadataProtocol, Operation, Txn};
+use geminga_wire::clock::SystemClock;
 use geminga_wire::cluster::{FRAME_BYTES_MAX, Protocol, RpcClient, Service, serve};
 use geminga_wire::transport::{Dialer, ReadHalf, Stream, WriteHalf};
 use geminga_wire::{FrameReader, Task};
 use tokio::io::AsyncWriteExt;
 
 use super::choices::Choices;
-use super::world::{Port, simulate, start_bookie, stream_of};
+use crate::world::{Port, simulate, start_bookie, stream_of};
 
 const KEY: SegmentKey = SegmentKey { log: 1, segment: 2 };
 
@@ -105,7 +106,7 @@ pub fn run(input: &[u8]) {
         let ensembles = vec![Ensemble { first_entry: 0, bookies: vec!["b".into()] }];
         let record = SegmentRecord { state: SegmentState::Open.into(), ensembles, ..SegmentRecord::default() };
         own.commit(Txn::default().put(segment_key(KEY), &record)).await.unwrap();
-        let (_server, bookie) = reach::<BookieProtocol>(start_bookie(&own).await, &plans);
+        let (_server, bookie) = reach::<BookieProtocol>(start_bookie(&own, Arc::new(SystemClock)).await, &plans);
         let (_server, store) = reach::<MetadataProtocol>(Arc::new(Engine::in_memory()), &plans);
         let (bookie, metadata) = (BookieClient::new("b", bookie), Metadata::served_by(store));
         bookie.create(KEY, Origin::Writer).await.unwrap();

@@ -5,7 +5,6 @@ mod choices;
 mod client_frames;
 mod cluster_frames;
 mod files;
-mod world;
 
 use std::ops::Range;
 

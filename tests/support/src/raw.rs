@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use geminga_wire::pulsar::commands::{self, InitialPosition, SubType};
 use geminga_wire::pulsar::{self, Command, MessageMetadata, Payload};
-use geminga_wire::transport::{Dialer, TcpDialer};
+use geminga_wire::transport::{Dialer, Stream, TcpDialer};
 use geminga_wire::{FrameReader, Outbox, Task};
 
 use crate::harness::{Server, soon};
@@ -17,8 +17,11 @@ pub struct Raw {
 impl Raw {
     /// Without the handshake.
     pub async fn open(server: &Server) -> Self {
-        let (stream, outbox) =
-            (TcpDialer::default().dial(&format!("{}:6750", server.host)).await.unwrap(), Outbox::default());
+        Self::over(TcpDialer::default().dial(&format!("{}:6750", server.host)).await.unwrap())
+    }
+
+    pub fn over(stream: Stream) -> Self {
+        let outbox = Outbox::default();
         let writer = outbox.clone();
         let _writer = Task::spawn(async move { drop(writer.write_to(stream.write).await) });
         Self { outbox, frames: FrameReader::new(stream.read, 8 << 20), _writer }

@@ -171,7 +171,8 @@ impl Topic {
             self.subscriptions.get_mut(&**name).ok_or_else(|| BrokerError::NoSubscription(name.to_string()))?;
         subscription.add_consumer(request, &mut self.log)?;
         let cursor = subscription.cursor;
-        if request.acks_what_it_takes {
+        // A shared subscription also reads entries that it does not send yet.
+        if request.acks_what_it_takes || subscription.is_shared() {
             self.log.cursor_control().go_by_acks(cursor);
         }
         if request.reads_entries {

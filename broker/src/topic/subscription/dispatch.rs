@@ -123,15 +123,17 @@ impl Subscription {
         }
         let now = if self.limits.delays.enabled { self.dispatched_at } else { Millis::MAX };
         // Later entries must not keep the next ones that are due out of memory.
-        while (self.has_room_for_notes()
-            || self.delays.next_due().is_none_or(|due| self.deferred.earliest_due() <= Some(due)))
+        let is_urgent =
+            |this: &Self| this.delays.next_due().is_none_or(|due| this.deferred.earliest_due() <= Some(due));
+        while (self.has_room_for_notes() || (self.has_room_for_urgent_notes() && is_urgent(self)))
             && let Some(entry) = self.deferred.read(log, self.cursor, now)
         {
             let slot = self.router.as_ref().map_or(0, |_| keys::slot_of(&entry.body));
             self.delays.insert(entry.sequence(), entry.header.due, slot, self.dispatched_at);
         }
-        // None overtakes an earlier one that is still to be read.
-        let now = self.deferred.earliest_due().map_or(now, |due| now.min(due - 1));
+        // None overtakes an earlier one that is still to be read, unless it has to make room for that.
+        let unread = self.deferred.earliest_due().filter(|_| self.has_room_for_urgent_notes());
+        let now = unread.map_or(now, |due| now.min(due - 1));
         let room = match &self.router {
             Some(router) => PARKED_MAX.saturating_sub(router.waiting_count()),
             None => RELEASED_MAX.saturating_sub(self.returned.len()),

@@ -130,6 +130,8 @@ pub(super) struct Subscription {
     /// For its notes on single entries, and how many of those it may have for now.
     charge: Charge,
     notes_max: usize,
+    /// The same, with delayed entries that may be due before all that it has. They may take most of the share.
+    urgent_notes_max: usize,
     out: Count,
     /// As it was at the topic's last two ticks.
     out_samples: [Count; 2],
@@ -189,6 +191,7 @@ impl Subscription {
             out_max: Count::default(),
             charge: memory.tracking.charge(0),
             notes_max: 0,
+            urgent_notes_max: 0,
             out: Count::default(),
             out_samples: Default::default(),
         }

@@ -42,6 +42,8 @@ impl Subscription {
         }
         self.out_max = allowed;
         self.notes_max = ((self.charge.bytes() + self.charge.room()) / NOTE_BYTES).max(NOTES_MIN);
+        let spare = self.charge.share().free().saturating_sub(self.charge.share().limit() / 8);
+        self.urgent_notes_max = ((self.charge.bytes() + spare) / NOTE_BYTES).max(self.notes_max);
         self.redelivery_notes = log.cursor(self.cursor).map_or(0, |cursor| cursor.redeliveries().len());
         self.dispatch(log, waiters, out);
         self.pay_for_notes();
@@ -69,6 +71,10 @@ impl Subscription {
 
     pub(super) fn has_room_for_notes(&self) -> bool {
         self.notes() < self.notes_max
+    }
+
+    pub(super) fn has_room_for_urgent_notes(&self) -> bool {
+        self.notes() < self.urgent_notes_max
     }
 
     fn notes(&self) -> usize {

@@ -56,7 +56,7 @@ impl<'a> LogReader<'a> {
             return Fetched::Passed;
         }
         let time_left = self.time_left(id, &entry.header);
-        if time_left == Some(0) && self.core.gate().move_fence().is_none() {
+        if time_left == Some(0) && !self.core.gate().may_expire() {
             // The TTL may be one that was taken back.
             return Fetched::Pending;
         } else if time_left == Some(0) {

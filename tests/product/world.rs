@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use geminga_bookie::store::{Fsync, Identity};
 use geminga_bookie::{Bookie, BookieConfig};
+use geminga_broker::{Addresses, Broker, BrokerConfig, serve_clients};
+use geminga_ledger::{Context, LedgerConfig};
 use geminga_metadata::Metadata;
 use geminga_test_support::MemoryDisk;
-use geminga_wire::clock::SystemClock;
+use geminga_wire::Task;
+use geminga_wire::clock::Clock;
 use geminga_wire::cluster::Runner;
-use geminga_wire::transport::{Listener, Security, Stream};
+use geminga_wire::transport::{Listener, Security, Stream, TcpDialer};
 use tokio::io::DuplexStream;
 use tokio::sync::mpsc;
 
@@ -66,7 +69,7 @@ impl Port {
     }
 }
 
-pub async fn start_bookie(metadata: &Metadata) -> Arc<Bookie> {
+pub async fn start_bookie(metadata: &Metadata, clock: Arc<dyn Clock>) -> Arc<Bookie> {
     let config = BookieConfig {
         identity: Identity { bookie_id: "b".into(), ..Identity::default() },
         address: String::new(),
@@ -80,7 +83,45 @@ pub async fn start_bookie(metadata: &Metadata) -> Arc<Bookie> {
         is_alone: false,
         is_dry_run: false,
         runner: Runner::Inline,
-        clock: Arc::new(SystemClock),
+        clock,
     };
     Arc::new(Bookie::start(Arc::new(MemoryDisk::default()), metadata.clone(), config).await.unwrap())
+}
+
+/// With a bookie. The task serves the port.
+pub async fn start_broker(
+    metadata: &Metadata,
+    clock: Arc<dyn Clock>,
+    config: LedgerConfig,
+) -> (Arc<Broker>, Port, Task) {
+    let bookie = start_bookie(metadata, clock.clone()).await;
+    let connector = Arc::new(move |_: &str, _: &str| bookie.clone() as _);
+    let context = Context::start(metadata.clone(), connector, clock, config).await.unwrap();
+    let config = BrokerConfig {
+        http_hosts: Vec::new(),
+        allowed_origins: Vec::new(),
+        is_single_address: false,
+        id: "broker".into(),
+        cluster_name: "test".into(),
+        addresses: Addresses::default(),
+        is_standalone: true,
+        default_copies: 1,
+        message_bytes_max: 1 << 16,
+        connections_max: 100,
+        keep_alive: Duration::from_secs(30),
+        topics_per_round: 1,
+        queue_page: 1,
+        runner: Runner::Inline,
+        balances_load: false,
+        http_dialer: Arc::new(TcpDialer::default()),
+        plain_dialer: Arc::new(TcpDialer::default()),
+        secrets: geminga_broker::system_secret,
+        authenticator: Arc::default(),
+        is_tls_only: false,
+        backups: None,
+        metrics_topics: 0,
+        transactions: Default::default(),
+    };
+    let (broker, (port, listener)) = (Broker::start(context, config).await.unwrap(), Port::open());
+    (broker.clone(), port, Task::spawn(serve_clients(broker, listener)))
 }
