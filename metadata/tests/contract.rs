@@ -143,6 +143,8 @@ async fn large_values_are_listed_in_bounded_pages(store: Metadata) {
     let page = store.list("/large/", "", 512).await.unwrap();
     assert!(page.has_more && page.items.len() <= 8, "{} items", page.items.len());
     let all = store.list_all("/large/").await.unwrap().items;
+    let each = join_all(all.iter().map(|item| store.get(&item.key))).await;
+    assert!(each.into_iter().map(|item| item.unwrap().unwrap()).eq(all.iter().cloned()));
     assert!(all.iter().map(|item| item.decode::<Vec<u8>>().unwrap()).eq((0..20).map(|n| vec![n; 1 << 20])));
 }
 

@@ -60,6 +60,34 @@ async fn many_commits_share_few_of_etcds() {
 }
 
 #[tokio::test]
+async fn a_guard_that_many_commits_share_is_judged_seldom() {
+    let etcd = Etcd::single("").await;
+    let store = connect(&etcd.url());
+    let policy = store.commit(put("/policy", 1)).await.unwrap();
+    join_all((0..1000).map(|n| store.commit(put(&format!("/{n}"), n).guard("/policy", policy)))).await;
+    assert_eq!(store.names("/").await.unwrap().len(), 1001);
+    assert!(etcd.metric(0, "etcd_mvcc_range_total").await.unwrap() < 500.0);
+}
+
+#[tokio::test]
+async fn many_reads_share_few_requests_and_each_gets_its_own_key() {
+    let etcd = Etcd::single("").await;
+    let store = connect(&etcd.url());
+    let revisions = join_all((0..1000).map(|n| store.commit(put(&format!("/{n:03}"), n)))).await;
+    let read = async |n: u64| {
+        let (key, stored) = (format!("/{n:03}"), revisions.get(n as usize).map(|it| (n, it.clone().unwrap())));
+        let (found, page) = tokio::join!(store.read::<u64>(&key), store.list("/", &key, 1));
+        assert_eq!(found, Ok(stored));
+        let page = page.unwrap();
+        assert!(n > 998 || (page.items[0].decode() == Ok(n + 1) && page.has_more == (n < 998)), "{n}");
+        assert!(revisions.iter().flatten().all(|revision| *revision <= page.revision));
+    };
+    join_all((0..1100).map(read)).await;
+    let alone = r#"grpc_server_started_total{grpc_method="Range",grpc_service="etcdserverpb.KV",grpc_type="unary"}"#;
+    assert!(etcd.metric(0, alone).await.unwrap() < 500.0);
+}
+
+#[tokio::test]
 async fn history_is_compacted_only_if_asked_and_a_late_watcher_is_told() {
     let etcd = Etcd::single("").await;
     let store = connect(&etcd.url());
@@ -175,6 +203,7 @@ async fn a_full_etcd_says_so_and_still_reads_and_deletes() {
         assert!(matches!(&refusal, Err(Error::Unavailable(text)) if text.contains("alarm disarm")), "{refusal:?}");
     }
     store.renew(lease).await.unwrap();
+    assert!(join_all((0..20).map(|_| store.get("/a"))).await.iter().all(|found| matches!(found, Ok(Some(_)))));
     // Early releases carry it out and yet answer that they are full, which must not read as "nothing was done".
     let deleted = store.commit(Txn::default().delete("/a")).await;
     assert!(matches!(deleted, Ok(_) | Err(Error::Unavailable(_))), "{deleted:?}");

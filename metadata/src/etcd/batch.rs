@@ -1,12 +1,15 @@
 //! Which transactions may share one of etcd's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
+use super::messages::{Action, Compare, Transaction};
 use crate::{OPERATIONS_MAX, Operation, Txn};
 
 /// Far below etcd's limit, so that no commit waits behind a large one.
 const BYTES_MAX: usize = 256 << 10;
+/// Fewer gain too little to risk that a failed guard has the whole batch sent again.
+const SHARERS_MIN: usize = 4;
 
 #[derive(Clone, Copy)]
 enum Span<'a> {
@@ -81,6 +84,17 @@ impl Batch {
         self.bytes = bytes;
         true
     }
+}
+
+/// Makes one transaction of a batch. A guard that several of them have, such as a policy's, is judged once for all.
+pub(super) fn nest(mut all: Vec<Transaction>) -> Transaction {
+    let mut counts = BTreeMap::<&Compare, usize>::new();
+    all.iter().flat_map(|it| &it.guards).for_each(|guard| *counts.entry(guard).or_default() += 1);
+    let shared = counts.into_iter().filter(|(_, count)| *count >= SHARERS_MIN).map(|(guard, _)| guard.clone());
+    // More guards than steps would leave the nested ones fewer operations.
+    let guards = Vec::from_iter(shared.take(all.len()));
+    all.iter_mut().for_each(|it| it.guards.retain(|guard| guards.binary_search(guard).is_err()));
+    Transaction { guards, steps: all.into_iter().map(|it| Action::Nested(it).into()).collect() }
 }
 
 #[cfg(test)]

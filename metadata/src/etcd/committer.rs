@@ -9,10 +9,9 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::CALL_TIMEOUT;
-use super::batch::Batch;
+use super::batch::{Batch, nest};
 use super::failure::Failure;
 use super::keyspace::Keyspace;
-use super::messages::{Action, Transaction};
 use super::router::Router;
 use crate::{Error, Revision, Txn};
 
@@ -103,10 +102,11 @@ impl Sender {
         }
     }
 
-    /// `None` if etcd refused the whole, as it does for one member's ended lease, and so wrote nothing.
+    /// `None` if nothing was written, since a shared guard failed or etcd refused the whole, as for one's ended lease.
     async fn together(&self, jobs: &[PendingCommit]) -> Option<Vec<Outcome>> {
-        let steps = jobs.iter().map(|job| Action::Nested(self.keyspace.transaction(&job.txn)).into()).collect();
-        let failure = match self.router.write(&Transaction { guards: Vec::new(), steps }).await {
+        let whole = nest(jobs.iter().map(|job| self.keyspace.transaction(&job.txn)).collect());
+        let failure = match self.router.write(&whole).await {
+            Ok(response) if !response.guards_held => return None,
             Ok(response) => {
                 let nested = response.steps.iter().filter_map(|step| step.nested.as_ref());
                 let outcomes: Vec<_> = nested.map(|own| outcome(own.guards_held, response.header.revision)).collect();

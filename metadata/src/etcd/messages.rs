@@ -96,7 +96,7 @@ pub(super) struct Delete {
 }
 
 /// Holds if every key in the range has the revision. An empty range counts as one key of revision 0.
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Message)]
 pub(super) struct Compare {
     #[prost(int32, tag = 2)]
     pub target: i32,
@@ -156,6 +156,8 @@ pub(super) struct TransactionResponse {
 
 #[derive(Clone, Message)]
 pub(super) struct StepResponse {
+    #[prost(message, optional, tag = 1)]
+    pub read: Option<RangeResponse>,
     #[prost(message, optional, tag = 4)]
     pub nested: Option<TransactionResponse>,
 }

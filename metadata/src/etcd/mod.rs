@@ -8,7 +8,9 @@ mod connection;
 mod failure;
 mod grpc;
 mod keyspace;
+mod lookups;
 mod messages;
+mod reader;
 mod router;
 mod watcher;
 
@@ -18,22 +20,18 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use geminga_wire::Task;
 use geminga_wire::transport::tls::ClientTls;
-use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
 pub use self::address::{AddressError, EtcdAddress};
 use self::committer::Committer;
 pub use self::compactor::EtcdHistory;
 use self::failure::Failure;
-use self::grpc::RESPONSE_BYTES_MAX;
 use self::keyspace::Keyspace;
-use self::messages::{Grant, KeepAlive, Range, RangeResponse, Revoke};
+use self::messages::{Grant, KeepAlive, Range, Revoke};
+use self::reader::Reader;
 use self::router::Router;
 use crate::{Backend, Error, Item, LeaseId, Metadata, Page, Revision, Txn, Watch};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-/// Keeps a burst of reads from delaying the probes and renewals on the same connection.
-const READS_IN_FLIGHT_MAX: usize = 64;
 
 #[derive(Clone)]
 pub struct Credentials {
@@ -63,12 +61,7 @@ impl Metadata {
         Self::new(Arc::new(Etcd {
             _compactor: Task::spawn(compactor::compact_history(router.clone(), keyspace.clone(), config.history)),
             committer: Committer::start(router.clone(), keyspace.clone()),
-            reader: Arc::new(Reader {
-                router: router.clone(),
-                keyspace: keyspace.clone(),
-                room: Semaphore::new(READS_IN_FLIGHT_MAX),
-                shortened: Mutex::default(),
-            }),
+            reader: Arc::new(Reader::start(router.clone(), keyspace.clone())),
             router,
             keyspace,
         }))
@@ -92,10 +85,7 @@ impl Etcd {
 
 impl Backend for Etcd {
     fn get(&self, key: &str) -> BoxFuture<'static, Result<Option<Item>, Error>> {
-        let (reader, range) = (self.reader.clone(), Range { key: self.keyspace.key(key), ..Range::default() });
-        Box::pin(
-            async move { reader.read(&range).await?.found.pop().map(|found| reader.keyspace.item(found)).transpose() },
-        )
+        Box::pin(self.reader.clone().item(self.keyspace.key(key)))
     }
 
     fn list(&self, prefix: &str, after: &str, limit: u32) -> BoxFuture<'static, Result<Page, Error>> {
@@ -147,47 +137,5 @@ impl Backend for Etcd {
                 Err(failure) => Err(failure.into()),
             }
         })
-    }
-}
-
-struct Reader {
-    router: Arc<Router>,
-    keyspace: Keyspace,
-    room: Semaphore,
-    /// Where the last page that had to be shortened ended, and the limit to try for the next.
-    shortened: Mutex<Option<(Vec<u8>, u64)>>,
-}
-
-impl Reader {
-    async fn read(&self, range: &Range) -> Result<RangeResponse, Failure> {
-        let _place = tokio::time::timeout(CALL_TIMEOUT, self.room.acquire()).await.map_err(|_| Failure::silent())?;
-        self.router.ask(range).await
-    }
-
-    /// etcd limits a page by its keys alone, so one of too many bytes is cut off and asked for again with fewer.
-    async fn page(self: Arc<Self>, mut range: Range) -> Result<Page, Error> {
-        let asked = range.limit;
-        if let Some((_, limit)) = self.shortened.lock().take_if(|(next, _)| *next == range.key) {
-            range.limit = limit.min(asked);
-        }
-        let RangeResponse { header, found, has_more, .. } = loop {
-            match self.read(&range).await {
-                Err(Failure::Oversized) if range.limit > 1 => range.limit = range.limit.div_ceil(4),
-                response => break response?,
-            }
-        };
-        if let Some(last) = found.last().filter(|_| has_more && range.limit < asked) {
-            let bytes: usize = found.iter().map(|found| found.value.len()).sum();
-            let limit = if bytes < RESPONSE_BYTES_MAX / 4 { range.limit * 2 } else { range.limit };
-            *self.shortened.lock() = Some(([&last.key[..], &[0]].concat(), limit));
-        }
-        let mut page = Page { items: Vec::new(), leased: Vec::new(), revision: header.revision, has_more };
-        for found in found {
-            let is_leased = found.lease != 0;
-            let item = self.keyspace.item(found)?;
-            page.leased.extend(is_leased.then(|| item.key.clone()));
-            page.items.push(item);
-        }
-        Ok(page)
     }
 }
