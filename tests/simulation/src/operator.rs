@@ -150,7 +150,12 @@ impl Action {
             Self::Hold => safeguards::change_hold(admin, topic).await,
             Self::SetUndoWindow => safeguards::set_undo_window(admin, topic).await,
             Self::Undelete => safeguards::undelete(admin, topic).await,
-            Self::DeleteAndUndelete if !plan.has_undo_window() => Ok(()),
+            Self::DeleteAndUndelete if !plan.has_undo_window() => {
+                let Some(other) = world().plan.topics.iter().position(TopicPlan::has_undo_window) else {
+                    return Ok(());
+                };
+                Box::pin(self.take(admin, other)).await
+            }
             Self::DeleteAndUndelete => {
                 // Else a topic that has grown is hardly ever brought back.
                 if is_partitioned && Box::pin(Self::AddPartition.take(admin, topic)).await.is_ok() {

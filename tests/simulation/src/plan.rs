@@ -284,6 +284,9 @@ impl Plan {
         // Only then can a restored copy be compared with its source.
         if !is_peaceful && !plan.may_go_back() && plan.topics.iter().any(TopicPlan::has_undo_window) {
             plan.actions_on_messages.push(Action::Restore);
+            // As one action among so many, it would come in two or three runs of a hundred.
+            let weight = if one_in(3) { plan.actions.len() / 3 + 1 } else { 0 };
+            plan.actions.extend(std::iter::repeat_n(Action::DeleteAndUndelete, weight));
         }
         plan
     }
