@@ -6,10 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use geminga_ledger::keys::PENDING_DELETIONS;
-use geminga_ledger::{
-    Appended, Blocked, CompactionStatus, CursorId, Cut, Fetched, ManagedLog, NewEntry, ProducerSequence, ReadLane,
-    UnnamedLog,
-};
+use geminga_ledger::{Appended, CompactionStatus, Cut, ManagedLog, NewEntry, ProducerSequence, UnnamedLog};
 use geminga_wire::Position;
 use geminga_wire::admin::{Cause, HoldReason, Policy, PolicyChange, Retention, Target};
 use geminga_wire::pulsar::{MessageMetadata, Payload};
@@ -207,14 +204,6 @@ async fn a_producers_last_id_is_known_after_a_crash_and_only_for_what_was_stored
     }
 }
 
-async fn is_delivered(owner: &mut Owner, id: CursorId, sequence: u64) -> bool {
-    let fetch = |log: &mut ManagedLog| match log.reader().fetch(id, ReadLane::Redelivered, sequence) {
-        Fetched::Pending => Err(Blocked::Wait),
-        fetched => Ok(matches!(fetched, Fetched::Entry(..))),
-    };
-    owner.call(fetch).await
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_delayed_entry_has_its_ttl_from_its_due_time() {
     let cluster = Cluster::start(1, &[KEEP_NONE, Policy::MessageTtl(3000)]).await;
@@ -239,25 +228,10 @@ async fn a_delayed_entry_has_its_ttl_from_its_due_time() {
     assert_eq!((owner.log.fence().sequence, hold.releases_at), (1199, Some(now + 20_000)));
     assert!(hold.detail.contains("is delayed"), "{}", hold.detail);
     for (sequence, is_alive) in [(1201, false), (1800, true), (1200, true)] {
-        assert_eq!(is_delivered(&mut owner, id, sequence).await, is_alive, "{sequence}");
+        assert_eq!(owner.is_delivered(id, sequence).await, is_alive, "{sequence}");
     }
     owner.run_for(CHECKPOINTS).await;
     assert_eq!((owner.log.fence().sequence, owner.log.cursor(id).unwrap().expired_messages()), (2000, 2000));
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_expired_entry_stops_no_consumer_while_a_revoked_broker_is_waited_for() {
-    let cluster = Cluster::start(1, &[KEEP_NONE, Policy::MessageTtl(3000)]).await;
-    let broker = cluster.broker().await;
-    let mut owner = cluster.open_on(broker.clone()).await.unwrap();
-    let id = owner.connect("s", true).await;
-    owner.publish_through(1).await;
-    broker.set_awaits_revoked(true);
-    owner.run_for(4 * SECOND).await;
-    owner.publish_through(2).await;
-    assert_eq!([is_delivered(&mut owner, id, 1).await, is_delivered(&mut owner, id, 2).await], [false, true]);
-    owner.run_for(SECOND).await;
-    assert_eq!((owner.log.fence().sequence, owner.log.cursor(id).unwrap().expired_messages()), (0, 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -85,6 +85,15 @@ impl Owner {
         id
     }
 
+    /// Whether the cursor gets the entry, or is moved past it.
+    pub async fn is_delivered(&mut self, id: CursorId, sequence: u64) -> bool {
+        let fetch = |log: &mut ManagedLog| match log.reader().fetch(id, ReadLane::Redelivered, sequence) {
+            Fetched::Pending => Err(Blocked::Wait),
+            fetched => Ok(matches!(fetched, Fetched::Entry(..))),
+        };
+        self.call(fetch).await
+    }
+
     pub async fn save(&mut self, id: CursorId) {
         let ticket = self.log.cursor_control().ticket_for(id);
         self.until("a cursor to be saved", |log| log.is_durable(ticket)).await;

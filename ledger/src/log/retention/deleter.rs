@@ -22,6 +22,8 @@ use crate::{Amount, Blocked, Stamp};
 
 /// The least time between a busy topic's rounds, which bounds its metadata writes.
 const ROUND_INTERVAL: Duration = Duration::from_millis(400);
+/// After a round that had nothing to write, what comes due waits no longer than this.
+const IDLE_ROUND_INTERVAL: Duration = Duration::from_millis(50);
 /// The most, so that a change of the wall clock is noticed.
 const LOOK_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -30,6 +32,7 @@ pub(crate) struct Deleter {
     awaits_headers: bool,
     awaits_writes: bool,
     earliest_round: Instant,
+    /// When time alone calls for a round.
     look_at: Option<Instant>,
     next_due: Option<Millis>,
     is_inactive: bool,
@@ -124,9 +127,9 @@ impl Deleter {
         self.is_inactive = self.is_inactive(core);
         let is_resumed = core.take_wakeup(Wakeup::RoundAfterHeaders) && self.awaits_headers;
         let is_follow_up = core.take_wakeup(Wakeup::RoundAfterWrite) && self.awaits_writes;
-        let is_wanted = core.has_wakeup(Wakeup::Round) || self.look_at.is_some_and(|at| core.has_come(at, now));
-        let is_full =
-            core.take_wakeup(Wakeup::RoundNow) || is_resumed || (is_wanted && core.has_come(self.earliest_round, now));
+        let is_wanted = self.look_at.is_some_and(|at| core.has_come(at, now))
+            || (core.has_wakeup(Wakeup::Round) && core.has_come(self.earliest_round, now));
+        let is_full = core.take_wakeup(Wakeup::RoundNow) || is_resumed || is_wanted;
         (is_full || is_follow_up).then_some(Round { permit, is_full, now })
     }
 
@@ -157,7 +160,7 @@ impl Deleter {
                     // The decision has taken those moves into account.
                     core.take_wakeup(Wakeup::Round);
                     self.is_inactive = decision.is_inactive;
-                    self.schedule(core, decision.next_due, round.now);
+                    self.schedule(core, &decision, round.now);
                 }
                 self.raise_fence(round.permit, core, cursors, &decision);
             }
@@ -171,6 +174,7 @@ impl Deleter {
                 }
                 core.notify(Event::RetentionInputChanged);
                 self.earliest_round = round.now + 4 * ROUND_INTERVAL;
+                self.look_at = None;
             }
         }
         if core.has_wakeup(Wakeup::Round) {
@@ -178,12 +182,13 @@ impl Deleter {
         }
     }
 
-    fn schedule(&mut self, core: &mut LogCore, next_due: Option<Millis>, now: Instant) {
-        self.next_due = next_due;
-        self.look_at =
-            next_due.map(|due| now + Duration::from_millis(due.saturating_sub(core.now())).min(LOOK_INTERVAL));
+    fn schedule(&mut self, core: &mut LogCore, decision: &Decision, now: Instant) {
+        let is_idle = decision.moves.is_empty() && decision.candidate.sequence <= core.fence().sequence;
+        let soonest = if is_idle { IDLE_ROUND_INTERVAL } else { ROUND_INTERVAL };
+        let wait = |due: Millis| Duration::from_millis(due.saturating_sub(core.now())).clamp(soonest, LOOK_INTERVAL);
+        (self.next_due, self.look_at) = (decision.next_due, decision.next_due.map(|due| now + wait(due)));
         if let Some(at) = self.look_at {
-            core.wake_by(at.max(self.earliest_round));
+            core.wake_by(at);
         }
     }
 
