@@ -1,7 +1,7 @@
 //! The headers of a log's entries, as far as they are in memory. The rest are read when a search needs them.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use geminga_wire::clock::Millis;
 use geminga_wire::memory::{Charge, Share};
@@ -39,16 +39,19 @@ pub(crate) struct StampIndex {
     charge: Option<Charge>,
     /// Stamps from the segments' records, in order. They take a search past entries that cannot be read.
     landmarks: Vec<Stamp>,
+    /// Counts new pages and sweeps, which is fine enough to tell old pages from recent ones.
+    now: u64,
+    swept_at: u64,
 }
 
 struct Page {
     headers: Vec<EntryHeader>,
-    was_used: AtomicBool,
+    used_at: AtomicU64,
 }
 
 impl Page {
-    fn touch(&self) -> &[EntryHeader] {
-        self.was_used.store(true, Ordering::Relaxed);
+    fn touch(&self, now: u64) -> &[EntryHeader] {
+        self.used_at.store(now, Ordering::Relaxed);
         &self.headers
     }
 }
@@ -68,7 +71,7 @@ impl StampIndex {
         let is_cramped = |charge: &Charge| charge.share().free() < charge.share().limit() / 2;
         let (sequence, mut capacity) = (header.stamp.sequence, 1);
         if let Some((first, page)) = self.pages.range_mut(..=sequence).next_back() {
-            let (next, headers) = (first + page.touch().len() as u64, &mut page.headers);
+            let (next, headers) = (first + page.touch(self.now).len() as u64, &mut page.headers);
             if sequence < next {
                 return;
             } else if sequence == next && headers.len() < headers.capacity() {
@@ -91,7 +94,8 @@ impl StampIndex {
         }
         let is_cramped = self.charge.as_ref().is_some_and(is_cramped);
         if self.pages.len() >= PAGES_MAX {
-            self.sweep();
+            let oldest = self.pages.iter().min_by_key(|(_, page)| page.used_at.load(Ordering::Relaxed));
+            oldest.map(|(first, _)| *first).into_iter().for_each(|first| _ = self.pages.remove(&first));
         }
         let pages_min = if source == HeaderSource::Search { PAGES_MIN } else { PASSING_PAGES_MIN };
         let pages_max = if is_cramped { self.pages.len().saturating_sub(1).max(pages_min) } else { PAGES_MAX };
@@ -102,13 +106,15 @@ impl StampIndex {
         }
         let mut headers = Vec::with_capacity(capacity);
         headers.push(header);
-        self.pages.insert(sequence, Page { headers, was_used: true.into() });
+        self.now += 1;
+        self.pages.insert(sequence, Page { headers, used_at: self.now.into() });
         self.pay();
     }
 
     pub(crate) fn header(&self, sequence: u64) -> Result<&EntryHeader, MissingHeader> {
         let page = self.pages.range(..=sequence).next_back();
-        page.and_then(|(first, page)| page.touch().get((sequence - first) as usize)).ok_or(MissingHeader(sequence))
+        page.and_then(|(first, page)| page.touch(self.now).get((sequence - first) as usize))
+            .ok_or(MissingHeader(sequence))
     }
 
     pub(crate) fn set_landmarks(&mut self, stamps: impl Iterator<Item = Stamp>) {
@@ -152,7 +158,7 @@ impl StampIndex {
                 low = page.headers[passing - 1].stamp;
             }
             if passing < page.headers.len() {
-                high = page.touch()[passing].stamp;
+                high = page.touch(self.now)[passing].stamp;
                 break;
             }
         }
@@ -174,7 +180,9 @@ impl StampIndex {
 
     /// Drops the pages that were not used since the last sweep.
     pub(crate) fn sweep(&mut self) {
-        self.pages.retain(|_, page| std::mem::take(page.was_used.get_mut()));
+        self.pages.retain(|_, page| *page.used_at.get_mut() >= self.swept_at);
+        self.now += 1;
+        self.swept_at = self.now;
         self.pay();
     }
 }
@@ -205,6 +213,19 @@ pub(crate) mod tests {
         let mut indexes: Vec<_> = (0..40).map(|_| StampIndex::within(&share)).collect();
         all.iter().for_each(|header| indexes.iter_mut().for_each(|index| index.insert(*header, HeaderSource::Read)));
         assert!(share.free() > 7 << 20, "{}", share.free());
+    }
+
+    #[test]
+    fn a_full_index_keeps_the_headers_that_acknowledgements_are_about_to_need() {
+        const UNACKED: u64 = 50_000;
+        let mut index = StampIndex::default();
+        for header in headers(&vec![(0, 0); 3 * PAGES_MAX * PAGE_HEADERS]) {
+            index.insert(header, HeaderSource::Commit);
+            assert!(
+                index.header(header.stamp.sequence.saturating_sub(UNACKED).max(1)).is_ok()
+                    && index.pages.len() <= PAGES_MAX
+            );
+        }
     }
 
     #[test]

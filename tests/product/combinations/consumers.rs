@@ -106,6 +106,31 @@ async fn a_reset_goes_to_a_message_inside_a_batch() {
 }
 
 #[tokio::test]
+async fn key_shared_consumers_that_take_turns_have_a_backlog_read_about_once() {
+    const COUNT: u64 = 6000;
+    let server = Server::standalone("--cache-size 0").await;
+    let (client, mut consumers, mut receipts) = (server.client().await, Vec::new(), Vec::new());
+    for _ in 0..8 {
+        let builder = client.consumer("t", "s").subscription_type(SubscriptionType::KeyShared);
+        consumers.push(builder.prefetch(10).subscribe().await.unwrap());
+    }
+    let (producer, mut counts) = (client.producer("t").batch_bytes(0).create().await.unwrap(), [0; 8]);
+    for number in 0..COUNT {
+        receipts
+            .push(producer.send(OutgoingMessage::new(numbered(number, 1000)).key(number.to_string())).await.unwrap());
+        // The eighths of the slots, in the order in which consumers get them.
+        counts[[4, 2, 5, 1, 6, 3, 7, 0]
+            [usize::from((keys::murmur3(number.to_string().as_bytes()) as u16).max(1) - 1) >> 13]] += 1;
+    }
+    futures_util::future::try_join_all(receipts).await.unwrap();
+    for (consumer, count) in consumers.iter_mut().zip(counts) {
+        assert!(numbers(consumer, count).await.is_sorted());
+    }
+    let read = server.metric("geminga_bookie_read_bytes_total").await;
+    assert!(read < 3.0 * 1000.0 * COUNT as f64, "{read}");
+}
+
+#[tokio::test]
 async fn readers_of_two_halves_of_the_keys_each_get_their_own() {
     let server = Server::standalone("").await;
     let producer = server.client().await.producer("t").create().await.unwrap();

@@ -97,8 +97,11 @@ impl Subscription {
             may_go_on = self.transfers.is_empty() || self.continue_transfers(log, waiters, out);
             self.tell_gaps(log);
         }
-        if self.router.as_ref().is_some_and(|router| !router.is_sorted()) {
-            log.wake_within(Duration::ZERO);
+        if let Some(router) = &self.router {
+            log.reader().keep_from(self.cursor, router.first_waiting());
+            if !router.is_sorted() {
+                log.wake_within(Duration::ZERO);
+            }
         }
         // What is due already waits for a consumer or for a read, and either wakes the topic.
         let times = [self.delays.next_due(), self.deferred.reading_begins_at()];

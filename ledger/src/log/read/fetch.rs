@@ -71,6 +71,16 @@ impl<'a> LogReader<'a> {
         Fetched::Entry(entry, time_left)
     }
 
+    /// The cursor will fetch entries from `first` on again, in any order. Those that are not cached stay in memory for it.
+    pub fn keep_from(&mut self, id: CursorId, first: Option<u64>) {
+        match first.filter(|first| !self.reader.is_cached(*first)).zip(self.cursors.get(id)) {
+            Some((first, cursor)) => {
+                self.reader.read_ahead.keep_from(self.core, &self.reader.headers, id, cursor.mark(), first)
+            }
+            None => self.reader.read_ahead.leave(self.core, (id, ReadLane::Waiting)),
+        }
+    }
+
     /// Erased messages count as acknowledged. Returns whether that leaves nothing of the entry.
     fn pass_erased(&mut self, id: CursorId, header: &EntryHeader, remaining: &[i64]) -> bool {
         let sequence = header.stamp.sequence;

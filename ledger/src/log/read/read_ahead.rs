@@ -44,10 +44,17 @@ pub enum ReadLane {
     Chunks,
     /// Delayed entries that were passed over unread.
     Delayed,
+    /// The oldest entry that was read and waits for its consumer. It reads nothing, and keeps what is read after it.
+    Waiting,
 }
 
 impl ReadLane {
-    const ALL: [Self; 4] = [Self::New, Self::Redelivered, Self::Chunks, Self::Delayed];
+    const ALL: [Self; 5] = [Self::New, Self::Redelivered, Self::Chunks, Self::Delayed, Self::Waiting];
+
+    /// Whether its cursor will want the entries after it too.
+    fn goes_on(self) -> bool {
+        matches!(self, Self::New | Self::Waiting)
+    }
 }
 
 type LaneKey = (CursorId, ReadLane);
@@ -113,6 +120,11 @@ fn follow_bytes(share: &Share) -> u64 {
     if share.is_scarce() { 0 } else { FOLLOW_BYTES_MAX.min(share.limit() / 2) as u64 }
 }
 
+/// The log's total before an entry after `mark`, or less if its header is not at hand.
+fn bytes_before(headers: &Headers, sequence: u64, mark: Stamp) -> u64 {
+    headers.index().header(sequence).map_or(mark.bytes, |header| header.before().bytes)
+}
+
 /// For an entry that only the offload store has: about where a read of `read_bytes` from it ends, and the bytes of an
 /// average entry there.
 fn cold_extent(core: &LogCore, first: u64, read_bytes: usize) -> Option<(u64, u64)> {
@@ -152,8 +164,7 @@ impl ReadAhead {
 
     fn is_wanted(&self, first: u64, stretch: &Stretch, share: &Share) -> bool {
         let start = stretch.entries[0].header.before().bytes;
-        let nearest =
-            self.behind(stretch.last().sequence()).find(|(at, lane, _)| *at >= first || *lane == ReadLane::New);
+        let nearest = self.behind(stretch.last().sequence()).find(|(at, lane, _)| *at >= first || lane.goes_on());
         nearest.is_some_and(|(at, _, follower)| {
             at >= first || start.saturating_sub(follower.bytes) <= follow_bytes(share).max(AHEAD_BYTES_MAX)
         })
@@ -216,8 +227,7 @@ impl ReadAhead {
             let lane = self.lanes.entry(who).or_default();
             if lane.at != Some(sequence) {
                 (lane.read_bytes, lane.more_reads) = (0, 0);
-                let bytes = headers.index().header(sequence).map_or(mark.bytes, |header| header.before().bytes);
-                self.move_lane(core, who, Some((sequence, bytes)));
+                self.move_lane(core, who, Some((sequence, bytes_before(headers, sequence, mark))));
             }
             self.read_for(core, tail, headers, who);
             return None;
@@ -238,6 +248,14 @@ impl ReadAhead {
             self.read_for(core, tail, headers, who);
         }
         Some(entry)
+    }
+
+    /// For a cursor with `mark`. Each of its consumers goes through the waiting entries at its own time.
+    pub(super) fn keep_from(&mut self, core: &LogCore, headers: &Headers, id: CursorId, mark: Stamp, first: u64) {
+        let who = (id, ReadLane::Waiting);
+        if self.lanes.entry(who).or_default().at != Some(first) {
+            self.move_lane(core, who, Some((first, bytes_before(headers, first, mark))));
+        }
     }
 
     /// The lane needs nothing that has been read.
