@@ -106,7 +106,7 @@ impl<'a> CursorControl<'a> {
         // It is large, and mostly has left the CPU's cache, so it is not copied.
         let header = match headers.index().header(sequence) {
             Ok(header) => header,
-            Err(missing) => return Err(headers.load(self.core, missing)),
+            Err(_) => &self.reader.header_for_ack(self.core, sequence)?,
         };
         earlier.into_iter().for_each(|earlier| self.cursors.acknowledge_through(self.core, id, earlier));
         self.cursors.acknowledge(self.core, id, header, ack_set);

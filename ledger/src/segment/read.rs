@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use geminga_bookie::erasure::Filter;
@@ -71,17 +71,20 @@ pub(crate) async fn gather(
     if let Some(loss) = record.losses.iter().find(|loss| loss.before.sequence >= record.sequence_of(range.first)) {
         range.last = range.last.min(record.first_live(loss.before.sequence) - 1);
     }
-    let mut reading = Reading { pool, key: SegmentKey { log, segment: record.id }, record, ahead: BTreeMap::new() };
+    let mut reading = Reading { pool, key: SegmentKey { log, segment: record.id }, record, ahead: VecDeque::new() };
     let mut entries = Vec::new();
     while range.first <= range.last {
-        if let Some(entry) = reading.ahead.remove(&range.first) {
-            entries.push(entry);
+        if reading.has_next(range.first) {
+            entries.extend(reading.ahead.pop_front());
             range.first += 1;
             continue;
         }
         match reading.ask(range).await {
             // The first answer that helps sets the horizon, which bounds the whole read.
-            Ok(through) if entries.is_empty() => range.last = range.last.min(through),
+            Ok(through) if entries.is_empty() => {
+                range.last = range.last.min(through);
+                entries.reserve(reading.ahead.len());
+            }
             Ok(_) => {}
             Err(reason) if entries.is_empty() => {
                 return Err(LedgerError::Unreadable { segment: record.id, entry: range.first, reason });
@@ -96,10 +99,19 @@ struct Reading<'a> {
     pool: &'a BookiePool,
     key: SegmentKey,
     record: &'a SegmentRecord,
-    ahead: BTreeMap<u64, (EntryHeader, Stored)>,
+    /// In the order of their ids. Replicas may have given the same one.
+    ahead: VecDeque<(EntryHeader, Stored)>,
 }
 
 impl Reading<'_> {
+    /// Drops what comes before `id`, and says whether that is then the first.
+    fn has_next(&mut self, id: u64) -> bool {
+        while self.ahead.front().is_some_and(|(_, stored)| stored.id < id) {
+            self.ahead.pop_front();
+        }
+        self.ahead.front().is_some_and(|(_, stored)| stored.id == id)
+    }
+
     /// Asks replicas in turn, and beside a slow one, until one has `range.first`. Returns how far that one looked.
     async fn ask(&mut self, range: ReadRange) -> Result<u64, String> {
         let (pool, key, record) = (self.pool, self.key, self.record);
@@ -133,10 +145,12 @@ impl Reading<'_> {
             match answer {
                 Ok(found) => {
                     pool.report_read_time(asked_at.elapsed());
+                    self.ahead.reserve(found.entries.len());
                     self.ahead.extend(found.entries.into_iter().filter_map(|stored| {
-                        Some((stored.id, (EntryHeader::load(&stored.head, record.sequence_of(stored.id))?, stored)))
+                        Some((EntryHeader::load(&stored.head, record.sequence_of(stored.id))?, stored))
                     }));
-                    if self.ahead.contains_key(&range.first) {
+                    self.ahead.make_contiguous().sort_unstable_by_key(|(_, stored)| stored.id);
+                    if self.has_next(range.first) {
                         awaited
                             .iter()
                             .take_while(|earlier| **earlier != bookie)

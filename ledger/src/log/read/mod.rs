@@ -30,7 +30,7 @@ use super::core::{CursorId, LogCore, LogKind, Pending, Readable};
 use super::cursors::Cursors;
 use crate::context::cache::Tail;
 use crate::model::stamps::HeaderSource;
-use crate::{Blocked, Entry, LedgerError, Stamp, segment};
+use crate::{Blocked, Entry, EntryHeader, LedgerError, Stamp, segment};
 
 pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(500);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(20);
@@ -125,6 +125,12 @@ impl Reader {
     pub(crate) fn follow_fence(&mut self, fence: Stamp) {
         self.headers.forget_through(fence.sequence);
         self.tail.release_through(fence.sequence);
+    }
+
+    /// Consumers that lag by different amounts would each have the same headers loaded, which entries in memory have too.
+    pub(crate) fn header_for_ack(&mut self, core: &LogCore, sequence: u64) -> Result<EntryHeader, Blocked> {
+        let at_hand = self.read_ahead.header(sequence).or_else(|| self.tail.get(sequence).map(|entry| entry.header));
+        at_hand.map_or_else(|| self.headers.get(core, sequence), Ok)
     }
 
     pub(crate) fn is_cached(&self, sequence: u64) -> bool {

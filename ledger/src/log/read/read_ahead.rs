@@ -11,7 +11,7 @@ use super::{Headers, RETRY_DELAY, read_range};
 use crate::context::cache::Tail;
 use crate::log::core::{CursorId, LogCore, Pending};
 use crate::model::stamps::HeaderSource;
-use crate::{Entry, LedgerError, Stamp};
+use crate::{Entry, EntryHeader, LedgerError, Stamp};
 
 const READ_BYTES_MIN: usize = 256 << 10;
 const READ_BYTES_MAX: usize = 2 << 20;
@@ -154,6 +154,10 @@ impl ReadAhead {
     fn holding(&self, sequence: u64) -> Option<(u64, &Stretch)> {
         let (first, stretch) = self.stretches.range(..=sequence).next_back()?;
         (sequence <= stretch.last().sequence()).then_some((*first, stretch))
+    }
+
+    pub(super) fn header(&self, sequence: u64) -> Option<EntryHeader> {
+        self.holding(sequence).map(|(first, stretch)| stretch.entries[(sequence - first) as usize].header)
     }
 
     /// Those at or before `sequence`, the nearest first.
