@@ -7,28 +7,14 @@ use geminga_bookie::records::*;
 use geminga_bookie::store::{Append, Fsync, Identity};
 use geminga_bookie::*;
 use geminga_metadata::{Engine, Metadata, Operation, Txn};
-use geminga_test_support::MemoryDisk;
+use geminga_test_support::{MemoryDisk, bookie_config};
 use geminga_wire::clock::SystemClock;
 use geminga_wire::cluster::Runner;
 
 const KEY: SegmentKey = SegmentKey { log: 1, segment: 2 };
 
 fn config() -> BookieConfig {
-    BookieConfig {
-        identity: Identity { bookie_id: "b".into(), ..Identity::default() },
-        address: String::new(),
-        rack: String::new(),
-        scrub_interval: Duration::from_secs(3600),
-        memory_bytes: 256 << 20,
-        scrub_rate: 1 << 30,
-        fsync: Fsync::Always,
-        reserve_bytes: None,
-        is_unsafe: false,
-        is_alone: false,
-        is_dry_run: false,
-        runner: Runner::Inline,
-        clock: Arc::new(SystemClock),
-    }
+    bookie_config(Arc::new(SystemClock))
 }
 
 async fn with_open_segment() -> Metadata {

@@ -12,8 +12,6 @@ use geminga_wire::admin::{Cause, HoldReason, Policy, PolicyChange, Retention, Ta
 use geminga_wire::pulsar::{MessageMetadata, Payload};
 use harness::*;
 
-const KEEP_NONE: Policy = Policy::Retention(Retention::NONE);
-
 fn message(metadata: MessageMetadata, value: &str) -> NewEntry {
     NewEntry { body: Payload::encode(&metadata, value.as_bytes()), messages: 1, ..NewEntry::default() }
 }

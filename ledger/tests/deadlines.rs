@@ -5,11 +5,10 @@ mod harness;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use geminga_wire::admin::{Policy, Retention};
+use geminga_wire::admin::Policy;
 use harness::*;
 use tokio::time::Instant;
 
-const KEEP_NONE: Policy = Policy::Retention(Retention::NONE);
 const MOMENT: Duration = Duration::from_millis(10);
 
 #[tokio::test(start_paused = true)]

@@ -5,12 +5,11 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use geminga_bookie::store::{Fsync, Identity};
-use geminga_bookie::{Bookie, BookieConfig};
+use geminga_bookie::Bookie;
 use geminga_broker::{Addresses, Broker, BrokerConfig, serve_clients};
 use geminga_ledger::{Context, LedgerConfig};
 use geminga_metadata::Metadata;
-use geminga_test_support::MemoryDisk;
+use geminga_test_support::{MemoryDisk, bookie_config};
 use geminga_wire::Task;
 use geminga_wire::clock::Clock;
 use geminga_wire::cluster::Runner;
@@ -70,34 +69,11 @@ impl Port {
 }
 
 pub async fn start_bookie(metadata: &Metadata, clock: Arc<dyn Clock>) -> Arc<Bookie> {
-    let config = BookieConfig {
-        identity: Identity { bookie_id: "b".into(), ..Identity::default() },
-        address: String::new(),
-        rack: String::new(),
-        scrub_interval: Duration::from_secs(3600),
-        memory_bytes: 256 << 20,
-        scrub_rate: 1 << 30,
-        fsync: Fsync::Always,
-        reserve_bytes: None,
-        is_unsafe: false,
-        is_alone: false,
-        is_dry_run: false,
-        runner: Runner::Inline,
-        clock,
-    };
-    Arc::new(Bookie::start(Arc::new(MemoryDisk::default()), metadata.clone(), config).await.unwrap())
+    Arc::new(Bookie::start(Arc::new(MemoryDisk::default()), metadata.clone(), bookie_config(clock)).await.unwrap())
 }
 
-/// With a bookie. The task serves the port.
-pub async fn start_broker(
-    metadata: &Metadata,
-    clock: Arc<dyn Clock>,
-    config: LedgerConfig,
-) -> (Arc<Broker>, Port, Task) {
-    let bookie = start_bookie(metadata, clock.clone()).await;
-    let connector = Arc::new(move |_: &str, _: &str| bookie.clone() as _);
-    let context = Context::start(metadata.clone(), connector, clock, config).await.unwrap();
-    let config = BrokerConfig {
+pub fn broker_config() -> BrokerConfig {
+    BrokerConfig {
         http_hosts: Vec::new(),
         allowed_origins: Vec::new(),
         is_single_address: false,
@@ -121,7 +97,18 @@ pub async fn start_broker(
         backups: None,
         metrics_topics: 0,
         transactions: Default::default(),
-    };
-    let (broker, (port, listener)) = (Broker::start(context, config).await.unwrap(), Port::open());
+    }
+}
+
+/// With a bookie. The task serves the port.
+pub async fn start_broker(
+    metadata: &Metadata,
+    clock: Arc<dyn Clock>,
+    config: LedgerConfig,
+) -> (Arc<Broker>, Port, Task) {
+    let bookie = start_bookie(metadata, clock.clone()).await;
+    let connector = Arc::new(move |_: &str, _: &str| bookie.clone() as _);
+    let context = Context::start(metadata.clone(), connector, clock, config).await.unwrap();
+    let (broker, (port, listener)) = (Broker::start(context, broker_config()).await.unwrap(), Port::open());
     (broker.clone(), port, Task::spawn(serve_clients(broker, listener)))
 }

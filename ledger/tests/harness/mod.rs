@@ -35,6 +35,7 @@ pub fn segment_size(bytes: u64) -> Policy {
 }
 
 pub const KEEP_ALL: Policy = Policy::Retention(Retention::UNLIMITED);
+pub const KEEP_NONE: Policy = Policy::Retention(Retention::NONE);
 pub const MINUTE: Duration = Duration::from_secs(60);
 
 /// Runs the log as a broker does, which ticks it and hands it the requests for it.

@@ -2,12 +2,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use geminga_bookie::store::{Fsync, Identity};
+use geminga_bookie::store::Identity;
 use geminga_bookie::{Bookie, BookieClient, BookieConfig, BookieProtocol, ReadRange, SegmentKey, StartError};
 use geminga_metadata::Metadata;
-use geminga_test_support::MemoryDisk;
+use geminga_test_support::{MemoryDisk, bookie_config};
 use geminga_wire::clock::Clock;
-use geminga_wire::cluster::{Protocol, Reply, RpcError, RpcMessage, Runner, Service};
+use geminga_wire::cluster::{Protocol, Reply, RpcError, RpcMessage, Service};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -46,17 +46,8 @@ impl Node {
         let config = BookieConfig {
             identity: Identity { cluster_id: "test".into(), bookie_id: self.id.clone(), instance },
             address: self.id.clone(),
-            rack: String::new(),
             scrub_interval: Duration::from_secs(300),
-            memory_bytes: 256 << 20,
-            scrub_rate: 1 << 30,
-            fsync: Fsync::Always,
-            reserve_bytes: None,
-            is_unsafe: false,
-            is_alone: false,
-            is_dry_run: false,
-            runner: Runner::Inline,
-            clock: self.clock.clone(),
+            ..bookie_config(self.clock.clone())
         };
         let bookie = Bookie::start(Arc::new(self.disk()), self.metadata.clone(), config).await?;
         self.state.lock().bookie = Some(Arc::new(bookie));

@@ -4,20 +4,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use geminga_bookie::store::{Fsync, Identity};
-use geminga_bookie::{Bookie, BookieConfig, BookieProtocol};
-use geminga_broker::{Addresses, Broker, BrokerConfig};
+use geminga_bookie::{Bookie, BookieProtocol};
+use geminga_broker::{Broker, BrokerConfig};
 use geminga_ledger::keys::POLICIES;
 use geminga_ledger::keys::{DUE, PENDING_DELETIONS};
 use geminga_ledger::policy::{Rules, Subject};
 use geminga_ledger::{Allowances, Context, LedgerConfig, ManagedLog, NewEntry};
 use geminga_metadata::{Engine, Metadata, Mirror, Operation, Txn};
-use geminga_test_support::MemoryDisk;
+use geminga_test_support::{MemoryDisk, bookie_config};
 use geminga_wire::TopicName;
 use geminga_wire::clock::SimulatedClock;
-use geminga_wire::cluster::{Protocol, Reply, RpcError, RpcMessage, Runner, Service};
-use geminga_wire::transport::TcpDialer;
+use geminga_wire::cluster::{Protocol, Reply, RpcError, RpcMessage, Service};
 use tokio::time::sleep;
+
+use crate::world::broker_config;
 
 const SECOND: Duration = Duration::from_secs(1);
 const TOPICS: usize = 7;
@@ -58,21 +58,7 @@ impl World {
     async fn new(config: LedgerConfig) -> Self {
         let metadata = Metadata::served_by(Arc::new(Engine::in_memory()));
         let clock = Arc::new(SimulatedClock::starting_at(1_800_000_000_000));
-        let settings = BookieConfig {
-            identity: Identity { bookie_id: "b".into(), ..Identity::default() },
-            address: String::new(),
-            rack: String::new(),
-            scrub_interval: 3600 * SECOND,
-            memory_bytes: 256 << 20,
-            scrub_rate: 1 << 30,
-            fsync: Fsync::Always,
-            reserve_bytes: None,
-            is_unsafe: false,
-            is_alone: false,
-            is_dry_run: false,
-            runner: Runner::Inline,
-            clock: clock.clone(),
-        };
+        let settings = bookie_config(clock.clone());
         let bookie = Bookie::start(Arc::new(MemoryDisk::default()), metadata.clone(), settings).await.unwrap();
         let link = Arc::new(Link { bookie, is_down: false.into(), panics_once: false.into() });
         let reached = link.clone();
@@ -84,31 +70,7 @@ impl World {
     }
 
     async fn start_broker(&self) -> Arc<Broker> {
-        let config = BrokerConfig {
-            id: "broker".into(),
-            cluster_name: "test".into(),
-            addresses: Addresses::default(),
-            is_standalone: true,
-            default_copies: 1,
-            message_bytes_max: 1 << 16,
-            connections_max: 1,
-            keep_alive: 30 * SECOND,
-            topics_per_round: 256,
-            queue_page: 2,
-            runner: Runner::Inline,
-            balances_load: false,
-            metrics_topics: 0,
-            transactions: Default::default(),
-            http_hosts: Vec::new(),
-            allowed_origins: Vec::new(),
-            is_single_address: false,
-            http_dialer: Arc::new(TcpDialer::default()),
-            plain_dialer: Arc::new(TcpDialer::default()),
-            secrets: geminga_broker::system_secret,
-            authenticator: Arc::default(),
-            is_tls_only: false,
-            backups: None,
-        };
+        let config = BrokerConfig { connections_max: 1, topics_per_round: 256, queue_page: 2, ..broker_config() };
         Broker::start(self.context.clone(), config).await.unwrap()
     }
 

@@ -1,6 +1,7 @@
 //! What tests and benchmarks share: real servers, a real etcd, a simulated disk, and clients that put them under load.
 
 pub mod balancer;
+mod bookie;
 mod control;
 pub mod cost;
 pub mod etcd;
@@ -10,4 +11,5 @@ mod paths;
 pub mod raw;
 pub mod traffic;
 
+pub use bookie::bookie_config;
 pub use memory_disk::MemoryDisk;
