@@ -153,11 +153,10 @@ impl Disk for OsDisk {
 
     fn write_cached(&self, name: &str, offset: u64, buffer: &[u8]) -> bool {
         let Some(whole) = &self.file_system else { return false };
-        self.used.fetch_add(buffer.len() as u64, Ordering::Relaxed);
         let path = self.directory.join(name);
         let written = File::options().write(true).open(&path).and_then(|file| file.write_all_at(buffer, offset));
         whole.note_cached([path]);
-        written.is_ok()
+        written.map(|()| self.used.fetch_add(buffer.len() as u64, Ordering::Relaxed)).is_ok()
     }
 
     fn space(&self) -> io::Result<Space> {

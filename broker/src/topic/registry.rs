@@ -108,6 +108,9 @@ impl TopicRegistry {
                 let _ = signals.failure.set(error);
             }
             drop(registration);
+            // Merely dropped, it would keep mail that is being sent just now, whose sender would wait for ever.
+            mailbox.close();
+            while mailbox.recv().await.is_some() {}
         });
         handle
     }
@@ -142,8 +145,13 @@ impl TopicRegistry {
         self: &Arc<Self>,
         name: &TopicName,
         access: Access,
-        job: impl FnMut(&mut Topic) -> Result<Ticket, JobError> + Clone + Send + 'static,
+        mut job: impl FnMut(&mut Topic) -> Result<Ticket, JobError> + Clone + Send + 'static,
     ) -> Result<(), BrokerError> {
+        let job = move |topic: &mut Topic| {
+            // Without clients it would close before it is asked about the ticket.
+            topic.stay_for_admin();
+            job(topic)
+        };
         let (ticket, topic) = self.with_topic(name, access, job).await?;
         topic.durable(vec![ticket]).await
     }
