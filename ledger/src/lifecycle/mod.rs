@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use geminga_wire::clock::Millis;
@@ -14,12 +15,9 @@ use crate::Amount;
 use crate::clock::Now;
 use crate::model::chunks;
 use crate::model::outcome::Release;
-use crate::model::stamps::{MissingHeader, StampIndex};
+use crate::model::stamps::{MissingHeader, PAGE_HEADERS, StampIndex};
 use crate::policy::Rules;
 use crate::{Cursor, Stamp};
-
-/// How far a round looks among delayed entries: few enough for their headers to stay in memory.
-const ENTRIES_PER_ROUND: u64 = 32_768;
 
 /// Slack that programs written for Pulsar lean on. Neither outranks hard retention.
 #[derive(Clone, Copy, Debug)]
@@ -105,7 +103,7 @@ pub(crate) struct Hold {
 
 pub(crate) fn decide(input: &RetentionInput<'_>) -> Result<Decision, MissingHeader> {
     let marks = input.subscriptions.iter().map(|cursor| Some(Stamp::later(cursor.mark(), input.fence))).collect();
-    let mut round = Round { input, marks, decision: Decision::default(), has_doubted: false };
+    let mut round = Round { input, marks, decision: Decision::default(), has_doubted: false, walked: BTreeSet::new() };
     let acting = input.rules.filter(|rules| !rules.is_paused());
 
     // What goes whatever holds it, with each limit that says so.
@@ -224,6 +222,8 @@ struct Round<'a> {
     decision: Decision,
     /// A rule of age applies, and the clock is not trusted.
     has_doubted: bool,
+    /// The pages in which subscriptions have passed delayed entries. They must be few enough to stay in memory.
+    walked: BTreeSet<u64>,
 }
 
 impl Round<'_> {
@@ -357,8 +357,8 @@ impl Round<'_> {
         ttl: Millis,
     ) -> Result<Stamp, MissingHeader> {
         let RetentionInput { stamps, now, .. } = *self.input;
-        let start = from.sequence;
-        while from.sequence - start <= ENTRIES_PER_ROUND {
+        let (pages_max, mut page) = (stamps.search_pages() / 4, None);
+        loop {
             if from.delayed >= expired.delayed || from.sequence >= expired.sequence {
                 return Ok(expired);
             }
@@ -371,9 +371,15 @@ impl Round<'_> {
                 return Ok(before);
             }
             from = cursor.mark_after(next.stamp);
+            let reached = from.sequence / PAGE_HEADERS as u64;
+            if page.replace(reached) != Some(reached) && !self.walked.contains(&reached) {
+                if self.walked.len() >= pages_max {
+                    self.decision.next_due = Some(now.time);
+                    return Ok(Stamp::earlier(from, expired));
+                }
+                self.walked.insert(reached);
+            }
         }
-        self.decision.next_due = Some(now.time);
-        Ok(Stamp::earlier(from, expired))
     }
 
     fn evict(&mut self, rules: &Rules) -> Result<(), MissingHeader> {

@@ -5,7 +5,7 @@ use geminga_wire::units::DAY;
 
 use super::*;
 use crate::model::stamps::HeaderSource;
-use crate::model::stamps::tests::headers;
+use crate::model::stamps::tests::{headers, load};
 
 /// Ten entries of 100 bytes, one a day from day 1.
 struct Topic {
@@ -33,13 +33,17 @@ fn retention(days: Option<u64>, bytes: Option<u64>) -> Retention {
 
 impl Topic {
     fn under_levels(&self, levels: [&[Policy]; 3]) -> Decision {
+        self.try_under(levels).unwrap()
+    }
+
+    fn try_under(&self, levels: [&[Policy]; 3]) -> Result<Decision, MissingHeader> {
         let input = RetentionInput {
             rules: Some(&Rules::of(levels)),
             allowances: Allowances::default(),
             stamps: &self.stamps,
             unreadable: Vec::new(),
             fence: self.all[0],
-            end: self.all[10],
+            end: self.all[self.all.len() - 1],
             subscriptions: self.cursors.iter().collect(),
             readers: self.readers.iter().map(|mark| (self.all[*mark as usize], false)).collect(),
             stable: None,
@@ -50,7 +54,7 @@ impl Topic {
             idle_since: None,
             now: self.now,
         };
-        decide(&input).unwrap()
+        decide(&input)
     }
 
     fn under(&self, policies: &[Policy]) -> Decision {
@@ -185,4 +189,24 @@ fn an_order_to_delete_everything_needs_no_header_although_a_message_is_unfinishe
     };
     let decision = decide(&input).unwrap();
     assert_eq!((decision.safe, decision.cause), (end, Some(Cause::TopicDeleted)));
+}
+
+#[test]
+fn a_ttl_moves_subscriptions_that_are_far_apart_among_delayed_entries() {
+    let mut all = headers(&vec![(DAY, 1); 200_000]);
+    all.iter_mut().for_each(|header| header.stamp.delayed = header.stamp.sequence);
+    let mut topic = topic(&[]);
+    topic.stamps = StampIndex::default();
+    topic.all = [Stamp::default()].into_iter().chain(all.iter().map(|header| header.stamp)).collect();
+    topic.cursors = (0..5).map(|number| Cursor::at(topic.all[number * 40_000])).collect();
+    for _ in 0..3000 {
+        match topic.try_under([&[], &[Policy::MessageTtl(DAY)], &[]]) {
+            Err(missing) => load(&mut topic.stamps, &all, missing),
+            Ok(decision) if decision.moves.is_empty() => break,
+            Ok(decision) => {
+                decision.moves.iter().for_each(|it| topic.cursors[it.subscription] = Cursor::at(it.through))
+            }
+        }
+    }
+    assert_eq!(Vec::from_iter(topic.cursors.iter().map(|cursor| cursor.mark().sequence)), [200_000; 5]);
 }

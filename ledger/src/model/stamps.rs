@@ -14,6 +14,9 @@ const PAGES_MAX: usize = 256;
 const PAGES_MIN: usize = 32;
 /// The same, for headers that nobody has asked for yet.
 const PASSING_PAGES_MIN: usize = 3;
+/// Of the single headers that outlast their pages.
+const KEPT_MAX: usize = 32_768;
+const KEPT_PER_PAGE: usize = 8;
 /// While memory is scarce, a page of new entries ends at this length once it spans this time. So slow logs keep little.
 const SHORT_PAGE_HEADERS: usize = 16;
 const SHORT_PAGE_SPAN: Millis = 1000;
@@ -36,6 +39,10 @@ pub(crate) enum HeaderSource {
 pub(crate) struct StampIndex {
     /// By first sequence number. No two overlap.
     pages: BTreeMap<u64, Page>,
+    /// What searches needed of the pages that had to go. Work that starts over after each load, and looks at more
+    /// pages than fit, would otherwise never end.
+    kept: BTreeMap<u64, EntryHeader>,
+    kept_at: u64,
     charge: Option<Charge>,
     /// Stamps from the segments' records, in order. They take a search past entries that cannot be read.
     landmarks: Vec<Stamp>,
@@ -46,14 +53,32 @@ pub(crate) struct StampIndex {
 
 struct Page {
     headers: Vec<EntryHeader>,
+    /// A search has loaded some of it.
+    is_searched: bool,
     used_at: AtomicU64,
+    /// A bit for each header that was asked for.
+    used: [AtomicU64; PAGE_HEADERS / 64],
 }
 
 impl Page {
-    fn touch(&self, now: u64) -> &[EntryHeader] {
+    fn get(&self, index: usize, now: u64) -> Option<&EntryHeader> {
+        let (header, word) = (self.headers.get(index)?, self.used.get(index / 64)?);
         self.used_at.store(now, Ordering::Relaxed);
-        &self.headers
+        word.store(word.load(Ordering::Relaxed) | 1 << (index % 64), Ordering::Relaxed);
+        Some(header)
     }
+
+    /// The first counts, since a load begins with the header that was missing.
+    fn used(&self) -> impl Iterator<Item = &EntryHeader> {
+        let is_used =
+            |index: usize| index == 0 || self.used[index / 64].load(Ordering::Relaxed) >> (index % 64) & 1 == 1;
+        self.headers.iter().enumerate().filter(move |(index, _)| is_used(*index)).map(|(_, header)| header)
+    }
+}
+
+/// Headers can be read again, so they leave the second half of the share to what cannot.
+fn is_cramped(charge: &Option<Charge>) -> bool {
+    charge.as_ref().is_some_and(|charge| charge.share().free() < charge.share().limit() / 2)
 }
 
 impl StampIndex {
@@ -63,15 +88,17 @@ impl StampIndex {
 
     fn pay(&mut self) {
         let headers: usize = self.pages.values().map(|page| page.headers.capacity()).sum();
-        self.charge.iter_mut().for_each(|charge| charge.cover(headers * size_of::<EntryHeader>()));
+        self.charge.iter_mut().for_each(|charge| charge.cover((headers + self.kept.len()) * size_of::<EntryHeader>()));
     }
 
     pub(crate) fn insert(&mut self, header: EntryHeader, source: HeaderSource) {
-        // They can be read again, so they leave the second half of the share to what cannot.
-        let is_cramped = |charge: &Charge| charge.share().free() < charge.share().limit() / 2;
-        let (sequence, mut capacity) = (header.stamp.sequence, 1);
+        let (sequence, is_searched, mut capacity) = (header.stamp.sequence, source == HeaderSource::Search, 1);
         if let Some((first, page)) = self.pages.range_mut(..=sequence).next_back() {
-            let (next, headers) = (first + page.touch(self.now).len() as u64, &mut page.headers);
+            let (next, headers) = (first + page.headers.len() as u64, &mut page.headers);
+            if sequence <= next {
+                *page.used_at.get_mut() = self.now;
+                page.is_searched |= is_searched;
+            }
             if sequence < next {
                 return;
             } else if sequence == next && headers.len() < headers.capacity() {
@@ -79,7 +106,7 @@ impl StampIndex {
             }
             let is_slow = source == HeaderSource::Commit
                 && header.stamp.time.saturating_sub(headers[0].stamp.time) >= SHORT_PAGE_SPAN;
-            let headers_max = match source != HeaderSource::Search && self.charge.as_ref().is_some_and(is_cramped) {
+            let headers_max = match !is_searched && is_cramped(&self.charge) {
                 true if is_slow => SHORT_PAGE_HEADERS,
                 true => PAGE_HEADERS / 2,
                 false => PAGE_HEADERS,
@@ -92,29 +119,51 @@ impl StampIndex {
                 capacity = headers_max;
             }
         }
-        let is_cramped = self.charge.as_ref().is_some_and(is_cramped);
-        if self.pages.len() >= PAGES_MAX {
-            let oldest = self.pages.iter().min_by_key(|(_, page)| page.used_at.load(Ordering::Relaxed));
-            oldest.map(|(first, _)| *first).into_iter().for_each(|first| _ = self.pages.remove(&first));
-        }
-        let pages_min = if source == HeaderSource::Search { PAGES_MIN } else { PASSING_PAGES_MIN };
-        let pages_max = if is_cramped { self.pages.len().saturating_sub(1).max(pages_min) } else { PAGES_MAX };
-        while self.pages.len() >= pages_max
-            && let Some(middle) = self.pages.keys().nth(self.pages.len() / 2).copied()
-        {
-            self.pages.remove(&middle);
-        }
+        self.make_room(is_searched, is_cramped(&self.charge));
         let mut headers = Vec::with_capacity(capacity);
         headers.push(header);
         self.now += 1;
-        self.pages.insert(sequence, Page { headers, used_at: self.now.into() });
+        self.pages.insert(sequence, Page { headers, is_searched, used_at: self.now.into(), used: Default::default() });
         self.pay();
+    }
+
+    /// While memory is scarce, two pages of the same kind go for each that comes. So new entries starve no search.
+    fn make_room(&mut self, is_searched: bool, is_cramped: bool) {
+        let used_at = |(_, page): &(&u64, &Page)| page.used_at.load(Ordering::Relaxed);
+        if self.pages.len() >= PAGES_MAX {
+            self.evict(self.pages.iter().min_by_key(used_at).map(|(first, _)| *first));
+        }
+        for _ in 0..if is_cramped { 2 } else { 0 } {
+            let mut alike = self.pages.iter().filter(|(_, page)| page.is_searched == is_searched);
+            let needless = match alike.clone().count() {
+                count if is_searched => alike.min_by_key(used_at).filter(|_| count >= PAGES_MIN),
+                // Policies are about to need the oldest entries, and acknowledgements the newest.
+                count => alike.nth(count / 2).filter(|_| count >= PASSING_PAGES_MIN),
+            };
+            self.evict(needless.map(|(first, _)| *first));
+        }
+    }
+
+    fn evict(&mut self, first: Option<u64>) {
+        let Some(page) = first.and_then(|first| self.pages.remove(&first)).filter(|page| page.is_searched) else {
+            return;
+        };
+        if self.kept.len() >= KEPT_MAX {
+            self.kept.clear();
+        }
+        self.kept.extend(page.used().take(KEPT_PER_PAGE).map(|header| (header.stamp.sequence, *header)));
+        self.kept_at = self.now;
+    }
+
+    /// How many pages it keeps for searches.
+    pub(crate) fn search_pages(&self) -> usize {
+        if is_cramped(&self.charge) { PAGES_MIN } else { PAGES_MAX }
     }
 
     pub(crate) fn header(&self, sequence: u64) -> Result<&EntryHeader, MissingHeader> {
         let page = self.pages.range(..=sequence).next_back();
-        page.and_then(|(first, page)| page.touch(self.now).get((sequence - first) as usize))
-            .ok_or(MissingHeader(sequence))
+        let header = page.and_then(|(first, page)| page.get((sequence - first) as usize, self.now));
+        header.or_else(|| self.kept.get(&sequence)).ok_or(MissingHeader(sequence))
     }
 
     pub(crate) fn set_landmarks(&mut self, stamps: impl Iterator<Item = Stamp>) {
@@ -155,15 +204,26 @@ impl StampIndex {
         for page in self.pages.range(start..high.sequence).map(|(_, page)| page) {
             let passing = page.headers.partition_point(|header| test(&header.stamp));
             if passing > 0 {
-                low = page.headers[passing - 1].stamp;
+                low = low.later(page.headers[passing - 1].stamp);
             }
-            if passing < page.headers.len() {
-                high = page.touch(self.now)[passing].stamp;
+            if let Some(header) = page.headers.get(passing) {
+                high = header.stamp;
                 break;
             }
         }
+        for header in self.kept.range(low.sequence + 1..high.sequence).map(|(_, header)| header) {
+            if !test(&header.stamp) {
+                high = header.stamp;
+                break;
+            }
+            low = header.stamp;
+        }
         match high.sequence - low.sequence {
-            1 => Ok(low),
+            1 => {
+                // Both count as used.
+                let _ = [low, high].map(|stamp| self.header(stamp.sequence));
+                Ok(low)
+            }
             unknown if unknown <= PAGE_HEADERS as u64 => Err(MissingHeader(low.sequence + 1)),
             unknown => Err(MissingHeader(low.sequence + unknown / 2)),
         }
@@ -175,11 +235,15 @@ impl StampIndex {
         {
             page.remove();
         }
+        self.kept = self.kept.split_off(&(sequence + 1));
         self.pay();
     }
 
-    /// Drops the pages that were not used since the last sweep.
+    /// Drops the pages that were not used since the last sweep, and the kept headers unless more have joined them.
     pub(crate) fn sweep(&mut self) {
+        if self.kept_at < self.swept_at {
+            self.kept.clear();
+        }
         self.pages.retain(|_, page| *page.used_at.get_mut() >= self.swept_at);
         self.now += 1;
         self.swept_at = self.now;
@@ -205,6 +269,10 @@ pub(crate) mod tests {
             header
         });
         headers.collect()
+    }
+
+    pub(crate) fn load(index: &mut StampIndex, all: &[EntryHeader], MissingHeader(first): MissingHeader) {
+        all[first as usize - 1..].iter().take(PAGE_HEADERS).for_each(|it| index.insert(*it, HeaderSource::Search));
     }
 
     #[test]
@@ -249,16 +317,34 @@ pub(crate) mod tests {
             let found = loop {
                 match index.last_where(low, all[all.len() - 1].stamp, |stamp| stamp.time < limit) {
                     Ok(found) => break found,
-                    Err(MissingHeader(sequence)) => all[sequence as usize - 1..]
-                        .iter()
-                        .take(PAGE_HEADERS)
-                        .for_each(|header| index.insert(*header, HeaderSource::Search)),
+                    Err(missing) => load(&mut index, &all, missing),
                 }
                 loads += 1;
                 assert!(loads < 30);
             };
             assert_eq!(found.sequence, (limit * 3).clamp(low.sequence, 400_000));
             assert!(index.pages.len() <= PAGES_MAX);
+        }
+    }
+
+    #[test]
+    fn work_that_starts_over_after_each_load_ends_although_its_pages_do_not_fit() {
+        let all = headers(&Vec::from_iter((0..300_000).map(|time| (time, 1))));
+        let (first, last) = (all[0].stamp, all[all.len() - 1].stamp);
+        for share in [Share::new(1 << 30), Share::new(2)] {
+            let (mut index, mut loads) = (StampIndex::within(&share), 0);
+            let work = |index: &StampIndex| {
+                (1..300).try_for_each(|number| {
+                    assert_eq!(index.header(number * 997)?.stamp.time, number * 997 - 1);
+                    let limit = number * 991;
+                    index.last_where(first, last, |it| it.time < limit).map(|found| assert_eq!(found.sequence, limit))
+                })
+            };
+            while let Err(missing) = work(&index) {
+                load(&mut index, &all, missing);
+                loads += 1;
+                assert!(loads < 3000 && index.pages.len() <= index.search_pages());
+            }
         }
     }
 }
