@@ -35,5 +35,6 @@ mod single_address;
 mod single_messages;
 mod stored;
 mod transactions;
+mod unloads;
 mod web;
 mod world;

@@ -109,10 +109,9 @@ impl Connection {
             services.schemas.admit_consumer_schema(&topic, request.schema, is_in_use).await?;
             let (name, own) = (subscribe.subscription.clone(), subscribe.client.peer().clone());
             let rival = move |topic: &Topic| topic.rival_consumer(&name).filter(|peer| !Arc::ptr_eq(peer, &own));
-            let (ticket, topic) =
-                attach(&services.topics, (&topic, access), move |topic| topic.subscribe(&subscribe), rival).await?;
-            topic.durable(vec![ticket]).await?;
-            Ok(topic)
+            let join = move |topic: &mut Topic| topic.subscribe(&subscribe).map(|ticket| topic.when_durable([ticket]));
+            let (durable, topic) = attach(&services.topics, (&topic, access), join, rival).await?;
+            durable.await.map(|()| topic)
         };
         self.start(subscribed, move |connection, outcome| {
             match conclude(&mut connection.consumers, made.clone(), outcome) {
@@ -150,15 +149,12 @@ impl Connection {
         &mut self,
         id: u64,
         mut job: J,
-    ) -> impl Future<Output = Result<(T, TopicHandle), BrokerError>> + use<T, J> {
+    ) -> impl Future<Output = Result<T, BrokerError>> + use<T, J> {
         let submitted = match self.consumer(id) {
-            Ok((handle, name, client)) => Ok((handle.submit(move |topic| job(topic, &name, &client)).await, handle)),
+            Ok((handle, name, client)) => Ok(handle.submit(move |topic| job(topic, &name, &client)).await),
             Err(error) => Err(error),
         };
-        async move {
-            let (outcome, handle) = submitted?;
-            Ok((outcome.await?, handle))
-        }
+        async move { submitted?.await }
     }
 
     /// A few are not worth counting: a topic's mailbox bounds those.
@@ -172,13 +168,12 @@ impl Connection {
         &mut self,
         id: u64,
         request_id: u64,
-        job: impl FnMut(&mut Topic, &str, &Arc<ClientHandle>) -> Result<Ticket, JobError> + Send + 'static,
+        mut job: impl FnMut(&mut Topic, &str, &Arc<ClientHandle>) -> Result<Ticket, JobError> + Send + 'static,
     ) {
-        let outcome = self.submit(id, job).await;
-        self.answer(request_id, async move {
-            let (ticket, topic) = outcome.await?;
-            topic.durable(vec![ticket]).await.map(|()| Success { request_id })
-        });
+        let outcome = self
+            .submit(id, move |topic, name, client| job(topic, name, client).map(|ticket| topic.when_durable([ticket])))
+            .await;
+        self.answer(request_id, async move { outcome.await?.await.map(|()| Success { request_id }) });
     }
 
     pub(super) async fn flow(&mut self, Flow { consumer_id, message_permits }: Flow) {
@@ -207,15 +202,20 @@ impl Connection {
                 return topic.acknowledge_in_transaction(name, client, held).map(|()| None);
             }
             let cursor = topic.acknowledge(name, client, &mut ids, is_cumulative)?;
-            request_id
-                .map(|_| topic.check_acknowledgements(name, client).map(|()| topic.ticket_for(cursor)))
-                .transpose()
+            if request_id.is_none() {
+                return Ok(None);
+            }
+            topic.check_acknowledgements(name, client)?;
+            let ticket = topic.ticket_for(cursor);
+            Ok(Some(topic.when_durable([ticket])))
         };
         let outcome = self.submit(consumer_id, job).await;
         if request_id.is_some() {
             let stored = async move {
-                let (ticket, topic) = outcome.await?;
-                topic.durable(ticket.into_iter().collect()).await
+                match outcome.await? {
+                    Some(durable) => durable.await,
+                    None => Ok(()),
+                }
             };
             self.start(stored, move |connection, stored| {
                 let (error, message) = stored.err().map(|error| (error.code().into(), error.to_string())).unzip();
@@ -264,7 +264,7 @@ impl Connection {
             .await;
         let is_geminga = self.peer.is_geminga();
         self.answer(request_id, async move {
-            let ((last_message_id, mut mark), _) = outcome.await?;
+            let (last_message_id, mut mark) = outcome.await?;
             // A stock reader that is to begin with the last message finds none if the mark is on a marker after it.
             if let Some(last) = last_message_id.position().filter(|last| !is_geminga && mark.position() > Some(*last)) {
                 mark = last.into();
@@ -282,18 +282,23 @@ impl Connection {
                 error_message: Some(error.to_string()),
                 ..Default::default()
             };
-            Ok(ConsumerStatsResponse { request_id, ..outcome.await.map_or_else(refusal, |(stats, _)| stats) })
+            Ok(ConsumerStatsResponse { request_id, ..outcome.await.unwrap_or_else(refusal) })
         });
     }
 
     /// Answers once the consumer's acknowledgements are durable, so that a clean close repeats no message.
     pub(super) async fn close_consumer(&mut self, CloseConsumer { consumer_id, request_id }: CloseConsumer) {
-        let outcome = self.submit(consumer_id, |topic, name, client| Ok(topic.remove_consumer(name, client))).await;
+        let outcome = self
+            .submit(consumer_id, |topic, name, client| {
+                let ticket = topic.remove_consumer(name, client);
+                Ok(topic.when_durable(ticket))
+            })
+            .await;
         self.consumers.remove(&consumer_id);
         self.answer(request_id, async move {
-            if let Ok((Some(ticket), topic)) = outcome.await {
+            if let Ok(durable) = outcome.await {
                 // The consumer is closed either way.
-                let _ = topic.durable(vec![ticket]).await;
+                let _ = durable.await;
             }
             Ok(Success { request_id })
         });

@@ -155,7 +155,9 @@ impl Connection {
             let add = move |topic: &mut Topic| topic.add_producer(&newcomer);
             let (admitted, topic) = attach(&services.topics, (&topic, Access::Join), add, rival).await?;
             let answer = ProducerSuccess { schema_version, ..success(request_id, &name, admitted.as_ref()) };
-            topic.durable(admitted.map(|admitted| admitted.tickets).unwrap_or_default()).await?;
+            if let Some(admitted) = admitted {
+                admitted.durable.await?;
+            }
             Ok((answer, topic))
         };
         self.start(added, move |connection, outcome| connection.welcome_producer(request_id, made, new, outcome));
@@ -178,7 +180,7 @@ impl Connection {
                 let admitted = async move {
                     let admitted = topic.look(move |topic| topic.await_turn(&newcomer)).await?;
                     let ready = success(request_id, &answer.producer_name, Some(&admitted));
-                    topic.durable(admitted.tickets).await?;
+                    admitted.durable.await?;
                     Ok((ProducerSuccess { schema_version: answer.schema_version, ..ready }, topic))
                 };
                 self.start(admitted, move |connection, outcome| {

@@ -154,16 +154,15 @@ impl TopicRequest for Act {
         };
         let record = Self::record_of(&action, &role).filter(|_| !is_dry_run && name.is_persistent());
         let log = if permit.is_some() { Some(owner.catalog.log_of(name).await?.0) } else { None };
-        let ((preview, tickets), handle) = owner
-            .topics
-            .with_topic(name, Access::Change, move |topic| topic.act(&action, is_dry_run, &role, permit))
-            .await?;
+        let act = move |topic: &mut Topic| {
+            let (preview, tickets) = topic.act(&action, is_dry_run, &role, permit)?;
+            Ok((preview, if destroys { topic.when_durable_unless_held(tickets) } else { topic.when_durable(tickets) }))
+        };
+        let ((preview, durable), handle) = owner.topics.with_topic(name, Access::Change, act).await?;
         if ends_topic {
             handle.ended().await?;
-        } else if destroys {
-            handle.durable_unless_held(tickets).await?;
         } else {
-            handle.durable(tickets).await?;
+            durable.await?;
         }
         if let Some(log) = log {
             let (hidden, pending) = (keys::hidden_key(log), keys::pending_deletion_key(log));

@@ -1,14 +1,16 @@
 //! How other tasks reach a topic: by jobs in its mailbox.
 
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
 
-use geminga_ledger::{Blocked, LedgerError, Ticket};
+use geminga_ledger::{Blocked, LedgerError};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::rates::PublishGate;
-use super::{Ending, Publish, Topic, TopicMetrics};
+use super::{Publish, Topic, TopicMetrics};
 use crate::base::BrokerError;
 
 /// Why a job has no result.
@@ -74,21 +76,41 @@ pub(super) struct Activity {
     pub(super) bytes: AtomicU64,
 }
 
-fn answering<T: Send + 'static>(
+/// The outcome of a job that a topic has been given.
+pub(crate) struct Answer<T = ()> {
+    answer: oneshot::Receiver<Result<T, BrokerError>>,
+    signals: Arc<Signals>,
+}
+
+impl<T> Future for Answer<T> {
+    type Output = Result<T, BrokerError>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let outcome = ready!(Pin::new(&mut self.answer).poll(cx));
+        Poll::Ready(
+            outcome.unwrap_or_else(|_| Err(self.signals.failure.get().cloned().unwrap_or(BrokerError::Unloaded))),
+        )
+    }
+}
+
+/// With `may_give_up`, a job that has to wait is dropped once nobody awaits its outcome.
+pub(super) fn answering<T: Send + 'static>(
     mut job: impl FnMut(&mut Topic) -> Result<T, JobError> + Send + 'static,
-) -> (TopicJob, oneshot::Receiver<Result<T, BrokerError>>) {
+    may_give_up: bool,
+    signals: &Arc<Signals>,
+) -> (TopicJob, Answer<T>) {
     let (sender, answer) = oneshot::channel();
-    let mut sender = Some(sender);
+    let (mut sender, signals) = (Some(sender), signals.clone());
     let job = move |topic: &mut Topic| {
         let outcome = match job(topic) {
-            Err(JobError::Wait) => return false,
+            Err(JobError::Wait) => return may_give_up && sender.as_ref().is_none_or(oneshot::Sender::is_closed),
             Err(JobError::Failed(error)) => Err(error),
             Ok(output) => Ok(output),
         };
         let _ = sender.take().map(|sender| sender.send(outcome));
         true
     };
-    (Box::new(job), answer)
+    (Box::new(job), Answer { answer, signals })
 }
 
 impl TopicHandle {
@@ -114,14 +136,14 @@ impl TopicHandle {
         let _ = self.mailbox.send(Mail::Publish(publish)).await;
     }
 
-    /// Queues `job` behind the earlier ones. The future that it returns gives the outcome.
-    pub(crate) async fn submit<T: Send + 'static, J: FnMut(&mut Topic) -> Result<T, JobError> + Send + 'static>(
+    /// Queues `job` behind the earlier ones.
+    pub(crate) async fn submit<T: Send + 'static>(
         &self,
-        job: J,
-    ) -> impl Future<Output = Result<T, BrokerError>> + use<T, J> {
-        let (job, answer) = answering(job);
+        job: impl FnMut(&mut Topic) -> Result<T, JobError> + Send + 'static,
+    ) -> Answer<T> {
+        let (job, answer) = answering(job, false, &self.signals);
         let _ = self.mailbox.send(Mail::InOrder(job)).await;
-        self.clone().outcome(answer)
+        answer
     }
 
     /// Runs `job` on the topic's task, in order with the other changes.
@@ -137,9 +159,9 @@ impl TopicHandle {
         &self,
         job: impl FnMut(&mut Topic) -> Result<T, JobError> + Send + 'static,
     ) -> Result<T, BrokerError> {
-        let (job, answer) = answering(job);
+        let (job, answer) = answering(job, true, &self.signals);
         let _ = self.mailbox.send(Mail::Free(job)).await;
-        self.clone().outcome(answer).await
+        answer.await
     }
 
     /// Like [`TopicHandle::look`], for a job that needs no answer and never waits.
@@ -151,35 +173,6 @@ impl TopicHandle {
         let _ = self.mailbox.send(Mail::Free(Box::new(job))).await;
     }
 
-    async fn outcome<T>(self, answer: oneshot::Receiver<Result<T, BrokerError>>) -> Result<T, BrokerError> {
-        answer.await.unwrap_or_else(|_| Err(self.signals.failure.get().cloned().unwrap_or(BrokerError::Unloaded)))
-    }
-
-    pub(crate) async fn durable(&self, tickets: Vec<Ticket>) -> Result<(), BrokerError> {
-        if tickets.is_empty() {
-            return Ok(());
-        }
-        self.look(
-            move |topic| {
-                if tickets.iter().all(|ticket| topic.log.is_durable(*ticket)) { Ok(()) } else { Err(JobError::Wait) }
-            },
-        )
-        .await
-    }
-
-    /// The same for an order to delete, which a legal hold may yet overtake.
-    pub(crate) async fn durable_unless_held(&self, tickets: Vec<Ticket>) -> Result<(), BrokerError> {
-        self.look(move |topic| match tickets.iter().all(|ticket| topic.log.is_durable(*ticket)) {
-            true => Ok(()),
-            false => Err(topic
-                .check_unheld()
-                .err()
-                .filter(|_| !topic.log.is_moving_fence())
-                .map_or(JobError::Wait, Into::into)),
-        })
-        .await
-    }
-
     /// Waits until the topic's task is over.
     pub(crate) async fn ended(&self) -> Result<(), BrokerError> {
         self.mailbox.closed().await;
@@ -187,7 +180,7 @@ impl TopicHandle {
     }
 
     pub(crate) async fn unload(&self) -> Result<(), BrokerError> {
-        self.tell(|topic| topic.end(Ending::Unload)).await;
+        self.tell(Topic::unload).await;
         self.ended().await
     }
 }

@@ -30,14 +30,14 @@ use std::time::Duration;
 
 use geminga_ledger::gate::{Order, Permit};
 use geminga_ledger::policy::{PolicyRecord, Subject};
-use geminga_ledger::{ManagedLog, RepairRequest};
+use geminga_ledger::{ManagedLog, RepairRequest, Ticket};
 use geminga_wire::admin::Rate;
 use tokio::time::Instant;
 
 pub(crate) use self::client::{ClientHandle, NO_REQUEST, Peer};
 pub(crate) use self::context::TopicContext;
-use self::handle::TopicJob;
-pub(crate) use self::handle::{JobError, TopicHandle};
+pub(crate) use self::handle::{Answer, JobError, TopicHandle};
+use self::handle::{Signals, TopicJob};
 use self::inspector::Inspector;
 use self::limits::Limits;
 use self::meters::Meters;
@@ -46,7 +46,6 @@ pub(crate) use self::peek::Wanted;
 use self::positions::Updates;
 use self::publish::Producers;
 pub(crate) use self::publish::{Admitted, NewProducer, PendingSend, Publish};
-use self::rates::PublishGate;
 pub(crate) use self::registry::{Access, TopicRegistry};
 use self::replicator::Replicator;
 use self::snapshots::Snapshots;
@@ -58,6 +57,8 @@ use crate::base::BrokerError;
 /// How long a topic stays open after its last client, and after an admin call.
 const CLIENT_LINGER: Duration = Duration::from_secs(60);
 const ADMIN_LINGER: Duration = Duration::from_secs(4);
+/// How long an unload waits for the changes that the topic has taken, such as acknowledgements that need headers read.
+const UNLOAD_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Ending {
@@ -80,10 +81,12 @@ pub(crate) struct Topic {
     in_order: VecDeque<TopicJob>,
     free: Vec<TopicJob>,
     limits: Limits,
-    publish_gate: Arc<PublishGate>,
+    signals: Arc<Signals>,
     dispatcher: Dispatcher,
     meters: Meters,
     stays_until: Instant,
+    /// Set while an unload waits for `in_order`.
+    unloads_by: Option<Instant>,
     ending: Option<Ending>,
     /// A persistent topic has one once it is to be deleted.
     deletion_permit: Option<Permit<Order>>,
@@ -114,6 +117,41 @@ impl Topic {
 
     fn stay_for(&mut self, span: Duration) {
         self.stays_until = self.stays_until.max(Instant::now() + span);
+    }
+
+    /// Answered once all of `tickets` are durable. A job asks for this itself, since a closing topic takes no more mail.
+    pub(crate) fn when_durable(&mut self, tickets: impl IntoIterator<Item = Ticket>) -> Answer {
+        self.when_durable_unless(tickets.into_iter().collect(), |_| Ok(()))
+    }
+
+    /// Fails as soon as `check` does.
+    fn when_durable_unless(&mut self, tickets: Vec<Ticket>, check: fn(&Self) -> Result<(), BrokerError>) -> Answer {
+        let wait = move |topic: &mut Self| match tickets.iter().all(|ticket| topic.log.is_durable(*ticket)) {
+            true => Ok(()),
+            false => Err(check(topic).map_or_else(JobError::Failed, |()| JobError::Wait)),
+        };
+        let (mut job, answer) = handle::answering(wait, true, &self.signals);
+        if !job(self) {
+            self.free.push(job);
+        }
+        answer
+    }
+
+    /// For an order to delete, which a legal hold may yet overtake.
+    pub(crate) fn when_durable_unless_held(&mut self, tickets: Vec<Ticket>) -> Answer {
+        self.when_durable_unless(
+            tickets,
+            |topic| if topic.log.is_moving_fence() { Ok(()) } else { topic.check_unheld() },
+        )
+    }
+
+    fn takes_mail(&self) -> bool {
+        self.ending.is_none() && self.unloads_by.is_none()
+    }
+
+    /// Takes no more mail, and ends once the changes that it has taken are made.
+    fn unload(&mut self) {
+        self.unloads_by.get_or_insert(Instant::now() + UNLOAD_PATIENCE);
     }
 
     /// Takes no more mail, and closes once what is in flight is stored.
@@ -160,7 +198,7 @@ impl Topic {
             policies.publish_rate = None;
         }
         self.limits = Limits::of(&policies);
-        self.publish_gate.set_rate(policies.publish_rate.unwrap_or(Rate::UNLIMITED));
+        self.signals.publish_gate.set_rate(policies.publish_rate.unwrap_or(Rate::UNLIMITED));
         self.dispatcher.set_rate(policies.dispatch_rate.unwrap_or(Rate::UNLIMITED));
         self.subscriptions.values_mut().for_each(|subscription| subscription.follow_limits(self.limits));
     }

@@ -147,13 +147,8 @@ impl TopicRegistry {
         access: Access,
         mut job: impl FnMut(&mut Topic) -> Result<Ticket, JobError> + Clone + Send + 'static,
     ) -> Result<(), BrokerError> {
-        let job = move |topic: &mut Topic| {
-            // Without clients it would close before it is asked about the ticket.
-            topic.stay_for_admin();
-            job(topic)
-        };
-        let (ticket, topic) = self.with_topic(name, access, job).await?;
-        topic.durable(vec![ticket]).await
+        let job = move |topic: &mut Topic| job(topic).map(|ticket| topic.when_durable([ticket]));
+        self.with_topic(name, access, job).await?.0.await
     }
 
     /// Whether it has messages or producers. It is opened, and stays open for a moment.

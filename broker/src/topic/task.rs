@@ -42,7 +42,7 @@ pub(super) async fn run(
     accepts_loss: bool,
     bundle_guard: &BundleGuard,
     mailbox: &mut mpsc::Receiver<Mail>,
-    signals: &Signals,
+    signals: &Arc<Signals>,
 ) -> Result<(), BrokerError> {
     // Boxed, or each open topic would keep the memory of these futures.
     let Some(mut topic) = Box::pin(open(services, name, log, accepts_loss, bundle_guard, signals)).await? else {
@@ -63,7 +63,7 @@ async fn open(
     log: Option<u64>,
     accepts_loss: bool,
     bundle_guard: &BundleGuard,
-    signals: &Signals,
+    signals: &Arc<Signals>,
 ) -> Result<Option<Box<Topic>>, BrokerError> {
     let rules = services.catalog.rules(&Subject::Topic(name.clone()));
     let opening = async {
@@ -101,10 +101,11 @@ async fn open(
         in_order: VecDeque::new(),
         free: Vec::new(),
         limits: Limits::of(&Default::default()),
-        publish_gate: signals.publish_gate.clone(),
+        signals: signals.clone(),
         dispatcher: Dispatcher::default(),
         meters: Meters::starting_at(log.committed()),
         stays_until: Instant::now(),
+        unloads_by: None,
         ending: None,
         deletion_permit: None,
         decided_under: None,
@@ -187,14 +188,14 @@ impl Topic {
                 self.log.wake_within(BUDGET_PAUSE);
             }
             let takes_mail =
-                self.ending.is_none() && self.in_order.len() + self.free.len() < WAITING_JOBS_MAX && !is_paused;
+                self.takes_mail() && self.in_order.len() + self.free.len() < WAITING_JOBS_MAX && !is_paused;
             tokio::select! {
                 biased;
                 () = &mut policies_changed => {
                     policies_changed.set(signals.policies_changed.notified());
                     self.reread_policies();
                 }
-                () = &mut leaving, if self.ending.is_none() => self.end(Ending::Unload),
+                () = &mut leaving, if self.takes_mail() => self.leave(mailbox),
                 () = self.log.progress() => {}
                 () = news_for(&mut self.replicators) => {}
                 Some(()) = self.dispatcher.writable() => {}
@@ -203,7 +204,7 @@ impl Topic {
                 () = std::future::ready(()), if self.ending.is_some() && self.log.is_closable() => {}
             }
             for _ in 0..if takes_mail { MAILBOX } else { 0 } {
-                match (self.ending.is_none() && !self.log.must_pause_sends()).then(|| mailbox.try_recv()) {
+                match (self.takes_mail() && !self.log.must_pause_sends()).then(|| mailbox.try_recv()) {
                     Some(Ok(mail)) => self.take(mail),
                     _ => break,
                 }
@@ -219,6 +220,16 @@ impl Topic {
                 return Ok(ending);
             }
         }
+    }
+
+    /// Takes the jobs that have come, so that no acknowledgement among them is lost. Producers send again.
+    fn leave(&mut self, mailbox: &mut mpsc::Receiver<Mail>) {
+        for mail in std::iter::from_fn(|| mailbox.try_recv().ok()).take(MAILBOX) {
+            if self.takes_mail() && !matches!(mail, Mail::Publish(_)) {
+                self.take(mail);
+            }
+        }
+        self.unload();
     }
 
     fn take(&mut self, mail: Mail) {
@@ -249,8 +260,14 @@ impl Topic {
                 break;
             }
         }
+        match self.unloads_by.filter(|_| self.ending.is_none()).map(|at| at - Instant::now()) {
+            Some(left) if left.is_zero() || self.in_order.is_empty() => self.end(Ending::Unload),
+            Some(left) => self.log.wake_within(left),
+            None => {}
+        }
         let mut free = std::mem::take(&mut self.free);
         free.retain_mut(|job| !job(self));
+        free.append(&mut self.free);
         self.free = free;
         if self.ending.is_none() {
             positions::take_markers(self);
@@ -266,7 +283,9 @@ impl Topic {
             self.refuse_uncommitted(&refusal);
         }
         self.replicate();
-        self.dispatch();
+        if self.unloads_by.is_none() {
+            self.dispatch();
+        }
         migration::serve(self);
         self.log.shed();
         if self.ending.is_none() && !has_clients && self.in_order.is_empty() && self.free.is_empty() {

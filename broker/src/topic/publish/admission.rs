@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use geminga_ledger::{Imported, Ticket};
+use geminga_ledger::Imported;
 use geminga_wire::admin::Target;
 use geminga_wire::pulsar::Command;
 use geminga_wire::pulsar::acks::Origin;
@@ -12,7 +12,7 @@ use geminga_wire::pulsar::replica::replicated_cluster;
 
 use crate::base::BrokerError;
 use crate::topic::client::Admission;
-use crate::topic::{ClientHandle, JobError, Peer, Topic, migration};
+use crate::topic::{Answer, ClientHandle, JobError, Peer, Topic, migration};
 
 pub(crate) struct NewProducer {
     pub(crate) client: Arc<ClientHandle>,
@@ -41,8 +41,8 @@ pub(crate) struct Admitted {
     pub(crate) waiting_sequence_id: Option<i64>,
     pub(crate) topic_epoch: Option<u64>,
     pub(crate) last_imported: Option<Imported>,
-    /// Its client is told once these are durable.
-    pub(crate) tickets: Vec<Ticket>,
+    /// Its client is told after this.
+    pub(crate) durable: Answer,
 }
 
 impl Topic {
@@ -190,16 +190,14 @@ impl Topic {
         new.client.admission.get_or_init(|| Admission { name: new.name.clone(), is_forwarder, is_importer });
         // A client that numbers its messages from here must not reuse an id that may yet be committed.
         let (waiting, is_geminga) = (self.log.writer().waiting_sequence_id(&new.name), new.client.peer.is_geminga);
+        let tickets = [subscribed, fenced, remembering, prepared, adopted].into_iter().flatten();
+        let tickets = Vec::from_iter(tickets.chain(self.log.replication_tickets()));
         Ok(Admitted {
             last_sequence_id: waiting.filter(|_| !is_geminga).map_or(last_sequence_id, |it| it.max(last_sequence_id)),
             waiting_sequence_id: waiting.filter(|_| is_geminga),
             topic_epoch,
             last_imported: self.log.imported().filter(|_| new.importer.is_some()),
-            tickets: [subscribed, fenced, remembering, prepared, adopted]
-                .into_iter()
-                .flatten()
-                .chain(self.log.replication_tickets())
-                .collect(),
+            durable: self.when_durable(tickets),
         })
     }
 }
