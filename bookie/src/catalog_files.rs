@@ -6,11 +6,14 @@ use std::collections::BTreeMap;
 use std::io;
 
 use bytes::Bytes;
+use geminga_metadata::record;
 use geminga_wire::checksum::crc32c;
 use geminga_wire::stable_hash;
 use prost::Message;
 
 use crate::disk::{Blocks, Disk};
+use crate::keys::HIDDEN;
+use crate::records::Mark;
 
 pub const CATALOG_FILES: u8 = 16;
 
@@ -30,6 +33,12 @@ fn name_of(number: u8) -> String {
 impl CatalogFile {
     pub fn number_for(key: &str) -> u8 {
         (stable_hash(&[key.as_bytes()]) % u64::from(CATALOG_FILES)) as u8
+    }
+
+    /// A fence never falls, although metadata that has gone back, or a copy that lags, says so.
+    pub fn lowers_fence(key: &str, old: &[u8], new: &[u8]) -> bool {
+        let position = |value| record::decode::<Mark>(key, value).ok()?.position();
+        key.starts_with(HIDDEN) && position(new) < position(old)
     }
 
     /// `None` if it is missing or damaged.

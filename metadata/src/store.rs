@@ -282,6 +282,22 @@ impl Metadata {
         }
     }
 
+    /// Settles one after another, and returns the last one's revision. Each lands only while the latest of their first
+    /// puts still stands, since the store may go back in time between two.
+    pub async fn settle_in_turn(&self, txns: impl IntoIterator<Item = Txn>) -> Result<Revision, Error> {
+        let (mut earlier, mut revision) = (None, ABSENT);
+        for mut txn in txns {
+            txn.guards.extend(earlier.clone());
+            let key = match txn.operations.first() {
+                Some(Operation::Put { key, .. }) => Some(key.clone()),
+                _ => None,
+            };
+            revision = self.settle(txn).await?;
+            earlier = key.map(|key| (key, revision)).or(earlier);
+        }
+        Ok(revision)
+    }
+
     /// Writes the transaction that `plan` makes from what it reads, and plans again after a conflict.
     ///
     /// Returns the write's revision and the value that came with its plan, or `Conflict` after `attempts` of them. A

@@ -97,3 +97,20 @@ async fn a_node_of_another_cluster_is_not_served() {
         assert!(refusal.to_string().contains("certificate"), "{refusal}");
     }
 }
+
+#[tokio::test]
+async fn a_record_is_not_written_once_the_store_has_forgotten_its_page() {
+    let storage = MemoryStorage::default();
+    let (earlier, store) = (storage.copy(), Metadata::served_by(Arc::new(Engine::in_memory_on(storage.clone()))));
+    let writes = || ["/page", "/record"].into_iter().map(|key| Txn::default().put(key, &1u64));
+    let going_back = writes().enumerate().map(|(index, txn)| {
+        if index == 1 {
+            storage.put_back(&earlier);
+        }
+        txn
+    });
+    assert_eq!(store.settle_in_turn(going_back).await, Err(Error::Conflict));
+    assert_eq!(store.get("/record").await, Ok(None));
+    let revision = store.settle_in_turn(writes()).await.unwrap();
+    assert_eq!(store.read::<u64>("/record").await, Ok(Some((1, revision))));
+}

@@ -42,12 +42,6 @@ fn failed(error: std::io::Error) -> BookieError {
     BookieError::Failed(format!("its copy of the catalog: {error}"))
 }
 
-/// A fence never falls, although metadata that has gone back says so.
-fn lowers_fence(key: &str, old: &[u8], new: &[u8]) -> bool {
-    let position = |value| record::decode::<Mark>(key, value).ok()?.position();
-    key.starts_with(HIDDEN) && position(new) < position(old)
-}
-
 impl CatalogCopy {
     pub(super) fn new(disk: Arc<dyn Disk>) -> Self {
         Self {
@@ -176,7 +170,7 @@ impl CatalogCopy {
         }
         for (key, item) in current {
             match (item, file.records.get(&key)) {
-                (Some(item), Some(old)) if *old == item.value || lowers_fence(&key, old, &item.value) => {}
+                (Some(item), Some(old)) if *old == item.value || CatalogFile::lowers_fence(&key, old, &item.value) => {}
                 (None, None) => {}
                 (None, Some(_)) if !may_remove => continue,
                 (None, Some(_)) => has_changed |= file.records.remove(&key).is_some(),

@@ -10,6 +10,7 @@ use geminga_ledger::keys::{
 };
 use geminga_ledger::policy::{PolicyRecord, Subject};
 use geminga_ledger::records::TopicRecord;
+use geminga_ledger::restore::CatalogFile;
 use geminga_ledger::tombstone::{Tombstone, TombstoneKind};
 use geminga_metadata::record::{self, Record};
 use geminga_metadata::{ABSENT, Error, Item, Metadata, Operation, Txn};
@@ -160,7 +161,7 @@ pub(super) async fn keep_what_no_policy_covers(
     Ok(notes)
 }
 
-/// The backup's holds stay although the copy lacks them, since one that is released by mistake cannot be made good.
+/// The backup's holds and fences stay although the copy lacks them, since the loss of either cannot be made good.
 async fn follow_copy(metadata: &Metadata, plan: &Plan) -> Result<(), Error> {
     // Only the backup has grants that an operator has confirmed, and only for a deletion that it knows of.
     let (mut txns, copied) = (Vec::new(), BTreeMap::from_iter(plan.copy.under(TOMBSTONES)));
@@ -181,18 +182,22 @@ async fn follow_copy(metadata: &Metadata, plan: &Plan) -> Result<(), Error> {
         |key: &str| needed.contains(key) || key.get(..kept_prefix(0).len()).is_some_and(|it| needed.contains(it));
     // Tombstones come after their records, so that a second try knows the same.
     for prefix in [PARTITIONED, SCHEMAS, KEPT, TOMBSTONES, HIDDEN, HOLDS] {
-        let stored = BTreeSet::from_iter(metadata.list_all(prefix).await?.items.into_iter().map(|item| item.key));
-        for (key, value) in
-            plan.copy.under(prefix).filter(|(key, _)| !(prefix == KEPT && stored.contains(*key) && is_known(key)))
-        {
+        let stored =
+            BTreeMap::from_iter(metadata.list_all(prefix).await?.items.into_iter().map(|it| (it.key, it.value)));
+        let stays = |key: &str, copied: &[u8]| {
+            stored
+                .get(key)
+                .is_some_and(|old| (prefix == KEPT && is_known(key)) || CatalogFile::lowers_fence(key, old, copied))
+        };
+        for (key, value) in plan.copy.under(prefix).filter(|(key, value)| !stays(key, value)) {
             let Item { key, value, .. } =
                 without_grants(Item { key: key.clone(), value: value.clone(), revision: ABSENT })?;
             txns.push(Txn::default().with(Operation::Put { key, value, lease: None }));
         }
         txns.extend(
             stored
-                .into_iter()
-                .filter(|key| prefix != HOLDS && plan.copy.lacks(key) && !is_needed(key))
+                .into_keys()
+                .filter(|key| ![HOLDS, HIDDEN].contains(&prefix) && plan.copy.lacks(key) && !is_needed(key))
                 .map(|key| Txn::default().delete(key)),
         );
         commit_all(metadata, std::mem::take(&mut txns)).await?;

@@ -13,8 +13,19 @@ use crate::{Context, LedgerError};
 
 const RECEIPTS_PER_PAGE: u32 = 100;
 
-/// Each file of the catalog, from the bookie that wrote it last.
+/// Each file of the catalog, from the bookie that wrote it last. Erasures come from every bookie: one that was away
+/// lacks them, and yet writes its files when it follows restored metadata.
 pub struct CatalogCopy(BTreeMap<u8, CatalogFile>);
+
+fn take_in(known: &mut CatalogFile, mut other: CatalogFile) {
+    if known.written_at < other.written_at {
+        std::mem::swap(known, &mut other);
+    }
+    let is_of_erasure = |key: &str| key.starts_with(ERASURES) || key.starts_with(RECEIPTS);
+    for (key, value) in other.records.into_iter().filter(|(key, _)| is_of_erasure(key)) {
+        known.records.entry(key).or_insert(value);
+    }
+}
 
 impl CatalogCopy {
     /// With `makes_do`, one bookie's answer is enough.
@@ -34,9 +45,7 @@ impl CatalogCopy {
         while let Some(answer) = answers.next().await {
             has_answer |= answer.is_ok();
             for (number, file) in answer.map_err(|error| failure = Some(error)).unwrap_or_default() {
-                if files.get(&number).is_none_or(|it| it.written_at < file.written_at) {
-                    files.insert(number, file);
-                }
+                take_in(files.entry(number).or_default(), file);
             }
         }
         if let Some(error) = failure.filter(|_| !(makes_do && has_answer)) {
@@ -117,4 +126,25 @@ async fn mark_broken_erasures(metadata: &Metadata) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_file_decides_on_all_but_the_erasures_that_it_lacks() {
+        let file = |written_at: u8, keys: &[&str]| CatalogFile {
+            written_at: written_at.into(),
+            records: keys.iter().map(|key| (key.to_string(), vec![written_at])).collect(),
+        };
+        let earlier = file(1, &["/topics/deleted", "/erasures/jobs/1", "/receipts/of/1"]);
+        let later = file(2, &["/topics/new", "/receipts/of/1"]);
+        for files in [[earlier.clone(), later.clone()], [later, earlier]] {
+            let mut known = CatalogFile::default();
+            files.into_iter().for_each(|file| take_in(&mut known, file));
+            let found = Vec::from_iter(known.records.iter().map(|(key, value)| (key.as_str(), value[0])));
+            assert_eq!(found, [("/erasures/jobs/1", 1), ("/receipts/of/1", 2), ("/topics/new", 2)]);
+        }
+    }
 }

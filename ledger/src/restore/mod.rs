@@ -13,6 +13,8 @@ use geminga_bookie::records::{NEXT_ID_KEY, RESTORED_KEY, RestoreRecord};
 use geminga_metadata::{ABSENT, Error, Item, record};
 use geminga_wire::clock::Millis;
 
+pub use geminga_bookie::CatalogFile;
+
 pub use self::catalog::{CatalogCopy, recall_erasures};
 pub(crate) use self::evidence::Evidence;
 pub(crate) use self::marker::check_store;

@@ -169,12 +169,7 @@ impl CursorWrite {
         if let Some(set) = outdated_set {
             txn = txn.delete_prefix(page_set_prefix(self.log, &self.name, set));
         }
-        async move {
-            for page in writes {
-                self.metadata.settle(page).await?;
-            }
-            self.metadata.settle(txn).await
-        }
+        async move { self.metadata.settle_in_turn(writes.into_iter().chain([txn])).await }
     }
 
     /// Returns the new revision of the list of cursors.

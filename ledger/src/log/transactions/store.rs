@@ -150,10 +150,7 @@ impl CheckpointStore {
 
         let (metadata, version) = (core.context().metadata().clone(), self.version);
         let write = async move {
-            for txn in writes {
-                metadata.settle(txn).await?;
-            }
-            let revision = metadata.settle(last).await?;
+            let revision = metadata.settle_in_turn(writes.into_iter().chain([last])).await?;
             Ok(Saved { revision: if is_needed { revision } else { ABSENT }, version, stable })
         };
         let tickets = std::mem::take(&mut self.changed).into_iter().map(|id| cursors.ticket_for(id));

@@ -35,7 +35,9 @@ pub(super) struct Erasures {
     /// By topic: the latter.
     stand_ins: BTreeMap<usize, u32>,
     /// The keys of the jobs that metadata has.
-    pub(super) jobs: BTreeSet<String>,
+    jobs: BTreeSet<String>,
+    /// The keys of each one's records.
+    records: BTreeMap<ErasureId, BTreeSet<String>>,
     /// When the receipt of each first said so.
     completed: BTreeMap<ErasureId, u64>,
 }
@@ -196,12 +198,30 @@ impl Oracle {
         job.or_else(|| self.erasures.all.iter().find_map(|erasure| self.remains_of(erasure, true)))
     }
 
+    /// Metadata has gone back. An erasure that had not ended goes on only if each of its records is left somewhere.
+    pub(super) fn forget_erasures(&mut self, is_stored: impl Fn(&str) -> bool) {
+        self.erasures.jobs.clear();
+        for (id, keys) in std::mem::take(&mut self.erasures.records) {
+            if keys.iter().all(|key| is_stored(key) || self.is_in_a_catalog(key)) {
+                self.erasures.records.insert(id, keys);
+            } else if !self.erasures.completed.contains_key(&id) {
+                let forgotten = self.erasures.all.iter_mut().filter(|erasure| erasure.id == Some(id));
+                forgotten.for_each(|erasure| erasure.hidden_at = None);
+            }
+        }
+    }
+
     pub(super) fn follow_erasures(&mut self, key: &str, value: Option<&[u8]>) {
+        if let Some(id) = key.strip_prefix("/erasures/").and_then(|rest| rest.rsplit(['/', '-']).next()?.parse().ok()) {
+            let keys = self.erasures.records.entry(id).or_default();
+            _ = if value.is_some() { keys.insert(key.into()) } else { keys.remove(key) };
+        }
         if key.starts_with("/erasures/jobs/") {
             _ = if value.is_some() { self.erasures.jobs.insert(key.into()) } else { self.erasures.jobs.remove(key) };
         }
         let Some(text) = value.filter(|_| key.starts_with("/receipts/of/")).map(decode::<String>) else { return };
         let receipt: ErasureReceipt = serde_json::from_str(&text).expect("a receipt is JSON");
+        self.erasures.records.entry(receipt.id).or_default().insert(key.into());
         note!(debug, "erasure {} is {}: {:?} {:?}", receipt.id, receipt.state, receipt.problem, receipt.holders);
         if receipt.state == ErasureState::Complete && !self.erasures.completed.contains_key(&receipt.id) {
             self.erasures.completed.insert(receipt.id, trace::now());

@@ -8,6 +8,7 @@ use crate::trace;
 
 #[derive(Debug)]
 pub(super) struct Hold {
+    pub(super) key: String,
     /// A tenant, a namespace or a topic's path.
     scope: String,
     /// Since when the operator has known that no erasure is in flight any more.
@@ -31,7 +32,8 @@ impl Oracle {
             return drop(self.holds.remove(name));
         }
         trace::count("holds placed");
-        let hold = self.holds.entry(name.into()).or_insert(Hold { scope: scope.into(), confirmed_at: None });
+        let hold =
+            self.holds.entry(name.into()).or_insert(Hold { key: key.into(), scope: scope.into(), confirmed_at: None });
         self.logs.values().filter(|log| hold.covers(log)).for_each(|log| met(log.topic, Feature::Holds));
     }
 

@@ -1,6 +1,7 @@
 //! A rebuild gives back every kept message and no deleted one. [`super::restores`] sees to it that none is left out.
 
 use super::Oracle;
+use super::holds::Hold;
 use crate::faults::Fault;
 use crate::features::{Feature, met};
 use crate::trace;
@@ -8,6 +9,8 @@ use crate::world::world;
 
 /// Where nothing else fails, the bookies' copies of the catalog have any change by then.
 const COPY_LAG_MAX: u64 = 6000;
+/// Under these, a bookie confirms a hold that its copy of the catalog may lack.
+const DISK_FAULTS: [Fault; 5] = [Fault::FullDisk, Fault::DiskErrors, Fault::Damage, Fault::Wipe, Fault::MissingMount];
 
 pub(super) struct Rebuild {
     /// When metadata was lost.
@@ -19,7 +22,10 @@ pub(super) struct Rebuild {
 
 impl Oracle {
     pub fn begin_rebuild(&mut self) {
-        let holds = self.holds.iter().filter(|(_, hold)| hold.confirmed_at.is_some()).map(|(name, _)| name.clone());
+        let are_disks_sound = !world().plan.faults.iter().any(|fault| DISK_FAULTS.contains(fault));
+        let is_copied =
+            |hold: &Hold| hold.confirmed_at.is_some() && (are_disks_sound || self.is_in_a_catalog(&hold.key));
+        let holds = self.holds.iter().filter(|(_, hold)| is_copied(hold)).map(|(name, _)| name.clone());
         let is_long_deleted = |log: &super::Log| {
             !log.is_named()
                 && !log.is_view

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use geminga_bookie::records::{BookieRecord, SegmentRecord};
 use geminga_metadata::Item;
+use geminga_wire::checksum::crc32c;
 
 use super::epochs::EpochRecord;
 use super::records::{FenceRecord, decode};
@@ -24,6 +25,18 @@ impl Oracle {
                 .all(|drive| !drive.is_stand_in && serving.iter().any(|(_, it)| it.instance == drive.serial));
         is_settled
             .then(|| serving.iter().map(|(id, _)| ((*id).clone(), self.marks.get(*id).copied().unwrap_or(0))).collect())
+    }
+
+    /// Whether a bookie's copy of the catalog has the key. One that was down, full or failing could not take it.
+    pub(super) fn is_in_a_catalog(&self, key: &str) -> bool {
+        let has_key = |content: &[u8]| {
+            let is_sound = content.split_first_chunk().is_some_and(|(sum, rest)| *sum == crc32c(rest).to_le_bytes());
+            is_sound && content.windows(key.len()).any(|bytes| bytes == key.as_bytes())
+        };
+        let mut serving =
+            self.drives().filter(|(id, _)| self.bookies.get(*id).is_some_and(|it| !it.lifecycle().is_over()));
+        serving
+            .any(|(_, drive)| drive.files().iter().any(|it| it.starts_with("catalog-") && has_key(&drive.content(it))))
     }
 
     /// `items` is all that metadata holds now.
@@ -75,7 +88,7 @@ impl Oracle {
         }
         self.disks.forget_deletions();
         self.transactions.go_back();
-        self.erasures.jobs.clear();
+        self.forget_erasures(|key| stored.contains_key(key));
         (self.marks, self.follows_restore, self.holds, self.accounts, self.bookies, self.undecided) =
             Default::default();
         items.iter().for_each(|item| self.follow_cluster(&item.key, Some(&item.value)));
