@@ -24,6 +24,7 @@ use geminga_ledger::Context;
 use geminga_ledger::erasure::{HashedKeys, Target, find_targets};
 use geminga_ledger::policy::Subject;
 use geminga_wire::admin::{Erase, ErasureReceipt};
+use geminga_wire::clock::Millis;
 use geminga_wire::{Backoff, stable_hash};
 use tokio::time::Instant;
 
@@ -146,7 +147,11 @@ impl Erasures {
             let (began, now, unique) = (Instant::now(), self.context.now(), self.context.new_id().await?);
             // It sorts by time, and two clusters are unlikely to choose the same.
             let id = now << 20 | stable_hash(&[self.config.cluster_name.as_bytes(), &unique.to_le_bytes()]) >> 44;
-            let job = Job { targets, ..Job::new(scope, now) };
+            let mut job = Job { targets, ..Job::new(scope, now) };
+            // This clock may be behind messages that are stored already.
+            if self.context.clock_doubt().is_some() {
+                job.bound = Millis::MAX;
+            }
             self.jobs.begin(id, &job, &keys, erase.message_ids.clone(), role).await?;
             Ok((began, id, job))
         };

@@ -67,7 +67,12 @@ impl Now {
 
     /// The same, for an entry.
     pub(crate) fn appended_at(&self, stamp: &Stamp) -> Millis {
-        self.counted_from(self.lead.real_time(stamp.time))
+        self.counted_from(self.appended_no_sooner_than(stamp))
+    }
+
+    /// An entry that was stamped during a doubt counts as young as it can be. This is how old it can be.
+    pub(crate) fn appended_no_sooner_than(&self, stamp: &Stamp) -> Millis {
+        self.lead.real_time(stamp.time)
     }
 }
 

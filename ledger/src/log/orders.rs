@@ -151,7 +151,7 @@ impl ManagedLog {
     /// An order, without its targets, for what has been stored so far or else by `time`.
     pub fn erasure_bounds(&mut self, time: Option<Millis>) -> Result<erasure::Order, Blocked> {
         let (end, fence) = (self.committed(), self.fence());
-        let last = time.map_or(Ok(end), |time| self.reader().stamp_before(Target::Time(time.saturating_add(1))))?;
+        let last = time.map_or(Ok(end), |time| self.reader().last_possibly_by(time))?;
         let after_end = match self.core.segments().open().map(Segment::record) {
             Some(open) => Position { segment: open.id, entry: open.first_live(end.sequence) },
             // Its bookies may have more of the last segment than was committed.

@@ -42,7 +42,13 @@ impl LogReader<'_> {
         }
     }
 
-    /// The same for a place to read from, which also comes before all that was published since a time.
+    /// The last entry that may have been appended by `time`.
+    pub(crate) fn last_possibly_by(&mut self, time: Millis) -> Result<Stamp, Blocked> {
+        let (span, now) = ((self.stamp_before(Target::Earliest)?, self.core.end()), self.core.clock());
+        self.reader.headers.last_where(self.core, span, |stamp| now.appended_no_sooner_than(stamp) <= time)
+    }
+
+    /// Like [`LogReader::stamp_before`] for a place to read from, which also comes before all that was published since a time.
     pub fn start_before(&mut self, target: Target) -> Result<Stamp, Blocked> {
         let start = self.published_before(target)?;
         // Nobody knows the times of lost entries, so a start by time takes in all of a loss, and the gap names it whole.

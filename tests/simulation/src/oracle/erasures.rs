@@ -62,6 +62,7 @@ impl Oracle {
     fn numbers_on(&self, drive: &Drive, name: &str) -> BTreeSet<u32> {
         let content = Bytes::from(drive.content(name));
         let entries = segment_file::key_of(name).into_iter().flat_map(|key| drive.sound_entries(key));
+        let entries = entries.filter(|entry| !entry.body.is_empty());
         let bodies = entries.map(|entry| content.slice(entry.body.start as usize..entry.body.end as usize));
         let parsed = bodies.filter_map(|body| Content::try_of(&body)).flat_map(|content| content.numbers);
         parsed.chain(self.numbers_in_bytes(&content)).collect()

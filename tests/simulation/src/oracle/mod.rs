@@ -151,7 +151,7 @@ struct Segment {
     dismissed: Vec<String>,
     /// Its only copy was harmed.
     may_lose: bool,
-    /// It was open in restored metadata, and a member is gone, so nothing may prove where it ended.
+    /// It was open in restored metadata, and a member or its copy is gone, so nothing may prove where it ended.
     has_unknown_end: bool,
 }
 

@@ -76,8 +76,7 @@ impl Oracle {
         ensure!(earlier < Some(place), "no message is reordered", "a reader gets {place:?} after {earlier:?}");
         let follows_on = match (&mut reading.tables, earlier, reading.time) {
             (Some(tables), ..) => return tables.entry(log).or_default().note(self.sent_at(log, place).draft, place),
-            // It may have come back with a position in the topic that had this one's name for a while.
-            _ if self.was_made_again(log) && self.may_have_lent_its_name(log) => true,
+            _ if self.may_have_lent_its_name(log) => true,
             (_, Some(earlier), _) => {
                 let first = if place.0 == earlier.0 { earlier.1 + 1 } else { 0 };
                 committed.range(earlier..place).all(|(known, number)| *known == earlier || self.may_be_erased(*number))
@@ -104,8 +103,9 @@ impl Oracle {
         );
     }
 
+    /// A reader may then come back with a position in the topic that had the name for a while.
     fn may_have_lent_its_name(&self, log: u64) -> bool {
-        self.logs[&log].was_undeleted || self.permits[self.logs[&log].topic].has_gone_back
+        self.was_made_again(log) && (self.logs[&log].was_undeleted || self.permits[self.logs[&log].topic].has_gone_back)
     }
 
     fn was_made_again(&self, id: u64) -> bool {
@@ -130,6 +130,7 @@ impl Oracle {
         ensure!(is_allowed, "no unexpired message is skipped", "a reader is told: {gap}");
         let earlier = reading.places.get(&log).copied();
         let follows_on = earlier.is_none_or(|earlier| self.are_neighbours(log, earlier.0, first));
+        let follows_on = follows_on || self.may_have_lent_its_name(log);
         ensure!(follows_on, "every skip has its gap notice", "a reader at {earlier:?} is told: {gap}");
         // A start by time that reaches the fence may lie anywhere after it.
         if earlier.is_some() || reading.time.is_none() {

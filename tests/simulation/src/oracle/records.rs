@@ -190,8 +190,8 @@ impl Oracle {
         ensure!(segment.log == log && !segment.is_gone, "ids are never reused", "segment {id} is recorded again");
         let earlier = std::mem::replace(&mut segment.record, record);
         let is_gone = |member: &&str| self.bookies.get(*member).is_some_and(|it| it.lifecycle().is_over());
-        segment.has_unknown_end |=
-            self.logs[&log].is_catching_up && earlier.last.is_none() && earlier.members().iter().any(is_gone);
+        let lacks_member = earlier.members().iter().any(is_gone) || !segment.dismissed.is_empty();
+        segment.has_unknown_end |= self.logs[&log].is_catching_up && earlier.last.is_none() && lacks_member;
         // With the seal forgotten and a member's disk gone, nobody can tell that these were never committed.
         let committed_through = earlier.before.sequence + segment.committed;
         segment.may_lose |= self.logs[&log].is_catching_up
