@@ -116,3 +116,16 @@ async fn a_clock_that_was_wrongly_put_back_makes_nothing_older_when_it_is_put_ri
     owner.run_for(45 * MINUTE).await;
     assert_eq!(owner.log.fence().sequence, 5);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_late_erasure_covers_what_was_stored_before_it_during_a_doubt() {
+    let cluster = Cluster::start(1, &[kept_for_an_hour()]).await;
+    let mut owner = cluster.open().await;
+    let bound = cluster.clock.now() + 60_000;
+    cluster.clock.jump(DAY as i64);
+    owner.run_for(SECOND).await;
+    owner.publish_through(5).await;
+    owner.run_for(11 * MINUTE).await;
+    owner.publish_through(8).await;
+    assert_eq!(owner.call(|log| log.erasure_bounds(Some(bound))).await.through, 5);
+}

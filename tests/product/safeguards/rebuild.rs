@@ -162,3 +162,26 @@ async fn a_cluster_is_rebuilt_through_its_running_bookies() {
     server.start_node(server.nodes_of("broker")[0]).await;
     assert_eq!(server.readable("t").await, Vec::from_iter(0..100));
 }
+
+#[tokio::test]
+async fn a_fence_that_only_the_backup_had_outlasts_a_second_rebuild() {
+    let mut server = Server::standalone("").await;
+    server.run(KEEP_ALL);
+    server.run("namespaces set-undo-window public/default --time 1h");
+    let ids = server.publish("t", 0..10, 100).await;
+    server.run(&format!("topics trim t --before {}", ids[2]));
+    let [file] = &files_with(&server.data().join("bookie"), "/hidden/")[..] else { panic!("one file has the fence") };
+    let (file, lagging) = (file.clone(), std::fs::read(file).unwrap());
+    server.run(&format!("topics trim t --before {}", ids[6]));
+    server.run("metadata backup newer --data-dir data");
+    server.crash().await;
+    std::fs::write(&file, &lagging).unwrap();
+    for backup in ["--backup newer", ""] {
+        lose_metadata(&server);
+        server.run(&format!("metadata rebuild --data-dir data {backup}"));
+        server.start_again().await;
+        assert_eq!(server.readable("t").await, [6, 7, 8, 9]);
+        eventually("the copy has followed", async || std::fs::read(&file).unwrap() != lagging).await;
+        server.stop().await;
+    }
+}
