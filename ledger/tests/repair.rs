@@ -3,12 +3,12 @@
 mod harness;
 
 use geminga_bookie::disk::Disk;
-use geminga_bookie::records::{NEXT_ID_KEY, SegmentRecord};
+use geminga_bookie::records::{NEXT_ID_KEY, SegmentRecord, epoch_key};
 use geminga_bookie::{BookieError, SegmentKey};
 use geminga_ledger::cluster::{audit, bookies, census, rebalance};
 use geminga_ledger::keys::DUE;
-use geminga_ledger::{CursorId, Fetched, LedgerError, ManagedLog, ReadLane};
-use geminga_metadata::Txn;
+use geminga_ledger::{CursorId, Fetched, LedgerError, ManagedLog, ReadLane, UnnamedLog};
+use geminga_metadata::{Operation, Txn};
 use geminga_wire::admin::{BookieAction, BookieState, Cause, Target};
 use harness::*;
 use tokio::time::{Instant, sleep};
@@ -392,4 +392,24 @@ async fn a_start_by_time_takes_in_a_whole_loss() {
     (4..=7).for_each(|sequence| cluster.nodes[0].damage(&Owner::body(sequence)));
     tend(&cluster, &mut owner, 6 * MINUTE).await;
     assert_eq!(owner.call(|log| log.reader().start_before(Target::Time(ahead))).await.sequence, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_log_goes_although_its_open_segment_cannot_be_recovered() {
+    let cluster = Cluster::start(3, &[quorums(3, 2, 2), KEEP_ALL]).await;
+    cluster.open().await.publish_through(10).await;
+    cluster.nodes[1..].iter().for_each(|node| node.kill());
+    let broker = cluster.broker().await;
+    for id in ["bookie-1", "bookie-2"] {
+        bookies::act(&broker, id, BookieAction::RetireAcceptingLoss, &[]).await.unwrap();
+    }
+    assert!(cluster.try_open().await.is_err());
+
+    // As for a copy or a view that was abandoned while it was being filled.
+    let (key, is_deleted) = (epoch_key(cluster.log), [6 << 3, 1]);
+    let value = [&cluster.metadata.get(&key).await.unwrap().unwrap().value[..], &is_deleted].concat();
+    cluster.metadata.commit(Txn::default().with(Operation::Put { key, value, lease: None })).await.unwrap();
+    let rules = |_: &_| Ok(cluster.rules());
+    let log = UnnamedLog::open(&cluster.broker().await, cluster.log, &rules).await.unwrap().unwrap();
+    assert_eq!((log.serve(true).await, files(&cluster.nodes[0]).await), (Ok(None), 0));
 }

@@ -182,3 +182,21 @@ async fn a_sweep_that_a_restore_overtakes_deletes_no_object() {
         assert_eq!((removed.unwrap(), store.0.lock().contains_key(&stray)), ((!is_overtaken).into(), is_overtaken));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_share_that_a_narrowed_stripe_gave_to_others_is_copied_back() {
+    let cluster = Cluster::start(3, &[quorums(3, 1, 1), KEEP_ALL]).await;
+    cluster.open().await.publish_through(20).await;
+    let (broker, mut owner) = (cluster.broker().await, cluster.open().await);
+    tend(&cluster, &mut owner, 5 * SECOND).await;
+    let (backup, segment) = (back_up(&cluster).await, cluster.segments().await[0].id);
+    let share = cluster.nodes[0].entries(cluster.log, segment).await;
+    bookies::act(&broker, "bookie-0", BookieAction::Decommission, &[]).await.unwrap();
+    tend(&cluster, &mut owner, 5 * SECOND).await;
+    assert_eq!(cluster.nodes[0].client().usage().await.unwrap().segments, []);
+    drop(owner);
+
+    restore(&cluster, backup, &[]).await;
+    tend(&cluster, &mut cluster.open().await, 10 * SECOND).await;
+    assert_eq!(cluster.nodes[0].entries(cluster.log, segment).await, share);
+}

@@ -132,9 +132,12 @@ impl RepairJob {
         // One that counts as lost for a failed disk may still read.
         let may_answer =
             |info: &BookieInfo| info.answers() || (self.record.write_quorum == 1 && !info.lifecycle.is_over());
+        // Restored metadata may have forgotten that the stripe was narrowed, which gave the entry to another member.
+        let is_last_resort = self.record.write_set(entry).all(|it| it == target || bookie_view.is_gone(it));
         self.record
             .write_set(entry)
             .chain(outsiders)
+            .chain(self.record.members().into_iter().filter(|_| is_last_resort && self.record.doubts(target)))
             .any(|bookie| bookie != target && bookie_view.is(bookie, may_answer))
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use geminga_client::admin::HoldReason;
-use geminga_client::{Consumer, Event, SubscriptionType};
+use geminga_client::{Consumer, Event, InitialPosition, SubscriptionType};
 
 use super::*;
 
@@ -158,4 +158,38 @@ async fn chunks_that_contradict_themselves_are_ordinary_entries() {
             .await;
     }
     assert_eq!(stats_of(&server, "s").await.backlog_messages, 3);
+}
+
+#[tokio::test]
+async fn the_view_names_the_limit_that_cut_a_message_before_it_was_built() {
+    let server = Server::standalone("").await;
+    server.run("namespaces set-retention public/default --time -1 --size -1");
+    let (mut raw, mut other) = (raw_producer(&server, "p").await, raw_producer(&server, "q").await);
+    let keyed = |key: &str, metadata| MessageMetadata { partition_key: Some(key.into()), ..metadata };
+    let plain =
+        |sequence_id| keyed("b", MessageMetadata { producer_name: "q".into(), sequence_id, ..Default::default() });
+    for (metadata, content) in (0..CHUNKS).map(|index| chunk_of(0, index)) {
+        if metadata.chunk_id == Some(3) {
+            send(&mut other, &plain(1), &numbered(1, 12)).await;
+        }
+        send(&mut raw, &keyed("a", metadata), &content).await;
+    }
+    send(&mut other, &plain(2), &numbered(2, 12)).await;
+    server.run("namespaces set-retention public/default --time -1 --size 8K --hard --yes");
+    eventually("it is cut", async || server.admin().stats("t").await.unwrap().storage_messages == 2).await;
+    server.run("topics compact t");
+    server.run("topics compaction-status t --wait-complete");
+
+    let builder = server.client().await.consumer("t", "s").initial_position(InitialPosition::Earliest);
+    let mut consumer = builder.read_compacted(true).subscribe().await.unwrap();
+    let mut events = Vec::new();
+    for _ in 0..2 {
+        events.push(match soon(consumer.next_event()).await.unwrap().unwrap() {
+            Event::Gap(gap) => format!("{:?} by {}", gap.messages, gap.cause),
+            Event::Message(message) => number_of(&message).to_string(),
+            other => panic!("{other:?}"),
+        });
+    }
+    events.sort();
+    assert_eq!(events, ["2", "Some(1) by hard_retention_size"]);
 }

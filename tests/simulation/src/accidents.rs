@@ -135,7 +135,9 @@ pub async fn keep_resuming_deletion() {
 
 /// The bookie starts once on its empty mount point, which has no room.
 pub async fn forget_mount(bookie: &'static Machine) {
-    if world().harm.lock().is_restoring || !take(bookie) {
+    // Else the mount point may take the id that the disk has just chosen, and the disk is rightly refused.
+    let is_registered = world().oracle().is_registered(&world().drive_of(bookie));
+    if !is_registered || world().harm.lock().is_restoring || !take(bookie) {
         return;
     }
     note!(info, "{} starts without its disk", bookie.name);

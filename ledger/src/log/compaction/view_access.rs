@@ -153,8 +153,10 @@ impl<'a> ViewAccess<'a> {
             |(next, _): &(Position, Entry)| Position { entry: next.entry.saturating_sub(1), ..*next }.max(from);
         let last = found.as_ref().map(before).unwrap_or(through);
         // A gap in the view is a gap of the cursor that it is read for.
-        for gap in reader.iter().flat_map(|reader| view.take_gaps(reader)) {
-            self.cursors.record_gap(self.core, id, Gap { first: Some(from), last, ..gap });
+        for gap in reader.as_ref().map(|reader| view.take_gaps(reader)).unwrap_or_default() {
+            let cause =
+                Some(gap.cause).filter(|it| *it != Cause::Lost).unwrap_or_else(|| cause_of_remains(self.core, view));
+            self.cursors.record_gap(self.core, id, Gap { cause, first: Some(from), last, ..gap });
         }
         Ok(found)
     }
@@ -164,4 +166,12 @@ impl<'a> ViewAccess<'a> {
             view.stop_reading(reader);
         }
     }
+}
+
+/// Why the view has only part of a message. Unless entries were lost, force had cut it before the view was built.
+fn cause_of_remains(core: &LogCore, view: &View) -> Cause {
+    let has_losses = |core: &LogCore| core.segments().records().any(|record| !record.losses.is_empty());
+    let mut causes = core.history().deletions.iter().rev().map(|deletion| Cause::from_name(&deletion.cause));
+    let forced = causes.find(|it| matches!(it, Cause::Trim | Cause::HardRetentionTime | Cause::HardRetentionSize));
+    forced.filter(|_| !has_losses(core) && !has_losses(&view.log().core)).unwrap_or(Cause::Lost)
 }

@@ -8,6 +8,7 @@ mod view;
 use super::core::LogCore;
 use super::cursors::StoredCursors;
 use super::report::{endangered, sealed_on_bookies};
+use crate::bookies::bookie_view::BookieInfo;
 use crate::gate::{Permit, WriteOff};
 use crate::segment::{Known, Survey};
 use crate::{LedgerError, Stamp, segment};
@@ -52,8 +53,12 @@ impl Takeover<'_> {
             return Ok(());
         };
         let (context, known) = (core.context().clone(), Known { fence: core.fence(), acked: self.acked });
+        // A deleted log has nothing to lose, and no name by which an operator could say so.
+        let bookies = context.bookies().bookie_view();
+        let has_verdict = |member: &&str| bookies.is_gone(member) || bookies.is(member, BookieInfo::answers);
+        let accepts_loss = self.accepts_loss || (core.is_deleted() && open.0.members().iter().all(has_verdict));
         let (record, revision) =
-            segment::recover(&context, core.guarded(), core.id(), open, known, self.accepts_loss).await?;
+            segment::recover(&context, core.guarded(), core.id(), open, known, accepts_loss).await?;
         tracing::info!(topic = %core.topic(), segment = record.id, entries = record.live_entries(0).end, "recovered a segment");
         Ok(core.store_seal(record, revision).await?)
     }

@@ -65,6 +65,10 @@ impl Oracle {
         self.disks.drives.iter().map(|(id, drive)| (id.as_str(), drive))
     }
 
+    pub fn is_registered(&self, drive: &Drive) -> bool {
+        self.bookies.values().any(|record| record.instance == drive.serial)
+    }
+
     pub fn bookie_on(&self, drive: &Drive) -> Option<String> {
         self.disks.drives.iter().find(|(_, known)| known.serial == drive.serial).map(|(id, _)| id.clone())
     }

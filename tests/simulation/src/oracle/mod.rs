@@ -149,6 +149,8 @@ struct Segment {
     is_forgotten: bool,
     /// The bookies that it had left when metadata went back. Their orders to delete it may still be under way.
     dismissed: Vec<String>,
+    /// The same for the objects that later ones had replaced.
+    replaced_parts: Vec<String>,
     /// Its only copy was harmed.
     may_lose: bool,
     /// It was open in restored metadata, and a member or its copy is gone, so nothing may prove where it ended.

@@ -15,7 +15,7 @@ fn ids_in(name: &str) -> Option<(u64, u64)> {
 
 impl Segment {
     /// Each part's name, with the part and its last entry.
-    fn parts(&self) -> impl Iterator<Item = (String, Part, u64)> {
+    pub(super) fn parts(&self) -> impl Iterator<Item = (String, Part, u64)> {
         self.record.parts().iter().enumerate().map(|(index, part)| {
             let name =
                 format!("{:016x}/{:016x}/{:016x}-{:016x}", self.log, self.record.id, part.upload, part.before.sequence);
@@ -38,7 +38,12 @@ impl Oracle {
         let Some(segment) = ids_in(name).map(|(segment, _)| &self.segments[&segment]) else { return };
         let fence = self.highest_floor_of(segment.log);
         let is_needed = segment.parts().any(|(part, _, last)| part == name && last > fence);
-        ensure!(!is_needed, "nothing goes before its fence", "{name} is deleted, with the fence at #{fence}");
+        let is_replaced = self.logs[&segment.log].is_catching_up && segment.replaced_parts.iter().any(|it| it == name);
+        ensure!(
+            !is_needed || is_replaced,
+            "nothing goes before its fence",
+            "{name} is deleted, with the fence at #{fence}"
+        );
         trace::count("objects deleted");
     }
 

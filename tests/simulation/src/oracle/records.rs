@@ -226,7 +226,7 @@ impl Oracle {
         let segment = self.segments.get_mut(&id).unwrap();
         let (record, log) = (&segment.record, &self.logs[&segment.log]);
         let is_deleted = |last: Stamp| last.sequence <= log.highest_floor;
-        let is_accepted = segment.may_lose || self.permits[log.topic].accepts_loss;
+        let is_accepted = segment.may_lose || self.permits[log.topic].accepts_loss || log.is_deleted;
         ensure!(
             is_accepted
                 || record.losses.iter().all(|it| is_deleted(it.last) || (it.is_uncounted && segment.has_unknown_end)),

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use geminga_bookie::records::{BookieRecord, SegmentRecord};
+use geminga_bookie::records::{BookieRecord, Part, SegmentRecord};
 use geminga_metadata::Item;
 use geminga_wire::checksum::crc32c;
 
@@ -85,6 +85,9 @@ impl Oracle {
             let latest = std::mem::replace(&mut segment.record, earlier);
             let dismissed = segment.record.members().into_iter().filter(|member| !latest.members().contains(member));
             segment.dismissed = dismissed.map(String::from).collect();
+            let is_replaced = |part: &Part| !latest.parts().is_empty() && !latest.parts().contains(part);
+            let replaced = segment.parts().filter(|(_, part, _)| is_replaced(part));
+            segment.replaced_parts = replaced.map(|(name, ..)| name).collect();
         }
         self.disks.forget_deletions();
         self.transactions.go_back();
