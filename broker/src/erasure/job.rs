@@ -53,6 +53,9 @@ pub(super) struct Job {
     /// And why each of the others cannot be.
     #[prost(btree_map = "string, string", tag = 10)]
     pub(super) untold: BTreeMap<String, String>,
+    /// The latest restore when it was ordered. A later one may have lost some of its orders.
+    #[prost(uint64, tag = 11)]
+    pub(super) ordered_under: Revision,
 }
 
 /// How many erasures have not ended, and when the oldest was ordered.

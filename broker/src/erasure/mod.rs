@@ -147,7 +147,7 @@ impl Erasures {
             let (began, now, unique) = (Instant::now(), self.context.now(), self.context.new_id().await?);
             // It sorts by time, and two clusters are unlikely to choose the same.
             let id = now << 20 | stable_hash(&[self.config.cluster_name.as_bytes(), &unique.to_le_bytes()]) >> 44;
-            let mut job = Job { targets, ..Job::new(scope, now) };
+            let mut job = Job { targets, ordered_under: self.context.latest_restore(), ..Job::new(scope, now) };
             // This clock may be behind messages that are stored already.
             if self.context.clock_doubt().is_some() {
                 job.bound = Millis::MAX;
@@ -165,10 +165,11 @@ impl Erasures {
         };
         let clocks = Relay::read_clocks(self, scope, id);
         let (hidden, clocks) = tokio::join!(tokio::time::timeout_at(began + PATIENCE, hide), clocks);
+        let is_hidden = hidden.is_ok() && job.ordered_under == self.context.latest_restore();
         self.jobs
             .change(id, |job| {
                 job.clocks.clone_from(&clocks);
-                job.is_placed |= hidden.is_ok();
+                job.is_placed |= is_hidden;
             })
             .await?;
         self.receipts.get(id).await

@@ -68,6 +68,7 @@ async fn follow_job(erasures: Arc<Erasures>, id: u64, turns: Arc<Semaphore>) {
         scope: &scope,
         began: Instant::now(),
         placed: BTreeSet::new(),
+        has_placed_all: false,
         relay: Relay::new(&erasures, &scope, id),
         account: Account::default(),
         counting: &counting,
@@ -84,6 +85,7 @@ struct Follower<'a> {
     scope: &'a Subject,
     began: Instant,
     placed: BTreeSet<u64>,
+    has_placed_all: bool,
     relay: Relay<'a>,
     account: Account,
     counting: &'a Counting<'a>,
@@ -128,13 +130,17 @@ impl Follower<'_> {
         }
         let mut receipt = ErasureReceipt { out_of_reach: Vec::new(), problem: None, ..earlier.clone() };
         let gate = catalog.check_may_delete(self.scope).await;
-        if !job.is_placed && is_own {
+        let may_lack_orders = is_own && job.ordered_under != context.latest_restore() && !self.has_placed_all;
+        if (!job.is_placed && is_own) || may_lack_orders {
             match placer.place_all(self.scope, &job.terms(self.id), &mut self.placed).await {
-                Ok(()) => return jobs.change(self.id, |job| job.is_placed = true).await.map(|()| false),
+                Ok(()) => {
+                    self.has_placed_all = true;
+                    return jobs.change(self.id, |job| job.is_placed = true).await.map(|()| false);
+                }
                 Err(error) => receipt.problem = Some(error.to_string()),
             }
         }
-        let mut is_done = job.is_placed;
+        let mut is_done = job.is_placed && !may_lack_orders;
         if is_own {
             let relayed = self.relay.go_on(&job, &mut receipt, &self.orders()?).await;
             is_done &= relayed.map_err(|error| receipt.problem = Some(error.to_string())) == Ok(true);

@@ -172,9 +172,9 @@ impl ManagedLog {
     /// Records when the log is next due, so that it is served then although nobody has it open.
     pub async fn release(self) -> Result<(), LedgerError> {
         // The time rests on the policies. If they have just changed, the log is due now.
-        let closing = |log: &Self, due_at| match log.has_reclaim_work() {
-            true => log.core.tell_holders(log.core.closing(due_at), log.core.fence_mark()),
-            false => log.core.closing(due_at),
+        let closing = |log: &Self, due_at| {
+            let txn = log.transactions.sweep(&log.core, log.core.closing(due_at));
+            if log.has_reclaim_work() { log.core.tell_holders(txn, log.core.fence_mark()) } else { txn }
         };
         let as_decided = self.core.rules().map(|rules| self.core.settle(rules.guard(closing(&self, self.next_due()))));
         let at_once = self.core.settle(closing(&self, Some(0)));

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::task::Context;
 
 use geminga_metadata::record::unreadable;
-use geminga_metadata::{Error, Item};
+use geminga_metadata::{Error, Item, Txn};
 use prost::Message;
 
 use crate::keys::pending_acks_prefix;
@@ -104,6 +104,7 @@ pub(super) struct PendingAcks {
     due: BTreeSet<u64>,
     /// Those that have ended, and still have a key.
     spent: Vec<u64>,
+    has_written: bool,
     ended: Vec<EndedAck>,
     writes: Pending<Result<u64, Error>>,
 }
@@ -295,6 +296,14 @@ impl PendingAcks {
         self.spent.drain(..).map(|number| key_of(core, number)).collect()
     }
 
+    /// For the write that closes the log. One that was sent twice may have landed again after its key was removed.
+    pub(super) fn sweep(&self, core: &LogCore, txn: Txn) -> Txn {
+        if self.has_written && self.is_empty() && self.spent.is_empty() {
+            return txn.delete_prefix(pending_acks_prefix(core.id()));
+        }
+        txn
+    }
+
     pub(super) fn drive(&mut self, core: &LogCore, cursors: &Cursors) {
         if core.is_closing() {
             self.due.extend(self.by_transaction.keys());
@@ -309,6 +318,7 @@ impl PendingAcks {
                 record.by_subscription.entry(cursors.name_of(*id).into()).or_default().acks.push(ack.clone());
             }
             (held.is_unsaved, held.is_storing, held.has_key) = (false, true, true);
+            self.has_written = true;
             let write = core.settle(core.guarded().put(key_of(core, number), &record));
             self.writes.start(async move { write.await.map(|_| number) });
         }

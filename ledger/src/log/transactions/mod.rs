@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::task::Context;
 use std::time::Duration;
 
-use geminga_metadata::Error;
+use geminga_metadata::{Error, Txn};
 use geminga_wire::clock::Millis;
 use geminga_wire::deletion::Cause;
 use geminga_wire::units::SECOND;
@@ -255,6 +255,10 @@ impl Transactions {
     /// Whether the next owner would lack nothing.
     pub(crate) fn is_saved(&self, core: &LogCore) -> bool {
         self.acks.are_stored() && self.store.is_saved(core, &self.acks)
+    }
+
+    pub(crate) fn sweep(&self, core: &LogCore, txn: Txn) -> Txn {
+        self.acks.sweep(core, txn)
     }
 
     pub(crate) fn has_saved(&self, version: u64) -> bool {

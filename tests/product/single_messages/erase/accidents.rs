@@ -125,3 +125,27 @@ async fn a_replay_under_way_brings_no_erased_letter_back() {
     assert_eq!(server.readable("t").await, kept(0..300));
     assert_gone(&[&home(&server)]);
 }
+
+#[tokio::test]
+async fn an_erasure_whose_orders_a_restore_has_lost_places_them_again() {
+    let mut server = Server::replicated("").await;
+    send_mixed(&server, "t", 0..30).await;
+    let away = server.nodes_of("bookie")[0];
+    server.kill_node(away).await;
+    let id = erase(&server, &format!("t --key {KEY}")).id;
+    server.crash().await;
+    let engine = std::sync::Arc::new(geminga_metadata::Engine::open(&server.data().join("metadata")).await.unwrap());
+    let forget = geminga_metadata::Txn::default().delete_prefix("/erasures/orders/");
+    geminga_metadata::Metadata::served_by(engine.clone()).commit(forget).await.unwrap();
+    std::sync::Arc::into_inner(engine).unwrap().close().await;
+    server.run("metadata backup partial --data-dir data");
+    std::fs::remove_dir_all(server.data().join("metadata")).unwrap();
+    for copy in files_under(&server.data()).iter().filter(|file| file.to_string_lossy().contains("/catalog-")) {
+        std::fs::remove_file(copy).unwrap();
+    }
+    server.run("metadata restore partial --data-dir data");
+    server.start_again().await;
+    eventually("deletion goes on", async || server.try_run("deletion resume").status.success()).await;
+    assert_eq!(ended(&server, id).await.state, ErasureState::Complete);
+    assert_gone(&[&home(&server)]);
+}
