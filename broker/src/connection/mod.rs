@@ -339,13 +339,18 @@ async fn attach<T: Send + 'static>(
     rival: impl Fn(&Topic) -> Option<Arc<Peer>> + Clone + Send + 'static,
 ) -> Result<(T, TopicHandle), BrokerError> {
     let outcome = topics.with_topic(name, access, job.clone()).await;
-    if let Err(BrokerError::ConsumerBusy(_) | BrokerError::ProducerBusy(_) | BrokerError::ProducerFenced(_)) = outcome
-        && let (Some(rival), _) = topics.with_topic(name, Access::Look, move |topic| Ok(rival(topic))).await?
-        && rival.is_dead().await
-    {
-        return topics.with_topic(name, access, job).await;
-    }
-    outcome
+    let Err(BrokerError::ConsumerBusy(_) | BrokerError::ProducerBusy(_) | BrokerError::ProducerFenced(_)) = outcome
+    else {
+        return outcome;
+    };
+    let is_gone = match topics.with_topic(name, Access::Look, move |topic| Ok(rival(topic))).await {
+        Ok((Some(rival), _)) => rival.is_dead().await,
+        Ok((None, _)) => false,
+        // It was deleted just then, and the client may make it anew.
+        Err(BrokerError::NoTopic(_)) => true,
+        Err(error) => return Err(error),
+    };
+    if is_gone { topics.with_topic(name, access, job).await } else { outcome }
 }
 
 fn properties(pairs: Vec<KeyValue>) -> BTreeMap<String, String> {
